@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Namespace, Secret, ServiceAccount};
-use kube::{Api, ResourceExt, core::DeserializeGuard, runtime::watcher::Config};
+use kube::{ResourceExt, runtime::watcher::Config};
 
 use crate::{
     api::{RegistryCredential, ResourceKey, names},
@@ -59,31 +59,14 @@ impl Caches {
 
     /// Keeps them up to date, for ever.
     pub async fn follow(&self, cluster: &Cluster) {
-        fn all<K: kube::Resource<DynamicType = ()>>(cluster: &Cluster, config: Config) -> Source<K> {
-            Source { api: Api::all(cluster.client.clone()), config }
-        }
-        let declared = |DeserializeGuard(read): DeserializeGuard<RegistryCredential>| match read {
-            Ok(resource) => Some(Declared::new(resource, cluster.namespace.clone())),
-            Err(bad) => {
-                let (namespace, name) = (bad.metadata.namespace, bad.metadata.name);
-                tracing::error!(
-                    namespace,
-                    name,
-                    error = bad.error,
-                    "a resource cannot be read; is its CRD from this release?"
-                );
-                None
-            }
-        };
-        let managed = Config::default().labels(&format!("{}=true", names::MANAGED));
-        let rewound = &cluster.rewound;
+        let all = Config::default;
+        let managed = all().labels(&format!("{}=true", names::MANAGED));
+        let declared = |resource| Some(Declared::new(resource, cluster.namespace.clone()));
         tokio::join!(
-            self.resources.follow(all(cluster, Config::default().page_size(100)), rewound, declared),
-            self.namespaces
-                .follow(all(cluster, Config::default()), rewound, |n: Namespace| Some((&n).into())),
-            self.accounts
-                .follow(all(cluster, Config::default()), rewound, |a: ServiceAccount| Some((&a).into())),
-            self.secrets.follow(all(cluster, managed), rewound, |s: Secret| Some(SecretFacts::slim(s))),
+            self.resources.follow(Source::everywhere(cluster, all().page_size(100)), declared),
+            self.namespaces.follow(Source::everywhere(cluster, all()), |n: Namespace| Some((&n).into())),
+            self.accounts.follow(Source::everywhere(cluster, all()), |a: ServiceAccount| Some((&a).into())),
+            self.secrets.follow(Source::everywhere(cluster, managed), |s: Secret| Some(SecretFacts::slim(s))),
         );
     }
 }

@@ -5,12 +5,12 @@ use std::{
     sync::Arc,
 };
 
+use futures::channel::mpsc::{UnboundedSender, unbounded};
 use parking_lot::Mutex;
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::{
     api::{Failure, ResourceKey},
-    cluster::facts::digest,
+    cluster::{Changes, facts::digest},
     registry::{Logins, docker_config},
     token::Token,
 };
@@ -115,20 +115,20 @@ struct Board {
 
 /// The keys of the resources for which there is something new.
 pub struct News {
-    pub offers: UnboundedReceiver<ResourceKey>,
-    pub results: UnboundedReceiver<ResourceKey>,
+    pub offers: Changes,
+    pub results: Changes,
 }
 
 impl Issued {
     pub fn new() -> (Self, News) {
-        let (offers, results) = (unbounded_channel(), unbounded_channel());
+        let (offers, results) = (unbounded(), unbounded());
         let issued = Self { board: Mutex::default(), offers: offers.0, results: results.0 };
         (issued, News { offers: offers.1, results: results.1 })
     }
 
     pub fn offer(&self, key: &ResourceKey, offer: Offer) {
         self.board.lock().offers.insert(key.clone(), offer);
-        let _ = self.offers.send(key.clone());
+        let _ = self.offers.unbounded_send(key.clone());
     }
 
     /// Forgets a resource of which nothing is left.
@@ -137,7 +137,7 @@ impl Issued {
         board.offers.remove(key);
         board.deliveries.remove(key);
         board.strays.remove(key);
-        let _ = self.offers.send(key.clone());
+        let _ = self.offers.unbounded_send(key.clone());
     }
 
     /// `None` until the resource's state has been read.
@@ -149,7 +149,7 @@ impl Issued {
         let mut board = self.board.lock();
         if board.deliveries.get(key).is_none_or(|known| **known != delivery) {
             board.deliveries.insert(key.clone(), Arc::new(delivery));
-            let _ = self.results.send(key.clone());
+            let _ = self.results.unbounded_send(key.clone());
         }
     }
 
@@ -164,7 +164,7 @@ impl Issued {
     /// Tells of a Secret whose owner is not a known resource.
     pub fn report_stray(&self, owner: &ResourceKey) {
         if self.board.lock().strays.insert(owner.clone()) {
-            let _ = self.results.send(owner.clone());
+            let _ = self.results.unbounded_send(owner.clone());
         }
     }
 
@@ -182,7 +182,7 @@ impl Issued {
             }
         };
         for key in changed {
-            let _ = self.results.send(key.clone());
+            let _ = self.results.unbounded_send(key.clone());
         }
         board.pods = Some(failing);
     }

@@ -1,35 +1,15 @@
 //! A watched kind of object, cut down to the facts that regcred uses.
 
-use std::{
-    collections::BTreeMap,
-    fmt::Debug,
-    pin::pin,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, sync::Arc};
 
-use futures::StreamExt;
-use kube::{
-    Api, Resource,
-    runtime::watcher::{self, Event},
-};
+use futures::channel::mpsc;
 use parking_lot::{Mutex, RwLock};
-use serde::de::DeserializeOwned;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 
-use super::{ApiError, Bell};
 use crate::api::ResourceKey;
 
-/// The server ends each watch after this long, so one that stays silent for longer is known to be dead.
-pub(super) const WATCH_SECONDS: u32 = 15;
-const LIST_PAGE_DEADLINE: Duration = Duration::from_secs(30);
-
-/// What a cache watches.
-pub struct Source<K> {
-    pub api: Api<K>,
-    /// Selectors and the page size.
-    pub config: watcher::Config,
-}
+/// A stream of the keys of objects that have changed.
+pub type Changes = mpsc::UnboundedReceiver<ResourceKey>;
 
 /// Objects by namespace and name. The namespace of a cluster-scoped object is empty.
 pub struct Cache<T> {
@@ -44,6 +24,14 @@ struct Contents<T> {
     watched: u64,
     /// Counts the lists. One that ends removes what it did not meet, so no second copy is needed.
     list: u32,
+}
+
+impl<T> Contents<T> {
+    /// Notes how far the watch has come, and returns the version that is known of the object.
+    fn watch(&mut self, key: &ResourceKey, version: u64) -> u64 {
+        self.watched = self.watched.max(version);
+        self.entries.get(key).map_or(0, |entry| entry.version)
+    }
 }
 
 struct Entry<T> {
@@ -88,8 +76,8 @@ impl<T> Cache<T> {
     }
 
     /// The key of each object that the watch adds, changes or removes from now on.
-    pub fn changes(&self) -> mpsc::UnboundedReceiver<ResourceKey> {
-        let (sender, receiver) = mpsc::unbounded_channel();
+    pub fn changes(&self) -> Changes {
+        let (sender, receiver) = mpsc::unbounded();
         self.subscribers.lock().push(sender);
         receiver
     }
@@ -133,81 +121,26 @@ impl<T> Cache<T> {
         }
     }
 
-    /// Keeps the cache up to date, for ever. Objects that `slim` maps to nothing count as absent.
-    pub async fn follow<K>(&self, source: Source<K>, rewound: &Bell, slim: impl Fn(K) -> Option<T>)
-    where
-        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
-    {
-        let mut pause = Pause::default();
-        let mut rewound = rewound.listen();
-        // Every error leads to a new list: a watch that resumed on a restored etcd would stay silent.
-        loop {
-            tokio::select! {
-                error = self.list_and_watch(&source, &slim) => pause.after(&K::plural(&()), &error).await,
-                () = rewound.rung() => {}
-            }
-        }
-    }
-
-    async fn list_and_watch<K>(&self, source: &Source<K>, slim: &impl Fn(K) -> Option<T>) -> ApiError
-    where
-        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
-    {
-        let config = source.config.clone().timeout(WATCH_SECONDS);
-        let mut events = pin!(watcher::watcher(source.api.clone(), config));
-        let mut listing = true;
-        loop {
-            let event = if listing {
-                tokio::time::timeout(LIST_PAGE_DEADLINE, events.next()).await.ok().flatten()
-            } else {
-                events.next().await
-            };
-            let locate =
-                |object: &K| (ResourceKey::of(object), ordinal(object.meta().resource_version.as_deref()));
-            match event {
-                None => return ApiError::unanswered("the API server did not answer in time"),
-                Some(Err(error)) => return explain(error),
-                Some(Ok(Event::Init)) => {
-                    listing = true;
-                    self.begin_list();
-                }
-                Some(Ok(Event::InitApply(object))) => {
-                    let (key, version) = locate(&object);
-                    self.listed(key, version, slim(object));
-                }
-                Some(Ok(Event::InitDone)) => {
-                    listing = false;
-                    self.end_list();
-                }
-                Some(Ok(Event::Apply(object))) => {
-                    let (key, version) = locate(&object);
-                    self.watched(key, version, slim(object));
-                }
-                Some(Ok(Event::Delete(object))) => {
-                    let (key, version) = locate(&object);
-                    self.watched(key, version, None);
-                }
-            }
-        }
-    }
-
-    fn begin_list(&self) {
+    pub(super) fn begin_list(&self) {
         let mut contents = self.contents.write();
         contents.list = contents.list.wrapping_add(1);
         contents.watched = 0;
     }
 
-    fn listed(&self, key: ResourceKey, version: u64, value: Option<T>) {
-        let mut contents = self.contents.write();
-        let list = contents.list;
-        match contents.entries.get_mut(&key) {
-            Some(known) if version != 0 && known.version == version => known.list = list,
-            Some(written_since) if written_since.list == list && written_since.version > version => {}
-            _ => self.replace(&mut contents, key, version, value),
-        }
+    /// Here and in [`Self::changed`], `read` is called only for news, and may use this cache.
+    pub(super) fn listed(&self, key: ResourceKey, version: Option<&str>, read: impl FnOnce() -> Option<T>) {
+        let version = ordinal(version);
+        self.take_if_news(key, version, read, |contents, key| match contents.entries.get_mut(key) {
+            Some(known) if version != 0 && known.version == version => {
+                known.list = contents.list;
+                false
+            }
+            Some(written_since) => written_since.list != contents.list || written_since.version <= version,
+            None => true,
+        });
     }
 
-    fn end_list(&self) {
+    pub(super) fn end_list(&self) {
         let mut contents = self.contents.write();
         let list = contents.list;
         contents.entries.retain(|key, entry| {
@@ -219,61 +152,50 @@ impl<T> Cache<T> {
         self.filled.send_replace(true);
     }
 
-    fn watched(&self, key: ResourceKey, version: u64, value: Option<T>) {
-        let mut contents = self.contents.write();
-        contents.watched = contents.watched.max(version);
-        let known = contents.entries.get(&key).map_or(0, |entry| entry.version);
-        if version == 0 || version > known || (version == known && value.is_none()) {
-            self.replace(&mut contents, key, version, value);
-        }
+    pub(super) fn changed(&self, key: ResourceKey, version: Option<&str>, read: impl FnOnce() -> Option<T>) {
+        let version = ordinal(version);
+        self.take_if_news(key, version, read, |contents, key| {
+            version > contents.watch(key, version) || version == 0
+        });
     }
 
-    fn replace(&self, contents: &mut Contents<T>, key: ResourceKey, version: u64, value: Option<T>) {
+    pub(super) fn deleted(&self, key: ResourceKey, version: Option<&str>) {
+        let version = ordinal(version);
+        self.take_if_news(
+            key,
+            version,
+            || None,
+            |contents, key| version >= contents.watch(key, version) || version == 0,
+        );
+    }
+
+    /// Asks twice, since a reply may be learnt while `read` runs outside the lock.
+    fn take_if_news(
+        &self,
+        key: ResourceKey,
+        version: u64,
+        read: impl FnOnce() -> Option<T>,
+        is_news: impl Fn(&mut Contents<T>, &ResourceKey) -> bool,
+    ) {
+        if !is_news(&mut self.contents.write(), &key) {
+            return;
+        }
+        let value = read();
+        let mut contents = self.contents.write();
+        if !is_news(&mut contents, &key) {
+            return;
+        }
         self.announce(&key);
+        let list = contents.list;
         match value {
-            Some(value) => {
-                contents.entries.insert(key, Entry { version, list: contents.list, value: value.into() })
-            }
+            Some(value) => contents.entries.insert(key, Entry { version, list, value: value.into() }),
             None => contents.entries.remove(&key),
         };
     }
 
     /// Under the write lock, a subscriber that reads at once still sees the change.
     fn announce(&self, key: &ResourceKey) {
-        self.subscribers.lock().retain(|subscriber| subscriber.send(key.clone()).is_ok());
-    }
-}
-
-fn explain(error: watcher::Error) -> ApiError {
-    use watcher::Error::*;
-    match error {
-        InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => error.into(),
-        WatchError(status) => kube::Error::Api(status).into(),
-        NoResourceVersion => ApiError::unanswered("the API server sent no resourceVersion"),
-    }
-}
-
-/// The wait between two attempts at one watch. Each watch has its own, so none can hold up another.
-#[derive(Default)]
-pub(super) struct Pause {
-    failures: u32,
-    last: Option<Instant>,
-}
-
-impl Pause {
-    pub async fn after(&mut self, watch: &str, error: &ApiError) {
-        if self.last.is_some_and(|last| last.elapsed() > Duration::from_secs(30)) {
-            self.failures = 0;
-        }
-        if error.code == Some(410) {
-            tracing::debug!(watch, "the watch fell behind; listing again");
-        } else {
-            tracing::warn!(watch, %error, "the watch failed; listing again");
-        }
-        let wait = Duration::from_millis(100 << self.failures.min(5));
-        tokio::time::sleep(wait.mul_f64(1.0 + fastrand::f64() / 2.0)).await;
-        self.failures = self.failures.saturating_add(1);
-        self.last = Some(Instant::now());
+        self.subscribers.lock().retain(|subscriber| subscriber.unbounded_send(key.clone()).is_ok());
     }
 }
 
@@ -290,18 +212,39 @@ mod tests {
         let cache = Cache::default();
         let mut changes = cache.changes();
         cache.learn(key(), Some("7"), "written");
-        cache.watched(key(), 5, Some("older"));
-        cache.watched(key(), 6, None);
-        cache.watched(key(), 7, Some("written"));
+        cache.changed(key(), Some("5"), || Some("older"));
+        cache.deleted(key(), Some("6"));
+        cache.changed(key(), Some("7"), || Some("written"));
         assert_eq!(cache.get(&key()).as_deref(), Some(&"written"));
         assert!(changes.try_recv().is_err());
     }
 
     #[test]
+    fn what_is_known_is_not_read_again() {
+        let cache = Cache::default();
+        cache.learn(key(), Some("7"), "written");
+        cache.changed(key(), Some("7"), || panic!("the echo was read"));
+        cache.begin_list();
+        cache.listed(key(), Some("7"), || panic!("the listed object was read"));
+        cache.end_list();
+        assert_eq!(cache.get(&key()).as_deref(), Some(&"written"));
+    }
+
+    #[test]
+    fn a_newer_reply_that_comes_while_an_event_is_read_stays() {
+        let cache = Cache::default();
+        cache.changed(key(), Some("5"), || {
+            cache.learn(key(), Some("7"), "written");
+            Some("older")
+        });
+        assert_eq!(cache.get(&key()).as_deref(), Some(&"written"));
+    }
+
+    #[test]
     fn a_late_reply_does_not_bring_back_a_deleted_object() {
         let cache = Cache::default();
-        cache.watched(key(), 7, Some("written"));
-        cache.watched(key(), 8, None);
+        cache.changed(key(), Some("7"), || Some("written"));
+        cache.deleted(key(), Some("8"));
         cache.learn(key(), Some("7"), "written");
         assert_eq!(cache.get(&key()), None);
     }
@@ -310,13 +253,13 @@ mod tests {
     fn a_new_list_wins_even_if_it_is_older_and_reports_only_differences() {
         let cache = Cache::default();
         let (same, deleted) = (ResourceKey::new("shop", "same"), ResourceKey::new("shop", "deleted"));
-        cache.watched(same.clone(), 2, Some("same"));
-        cache.watched(deleted.clone(), 8, Some("deleted"));
-        cache.watched(key(), 9, Some("new"));
+        cache.changed(same.clone(), Some("2"), || Some("same"));
+        cache.changed(deleted.clone(), Some("8"), || Some("deleted"));
+        cache.changed(key(), Some("9"), || Some("new"));
         let mut changes = cache.changes();
         cache.begin_list();
-        cache.listed(key(), 3, Some("restored"));
-        cache.listed(same, 2, Some("same"));
+        cache.listed(key(), Some("3"), || Some("restored"));
+        cache.listed(same, Some("2"), || Some("same"));
         cache.end_list();
         assert_eq!(cache.collect(|_, value| Some(**value)), ["restored", "same"]);
         assert_eq!(std::iter::from_fn(|| changes.try_recv().ok()).collect::<Vec<_>>(), [key(), deleted]);

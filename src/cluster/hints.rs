@@ -24,9 +24,8 @@ use serde::de::DeserializeOwned;
 use tokio::{sync::watch, time::timeout};
 
 use super::{
-    ApiError, Cluster,
-    cache::{Pause, WATCH_SECONDS},
-    call,
+    ApiError, Cluster, call,
+    watch::{Pause, WATCH_SECONDS},
 };
 use crate::api::ResourceKey;
 

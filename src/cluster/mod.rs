@@ -10,15 +10,17 @@ mod health;
 mod hints;
 pub mod lease;
 pub mod metrics;
+mod raw;
 mod references;
 mod resource;
 mod supervisor;
 mod term;
+mod watch;
 
 use std::sync::Arc;
 
 pub use bell::{Bell, Listener, sleep_until};
-pub use cache::{Cache, Source};
+pub use cache::{Cache, Changes};
 pub use call::{ApiError, call};
 pub use events::Severity;
 pub use health::Health;
@@ -28,6 +30,7 @@ pub use references::{Data, References};
 pub use resource::{Custom, FINALIZER_PATIENCE, Namespaced, has_finalizer};
 pub use supervisor::supervise;
 pub use term::Term;
+pub use watch::Source;
 
 /// One replica's view of the cluster. It may write only through a [`Term`].
 pub struct Cluster {

@@ -21,17 +21,17 @@ use fairness::Fairness;
 use futures::{StreamExt, future::ready, stream};
 use k8s_openapi::api::core::v1::Secret;
 use keeper::{Bulletin, Keeper};
-use kube::{Api, runtime::watcher::Config};
+use kube::runtime::watcher::Config;
 use listings::Listings;
 use reporter::Reporter;
 use store::StateMark;
-use tokio::sync::{mpsc::UnboundedReceiver, watch};
+use tokio::sync::watch;
 use tracing::Instrument;
 
 use crate::{
     api::{ResourceKey, names},
     caches::Caches,
-    cluster::{Bell, Cache, Source, Term, supervise},
+    cluster::{Bell, Cache, Changes, Source, Term, supervise},
     issued::Issued,
     net::Net,
     registry::Prober,
@@ -57,7 +57,7 @@ pub async fn run(
     term: Arc<Term>,
     caches: Arc<Caches>,
     issued: Arc<Issued>,
-    results: UnboundedReceiver<ResourceKey>,
+    results: Changes,
     net: Net,
     prober: Prober,
 ) {
@@ -74,37 +74,27 @@ pub async fn run(
         led_since: Utc::now(),
     });
     let cluster = &shared.term.cluster;
-    let states = Source {
-        api: Api::<Secret>::namespaced(cluster.client.clone(), &cluster.namespace),
-        config: Config::default().labels(names::STATE).page_size(100),
-    };
+    let states =
+        Source::<Secret>::in_own_namespace(cluster, Config::default().labels(names::STATE).page_size(100));
     let state_changes = shared.states.changes();
-    tokio::join!(shared.states.follow(states, &cluster.rewound, |secret| StateMark::of(&secret)), async {
+    tokio::join!(shared.states.follow(states, |secret| StateMark::of(&secret)), async {
         shared.states.filled().await;
         keep_all(&shared, results, state_changes).await;
     });
 }
 
-async fn keep_all(
-    shared: &Arc<Shared>,
-    results: UnboundedReceiver<ResourceKey>,
-    states: UnboundedReceiver<ResourceKey>,
-) {
-    let keys = |mut receiver: UnboundedReceiver<ResourceKey>| {
-        stream::poll_fn(move |context| receiver.poll_recv(context))
-    };
-    let resources = keys(shared.caches.resources.changes());
+async fn keep_all(shared: &Arc<Shared>, results: Changes, states: Changes) {
+    let resources = shared.caches.resources.changes();
     let existing = shared.caches.resources.collect(|key, _| Some(key.clone()));
     let state_of =
         |key: &ResourceKey| ResourceKey::new(&shared.term.cluster.namespace, &state::state_name(key));
-    let states = keys(states).filter_map(|secret| {
+    let states = states.filter_map(|secret| {
         // A deleted state Secret no longer says whose it was.
         let owner = shared.states.get(&secret).map(|mark| mark.resource.clone());
         let all = || shared.caches.resources.collect(|key, _| Some(key.clone()));
         ready(owner.or_else(|| all().into_iter().find(|key| state_of(key) == secret)))
     });
-    let changes =
-        stream::iter(existing).chain(stream::select(stream::select(resources, keys(results)), states));
+    let changes = stream::iter(existing).chain(stream::select(stream::select(resources, results), states));
     let wanted = |key: &ResourceKey| {
         shared.caches.resources.get(key).is_some()
             || shared.issued.has_strays(key)

@@ -22,18 +22,25 @@ use std::{
 };
 
 pub use account::release_account;
+use futures::StreamExt;
 use lanes::{Lane, Lanes};
 use order::Order;
 use pass::{Memory, Pass, Passed};
 use progress::{Progress, Round};
 pub use secret::{Release, release_secret};
 use tokio::{
-    sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel},
+    sync::mpsc::{UnboundedSender, unbounded_channel},
     task::JoinSet,
     time::{Instant, sleep_until},
 };
 
-use crate::{api::ResourceKey, caches::Caches, cluster::Term, issued::Issued, targeting::Reach};
+use crate::{
+    api::ResourceKey,
+    caches::Caches,
+    cluster::{Changes, Term},
+    issued::Issued,
+    targeting::Reach,
+};
 
 const REPORT_EVERY: Duration = Duration::from_millis(20);
 const TIDY_EVERY: Duration = Duration::from_secs(30);
@@ -64,7 +71,7 @@ pub async fn run(
     term: Arc<Term>,
     caches: Arc<Caches>,
     issued: Arc<Issued>,
-    mut offers: UnboundedReceiver<ResourceKey>,
+    mut offers: Changes,
     concurrency: usize,
 ) {
     let (wake, mut woken) = unbounded_channel();
@@ -95,20 +102,20 @@ pub async fn run(
                 dispatcher.take_result(pass, round, passed);
                 None
             }
-            Some(key) = resources.recv() => {
+            Some(key) = resources.next() => {
                 dispatcher.take_order(key);
                 None
             }
-            Some(key) = offers.recv() => {
+            Some(key) = offers.next() => {
                 dispatcher.take_order(key);
                 None
             }
-            Some(key) = secrets.recv() => {
+            Some(key) = secrets.next() => {
                 term.secret_hints.changed(&key);
                 Some(key.namespace)
             }
-            Some(key) = accounts.recv() => Some(key.namespace),
-            Some(key) = namespaces.recv() => Some(key.name),
+            Some(key) = accounts.next() => Some(key.namespace),
+            Some(key) = namespaces.next() => Some(key.name),
             Some(namespace) = woken.recv() => Some(namespace),
             () = sleep_until(wake_at) => None,
         };

@@ -15,7 +15,7 @@ mod task;
 
 use std::sync::Arc;
 
-use kube::{Api, core::DeserializeGuard, runtime::watcher::Config};
+use kube::runtime::watcher::Config;
 
 pub use self::{
     removal::{remove, remove_orphan},
@@ -46,20 +46,11 @@ impl Custom for RunnerCredential {
 pub async fn run(term: Arc<Term>, net: Net) {
     let context = Arc::new(Context { term, net, resources: Cache::default() });
     let (cluster, resources) = (&context.term.cluster, &context.resources);
-    let mut changes = resources.changes();
-    let source = Source { api: Api::all(cluster.client.clone()), config: Config::default() };
+    let source = Source::everywhere(cluster, Config::default());
     let serve = supervise(
-        futures::stream::poll_fn(|waker| changes.poll_recv(waker)),
+        resources.changes(),
         |key| resources.get(key).is_some(),
         |key, bell| task::run(context.clone(), key, bell),
     );
-    tokio::join!(resources.follow(source, &cluster.rewound, readable), serve, orphans::collect(&context));
-}
-
-fn readable(DeserializeGuard(read): DeserializeGuard<RunnerCredential>) -> Option<RunnerCredential> {
-    read.inspect_err(|bad| {
-        let (namespace, name) = (&bad.metadata.namespace, &bad.metadata.name);
-        tracing::error!(namespace, name, error = bad.error, "a RunnerCredential cannot be read");
-    })
-    .ok()
+    tokio::join!(resources.follow(source, Some), serve, orphans::collect(&context));
 }

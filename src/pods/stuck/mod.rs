@@ -52,7 +52,7 @@ const REGISTRATION_TRUSTED_FOR: Duration = Duration::from_secs(10);
 pub async fn run(term: Arc<Term>, caches: Arc<Caches>, issued: Arc<Issued>) {
     let pods = Cache::<PendingPod>::default();
     let config = watcher::Config::default().fields("status.phase=Pending").page_size(100);
-    let source = Source { api: Api::<Pod>::all(term.cluster.client.clone()), config };
+    let source = Source::everywhere(&term.cluster, config);
     let serials = AtomicU64::new(1);
     let slim = |pod: Pod| {
         let before = pods.get(&ResourceKey::of(&pod));
@@ -66,7 +66,7 @@ pub async fn run(term: Arc<Term>, caches: Arc<Caches>, issued: Arc<Issued>) {
         history: History::default(),
         registered: None,
     };
-    tokio::join!(pods.follow(source, &term.cluster.rewound, slim), overseer.run());
+    tokio::join!(pods.follow(source, slim), overseer.run());
 }
 
 struct Overseer<'a> {
@@ -83,19 +83,15 @@ impl Overseer<'_> {
     async fn run(mut self) {
         self.pods.filled().await;
         let Caches { resources, namespaces, accounts, secrets } = self.caches;
-        let changes = [
+        let mut changes = stream::select_all([
             self.pods.changes(),
             resources.changes(),
             namespaces.changes(),
             accounts.changes(),
             secrets.changes(),
-        ];
-        let mut changes = stream::select_all(
-            changes.map(|mut keys| stream::poll_fn(move |context| keys.poll_recv(context))),
-        );
+        ]);
         loop {
-            // Unconstrained, or the runtime's fairness would leave most of a long queue for later rounds.
-            while let Some(Some(_)) = tokio::task::unconstrained(changes.next()).now_or_never() {}
+            while let Some(Some(_)) = changes.next().now_or_never() {}
             let wake = self.look().await;
             sleep(DEBOUNCE).await;
             match wake {

@@ -15,7 +15,7 @@ use k8s_openapi::{
 };
 use kube::{
     Api, ResourceExt,
-    api::{ObjectMeta, PartialObjectMeta, Patch},
+    api::{ObjectMeta, Patch},
     runtime::watcher,
 };
 use serde_json::json;
@@ -80,13 +80,10 @@ impl Keeper {
     }
 
     pub async fn run(mut self) {
-        fn named<K>(api: Api<K>, name: &str) -> Source<K> {
-            Source { api, config: watcher::Config::default().fields(&format!("metadata.name={name}")) }
-        }
+        let named = |name| watcher::Config::default().fields(&format!("metadata.name={name}"));
         let cluster = self.cluster.clone();
-        let secrets =
-            Api::<PartialObjectMeta<Secret>>::namespaced(cluster.client.clone(), &cluster.namespace);
-        let configurations = Api::<PartialObjectMeta<Configuration>>::all(cluster.client.clone());
+        let secrets = Source::<Secret>::in_own_namespace(&cluster, named(WEBHOOK_SECRET));
+        let configurations = Source::<Configuration>::everywhere(&cluster, named(WEBHOOK_CONFIGURATION));
         // The watches only say when to look. Deciding from one that lags would undo another replica's work.
         let (secret, configuration) = (Cache::default(), Cache::default());
         let mut changes = (secret.changes(), configuration.changes());
@@ -103,13 +100,9 @@ impl Keeper {
             }
         };
         tokio::join!(
-            secret.follow(named(secrets, WEBHOOK_SECRET), &cluster.rewound, |_| Some(())),
-            configuration.follow(
-                named(configurations, WEBHOOK_CONFIGURATION),
-                &cluster.rewound,
-                |_| Some(())
-            ),
-            keep,
+            secret.follow(secrets, |_| Some(())),
+            configuration.follow(configurations, |_| Some(())),
+            keep
         );
     }
 
