@@ -48,9 +48,13 @@ impl Targeting {
         self.home != self.operator_namespace
     }
 
+    /// Whether it targets its own namespace by default, and so no other.
+    pub fn stays_home(&self) -> bool {
+        self.namespaces.names.is_none() && self.namespaces.selector.is_none()
+    }
+
     pub fn reach(&self, name: &str, namespace: &NamespaceFacts) -> Reach {
-        let Matcher { names, selector, .. } = &self.namespaces;
-        let by_default = names.is_none() && selector.is_none();
+        let (names, by_default) = (&self.namespaces.names, self.stays_home());
         if by_default && name != &*self.home {
             return Reach::Outside;
         }

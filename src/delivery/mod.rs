@@ -6,6 +6,7 @@
 mod account;
 mod adoption;
 mod attempts;
+mod book;
 mod change;
 mod lanes;
 mod order;
@@ -16,12 +17,13 @@ mod secret;
 mod writer;
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap},
     sync::Arc,
     time::Duration,
 };
 
 pub use account::release_account;
+use book::Book;
 use futures::StreamExt;
 use lanes::{Lane, Lanes};
 use order::Order;
@@ -56,7 +58,7 @@ struct Shared {
 struct Dispatcher {
     shared: Arc<Shared>,
     issued: Arc<Issued>,
-    orders: BTreeMap<ResourceKey, Arc<Order>>,
+    orders: Book,
     lanes: Lanes,
     progress: Progress,
     memories: HashMap<Arc<str>, Memory>,
@@ -80,7 +82,7 @@ pub async fn run(
     let mut dispatcher = Dispatcher {
         shared: Arc::new(Shared { term: term.clone(), caches: caches.clone(), wake }),
         issued,
-        orders: BTreeMap::new(),
+        orders: Book::default(),
         lanes: Lanes::new(concurrency),
         progress: Progress::default(),
         memories: HashMap::new(),
@@ -134,20 +136,29 @@ impl Dispatcher {
             self.issued.forget_delivery(&key);
             return;
         };
-        let before = self.orders.insert(key.clone(), order.clone());
-        let is_new =
-            before.is_none_or(|before| before.revision() != order.revision()) || !self.progress.knows(&key);
-        if !has_spoken || !is_new {
-            return;
-        }
-        let reached = caches.namespaces.collect(|namespace, facts| {
+        self.orders.insert(order.clone());
+        let same_spec = self.progress.begun(&key).filter(|begun| begun.revision() == order.revision());
+        let concerned = match same_spec {
+            _ if !has_spoken => return,
+            Some(begun) if begun.serial() == order.serial() => return,
+            // Each namespace that came into reach since then has had a pass of its own, or soon will.
+            Some(_) => Vec::new(),
+            None => self.concerned_by(&order),
+        };
+        let owing = self.progress.begin(order, &concerned);
+        self.lanes.push(Lane::Rotation, owing);
+    }
+
+    /// The namespaces that the order reaches, and those that hold a Secret of its resource's.
+    fn concerned_by(&self, order: &Order) -> Vec<Arc<str>> {
+        let Caches { namespaces, secrets, .. } = &*self.shared.caches;
+        let mut concerned = namespaces.collect(|namespace, facts| {
             (order.reach(&namespace.name, facts) != Reach::Outside).then(|| namespace.name.clone())
         });
-        let holders = caches
-            .secrets
-            .collect(|secret, copy| (copy.owner.as_ref() == Some(&key)).then(|| secret.namespace.clone()));
-        let owing = self.progress.begin(order, reached.into_iter().chain(holders));
-        self.lanes.push(Lane::Rotation, owing);
+        concerned.extend(secrets.collect(|secret, copy| {
+            (copy.owner.as_ref() == Some(&order.key)).then(|| secret.namespace.clone())
+        }));
+        concerned
     }
 
     /// Does what is due, and returns when there will be more.
@@ -192,17 +203,8 @@ impl Dispatcher {
             return Vec::new();
         };
         let copies = self.shared.caches.secrets.within(namespace);
-        let owners: BTreeSet<&ResourceKey> =
-            copies.iter().filter_map(|(_, copy)| copy.owner.as_ref()).collect();
-        let mut orders: Vec<(Arc<Order>, Reach)> = (self.orders.iter())
-            .map(|(key, order)| (key, order, order.reach(namespace, &facts)))
-            .filter(|(key, _, reach)| *reach != Reach::Outside || owners.contains(key))
-            .map(|(_, order, reach)| (order.clone(), reach))
-            .collect();
-        orders.sort_by_key(|(order, _)| {
-            order.declared()?.resource.metadata.creation_timestamp.as_ref().map(|at| at.0)
-        });
-        orders
+        let owners = copies.iter().filter_map(|(_, copy)| copy.owner.as_ref()).collect();
+        self.orders.concerning(namespace, &facts, &owners)
     }
 
     fn take_result(&mut self, pass: Pass, round: Round, passed: Passed) {
@@ -210,7 +212,7 @@ impl Dispatcher {
         self.lanes.finish(&namespace, passed.requests > 0, passed.failing, passed.unfinished, now);
         self.progress.record(&namespace, round, passed.outcomes, !passed.unfinished);
         for owner in &passed.strays {
-            if self.orders.contains_key(owner) {
+            if self.orders.contains(owner) {
                 self.lanes.push(Lane::Arrival, [namespace.clone()]);
             } else {
                 self.issued.report_stray(owner);

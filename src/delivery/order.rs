@@ -69,13 +69,14 @@ impl Order {
         self.declared().is_some_and(|declared| declared.resource.spec.suspend)
     }
 
-    /// Changes exactly when the order asks for something else; a new status does not change it.
+    pub fn serial(&self) -> Option<u64> {
+        self.payload().map(|payload| payload.serial)
+    }
+
+    /// Changes exactly when the order asks for something else than a new credential.
     pub fn revision(&self) -> u64 {
         match &self.intent {
-            Intent::Serve { declared, payload } => {
-                let metadata = &declared.resource.metadata;
-                digest((&metadata.uid, metadata.generation, payload.as_ref().map(|payload| payload.serial)))
-            }
+            Intent::Serve { declared, .. } => digest((&declared.resource.metadata.uid, self.generation())),
             Intent::Release { retain } => digest(retain),
         }
     }

@@ -66,7 +66,7 @@ impl Tally {
     }
 
     fn record(&mut self, namespace: &Arc<str>, outcome: Outcome) {
-        let serial = self.order.payload().map(|payload| payload.serial);
+        let serial = self.order.serial();
         let before = self.standings.get(namespace).copied().unwrap_or_default();
         let Outcome { targeted, state } = outcome;
         match state {
@@ -95,7 +95,7 @@ impl Tally {
         troubles.sort_by_key(|(_, shortfall)| *shortfall);
         Delivery {
             generation: self.order.generation(),
-            serial: self.order.payload().map(|payload| payload.serial),
+            serial: self.order.serial(),
             releasing: matches!(self.order.intent, Intent::Release { .. }),
             complete: self.sums.owed == 0,
             targeted: self.sums.targeted,
@@ -114,7 +114,7 @@ impl Progress {
 
     /// Starts on a new order, and returns the namespaces that owe it a pass: `concerned`, and those
     /// that the last order involved.
-    pub fn begin(&mut self, order: Arc<Order>, concerned: impl Iterator<Item = Arc<str>>) -> Vec<Arc<str>> {
+    pub fn begin(&mut self, order: Arc<Order>, concerned: &[Arc<str>]) -> Vec<Arc<str>> {
         self.round.0 += 1;
         let (key, round) = (order.key.clone(), self.round);
         let tally = self.tallies.entry(key.clone()).or_insert_with(|| Tally {
@@ -125,7 +125,7 @@ impl Progress {
             sums: Sums::default(),
         });
         (tally.order, tally.round) = (order, round);
-        concerned.for_each(|namespace| self.involve(&namespace, &key));
+        concerned.iter().for_each(|namespace| self.involve(namespace, &key));
         self.changed.insert(key.clone());
         let Some(tally) = self.tallies.get_mut(&key) else { return Vec::new() };
         tally.standings.values_mut().for_each(|standing| standing.owed = true);
@@ -147,8 +147,9 @@ impl Progress {
         }
     }
 
-    pub fn knows(&self, key: &ResourceKey) -> bool {
-        self.tallies.contains_key(key)
+    /// The order that was last begun for the resource.
+    pub fn begun(&self, key: &ResourceKey) -> Option<&Order> {
+        Some(&self.tallies.get(key)?.order)
     }
 
     pub fn end(&mut self, key: &ResourceKey) {
@@ -202,7 +203,7 @@ mod tests {
             (Progress::default(), ResourceKey::new("a", "b"), Arc::<str>::from("shop"));
         let before = progress.round();
         let order = Order { key, intent: Intent::Release { retain: false } };
-        assert_eq!(progress.begin(order.into(), [shop.clone()].into_iter()), std::slice::from_ref(&shop));
+        assert_eq!(progress.begin(order.into(), std::slice::from_ref(&shop)), std::slice::from_ref(&shop));
         let mut complete_after = |round: Option<Round>, finished| {
             progress.record(&shop, round.unwrap_or(progress.round()), Vec::new(), finished);
             progress.tallies.values().all(|tally| tally.report().complete)
