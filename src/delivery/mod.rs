@@ -44,6 +44,9 @@ use crate::{
     targeting::Reach,
 };
 
+/// The API server hears of a new namespace when we do. If a create gets there first, its admission
+/// sleeps for 50 ms, so waiting this long is quicker.
+const ADMISSION_HEAD_START: Duration = Duration::from_millis(5);
 const REPORT_EVERY: Duration = Duration::from_millis(20);
 const TIDY_EVERY: Duration = Duration::from_secs(30);
 
@@ -62,7 +65,8 @@ struct Dispatcher {
     lanes: Lanes,
     progress: Progress,
     memories: HashMap<Arc<str>, Memory>,
-    retries: BTreeSet<(Instant, Arc<str>)>,
+    /// Passes to queue later.
+    later: BTreeSet<(Instant, Lane, Arc<str>)>,
     passes: JoinSet<(Pass, Round, Passed)>,
     next_report: Instant,
     next_tidy: Instant,
@@ -86,7 +90,7 @@ pub async fn run(
         lanes: Lanes::new(concurrency),
         progress: Progress::default(),
         memories: HashMap::new(),
-        retries: BTreeSet::new(),
+        later: BTreeSet::new(),
         passes: JoinSet::new(),
         next_report: Instant::now(),
         next_tidy: Instant::now() + TIDY_EVERY,
@@ -117,7 +121,10 @@ pub async fn run(
                 Some(key.namespace)
             }
             Some(key) = accounts.next() => Some(key.namespace),
-            Some(key) = namespaces.next() => Some(key.name),
+            Some(key) = namespaces.next() => {
+                dispatcher.later.insert((Instant::now() + ADMISSION_HEAD_START, Lane::Arrival, key.name));
+                None
+            }
             Some(namespace) = woken.recv() => Some(namespace),
             () = sleep_until(wake_at) => None,
         };
@@ -163,8 +170,10 @@ impl Dispatcher {
 
     /// Does what is due, and returns when there will be more.
     fn advance(&mut self, now: Instant) -> Instant {
-        while self.retries.first().is_some_and(|(at, _)| *at <= now) {
-            self.lanes.push(Lane::Troubled, self.retries.pop_first().map(|(_, namespace)| namespace));
+        while self.later.first().is_some_and(|(at, ..)| *at <= now)
+            && let Some((_, lane, namespace)) = self.later.pop_first()
+        {
+            self.lanes.push(lane, [namespace]);
         }
         while let Some(namespace) = self.lanes.start(now) {
             self.start_pass(namespace);
@@ -180,9 +189,9 @@ impl Dispatcher {
             self.memories.retain(|_, memory| memory.forget_old(now));
             self.memories.shrink_to_fit();
         }
-        let retry = self.retries.first().map(|(at, _)| *at);
+        let later = self.later.first().map(|(at, ..)| *at);
         let report = self.progress.has_news().then_some(self.next_report);
-        [retry, report, self.lanes.next_release(now)].into_iter().flatten().fold(self.next_tidy, Instant::min)
+        [later, report, self.lanes.next_release(now)].into_iter().flatten().fold(self.next_tidy, Instant::min)
     }
 
     fn start_pass(&mut self, namespace: Arc<str>) {
@@ -218,7 +227,7 @@ impl Dispatcher {
                 self.issued.report_stray(owner);
             }
         }
-        self.retries.extend(passed.wake_at.map(|at| (at, namespace.clone())));
+        self.later.extend(passed.wake_at.map(|at| (at, Lane::Troubled, namespace.clone())));
         if memory.forget_old(now) {
             self.memories.insert(namespace, memory);
         }
