@@ -74,8 +74,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         report(panic);
         std::process::abort();
     }));
-    // The work waits on the API server. A thread for each core of a large node would only cost memory.
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    // The work waits on the API server, and threads would spend more on waking each other than they save.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(async { operator::run(args.options().await?).await });
     // A name lookup that hangs must not hold up the exit.
     runtime.shutdown_background();
