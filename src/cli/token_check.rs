@@ -83,7 +83,7 @@ impl Job {
         };
         let scope_lack = token.as_ref().and_then(|token| self.scope_lack(&token.scopes));
         let owner = match &self.owner {
-            Some(owner) => gitlab.owner(owner).await.map(Some),
+            Some(owner) => gitlab.owner_and_role(owner).await.map(Some),
             None => Ok(None),
         };
         let role = owner.as_ref().ok().and_then(|owner| owner.as_ref()?.access_level);

@@ -48,11 +48,19 @@ struct Access {
 }
 
 impl GitLab {
+    /// A project's role comes with it; a group's takes [`Self::owner_and_role`].
     pub async fn owner(&self, owner: &OwnerRef) -> Result<Owner, Failure> {
         let mut found = self.look_up(owner).await?;
         if owner.kind() == OwnerKind::Group {
             let host = self.registry_host(found.id).await?;
             found.image_prefix = host.map(|host| format!("{host}/{}", found.path.to_lowercase()));
+        }
+        Ok(found)
+    }
+
+    pub async fn owner_and_role(&self, owner: &OwnerRef) -> Result<Owner, Failure> {
+        let mut found = self.owner(owner).await?;
+        if owner.kind() == OwnerKind::Group {
             found.access_level = self.group_access_level(found.id).await;
         }
         Ok(found)
