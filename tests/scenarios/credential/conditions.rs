@@ -157,9 +157,15 @@ async fn a_slow_gitlab_means_progressing_and_delays_no_other_resource(w: World) 
     let quick = App::prepare_tenant(&w, "quick").await?;
     let _hang = slow.break_gitlab(Operation::GetOwner, Fault::Hang);
     slow.apply(json!({})).await?;
-    slow.resource.wait_for("Reconciling", "True", "Progressing").await?;
+    let hanging = eventually("a call hangs", async || {
+        slow.gitlab.requests("").into_iter().find(|call| call.fault.is_some()).context("none does")
+    })
+    .await?;
 
     quick.start(json!({})).await?;
+    let waited = quick.token().await?.created_at - hanging.at;
+    ensure!(waited.num_seconds() < 19, "the quick one waited for the other's 20 s timeout: {waited}");
+    slow.resource.wait_for("Reconciling", "True", "Progressing").await?;
     same(slow.resource.condition("Ready").await?.status, "False")?;
     same(slow.mints(), 0)?;
     slow.remove().await

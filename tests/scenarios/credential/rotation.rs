@@ -50,8 +50,11 @@ async fn pulls_work_at_every_instant_of_five_rotations(w: World) -> Result<()> {
         let life = token.expires_at.context("a token never expires")? - token.created_at;
         ensure!((45..=62).contains(&life.num_seconds()), "token {} was given {life}", token.id);
     }
-    let span = minted[5].created_at - minted[0].created_at;
-    ensure!(span >= TimeDelta::seconds(17), "five rotations, 5 s apart, took only {span}");
+    // Jitter takes a tenth off the interval at most, and a slow machine only adds to it.
+    for pair in minted.windows(2) {
+        let gap = pair[1].created_at - pair[0].created_at;
+        ensure!(gap.num_milliseconds() >= 4_500, "token {} came {gap} after the one before", pair[1].id);
+    }
     app.deleted(&minted[0]).await?;
 
     same(&app.copy().get().await?["metadata"]["uid"], &uid)?;
