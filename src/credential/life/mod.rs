@@ -8,6 +8,7 @@ mod ledger;
 mod renewal;
 #[cfg(test)]
 mod simulation;
+mod timing;
 mod trial;
 mod view;
 

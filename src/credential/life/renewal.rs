@@ -2,17 +2,14 @@
 
 use chrono::TimeDelta;
 
-use super::{Action, Life, Minted, Place, Supply, trial::Trial};
+use super::{Action, Life, Minted, Place, Supply, timing, trial::Trial};
 use crate::{
     api::{Failure, Reason},
-    cluster::backoff::scale,
     credential::state::{Credential, Grant, Time},
     gitlab::CreateError,
     registry::{Logins, Verdict},
 };
 
-/// Rotations come up to this much of an interval early, so that resources made together drift apart.
-const JITTER: f64 = 0.1;
 /// A look-up is used for a mint only while its reading of GitLab's clock is this fresh.
 const PLACE_KEEPS: TimeDelta = TimeDelta::seconds(30);
 
@@ -31,18 +28,10 @@ impl Life {
                 .is_some_and(|asked| asked != self.wish.schedule.lifetime.num_seconds())
     }
 
-    /// When a minted credential is routinely replaced. The same in every replica, and never late.
+    /// `None` for a credential that was copied.
     pub(super) fn rotation_time(&self, credential: &Credential) -> Option<Time> {
         let grant = credential.grant.as_ref()?;
-        let interval = self.wish.schedule.interval;
-        // GitLab's word on the expiry counts, but not so far that we would mint in a loop.
-        let life =
-            grant.expires_at.map(|expiry| expiry - credential.issued_at).filter(|life| *life * 4 > interval);
-        let early = (grant.id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 54) as f64 / 1024.0;
-        Some(
-            credential.issued_at
-                + scale(life.map_or(interval, |life| interval.min(life * 4 / 5)), 1.0 - JITTER * early),
-        )
+        Some(timing::rotation_time(grant, credential.issued_at, self.wish.schedule.interval))
     }
 
     /// When the next mint is due, not counting the wait after a failure.
