@@ -19,6 +19,8 @@ use crate::{
 pub struct Declared {
     pub resource: RegistryCredential,
     pub targeting: Targeting,
+    /// See [`RegistryCredential::origin`].
+    pub origin: String,
     /// `status.registries`, which the webhook matches every pod against.
     pub registries: Vec<RegistryKey>,
 }
@@ -30,7 +32,12 @@ impl Declared {
         resource.annotations_mut().retain(|key, _| key == names::ROTATE);
         let registries = resource.status.iter().flat_map(|status| &status.registries);
         let registries = registries.filter_map(|key| RegistryKey::parse(key).ok()).collect();
-        Self { targeting: Targeting::new(&resource, operator_namespace), registries, resource }
+        Self {
+            targeting: Targeting::new(&resource, operator_namespace),
+            origin: resource.origin(),
+            registries,
+            resource,
+        }
     }
 }
 

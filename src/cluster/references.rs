@@ -54,6 +54,7 @@ pub struct References {
     bell: Bell,
     /// The most recently used is last.
     known: Vec<Known>,
+    revision: u64,
 }
 
 struct Known {
@@ -67,7 +68,16 @@ struct Known {
 
 impl References {
     pub fn new(term: Arc<Term>, namespace: Arc<str>, bell: Bell) -> Self {
-        Self { term, namespace, bell, known: Vec::new() }
+        Self { term, namespace, bell, known: Vec::new(), revision: 0 }
+    }
+
+    /// While this stays the same, reading again would give what it gave since this was last asked.
+    pub fn revision(&mut self) -> u64 {
+        for known in self.known.iter_mut().filter(|known| known.interest.take_changed()) {
+            known.outdated = true;
+            self.revision += 1;
+        }
+        self.revision
     }
 
     pub async fn secret(&mut self, name: &str) -> Result<Data, Failure> {
@@ -117,6 +127,7 @@ impl References {
         known.outdated |= known.interest.take_changed();
         let mut trouble = None;
         if known.outdated {
+            self.revision += 1;
             match self.fetch(kind, name).await {
                 Ok(content) => (known.content, known.outdated) = (Some(content), false),
                 Err(error) => {

@@ -34,6 +34,8 @@ pub struct Hands {
     pub accesses: Accesses,
     references: References,
     seat: Option<Seat>,
+    /// The last supply, and a digest of all that it depends on.
+    supplied: Option<(u64, Result<Supply, Failure>)>,
     /// What the last wish was made from.
     settings: Option<Settings>,
     ca_bundle_ref: Option<CaBundleRef>,
@@ -48,6 +50,7 @@ impl Hands {
             references: References::new(shared.term.clone(), key.namespace.clone(), bell),
             accesses: Accesses::default(),
             seat: None,
+            supplied: None,
             settings: None,
             ca_bundle_ref: None,
             client: Err(no_spec()),
@@ -70,7 +73,7 @@ impl Hands {
         };
         Wish {
             generation: resource.metadata.generation,
-            origin: resource.origin(),
+            origin: declared.origin.clone(),
             mints: resource.spec.source.gitlab.is_some(),
             source,
             schedule: self.settings.as_ref().map_or_else(Schedule::default, |settings| settings.schedule),
@@ -95,7 +98,18 @@ impl Hands {
         Failure::new(Reason::LimitExceeded, message)
     }
 
+    /// A wish is made before every action, and is nearly always the same.
     async fn supply(&mut self, declared: &Declared) -> Result<Supply, Failure> {
+        let metadata = &declared.resource.metadata;
+        let inputs = digest((&metadata.uid, metadata.generation, self.references.revision()));
+        let supply = match self.supplied.take() {
+            Some((known, supply)) if known == inputs => supply,
+            _ => Box::pin(self.read_supply(declared)).await,
+        };
+        self.supplied.insert((inputs, supply)).1.clone()
+    }
+
+    async fn read_supply(&mut self, declared: &Declared) -> Result<Supply, Failure> {
         let spec = &declared.resource.spec;
         self.access = None;
         self.ca_bundle_ref.clone_from(&spec.ca_bundle_ref);

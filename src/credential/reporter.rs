@@ -158,10 +158,6 @@ impl Reporter {
         } else if is_delivered && view.generation == generation {
             self.settled_for = generation;
         }
-        let pods = self.shared.issued.failing_pods(&self.key);
-        let pods = pods.as_ref().map(Option::as_ref);
-        let settled = self.settled_for == generation;
-        let (status, changes_at) = status(&Facts { resource, view, delivery, settled, pods, now });
 
         let previous = resource.status.as_ref();
         let is_busy = is_deleted
@@ -177,6 +173,11 @@ impl Reporter {
         if hold_until.is_some_and(|until| now < until) {
             return Err(hold_until);
         }
+
+        let pods = self.shared.issued.failing_pods(&self.key);
+        let pods = pods.as_ref().map(Option::as_ref);
+        let settled = self.settled_for == generation;
+        let (status, changes_at) = status(&Facts { resource, view, delivery, settled, pods, now });
         self.set_metrics(resource, &status, pods.flatten());
         let states = |status: &CredentialStatus| {
             status.conditions.iter().map(|c| (c.status, c.reason.clone())).collect::<Vec<_>>()

@@ -107,8 +107,7 @@ impl<'a> Planner<'a, '_> {
         let ours = copy.filter(|copy| copy.owner.is_some());
         self.plan.findings[index].has_copy = ours.is_some_and(|copy| copy.is_pull_secret);
         // A credential made for an earlier spec must not reach namespaces that only the new one means.
-        let wanted =
-            wanted(order).filter(|w| ours.is_some() || w.payload.origin == declared.resource.origin());
+        let wanted = wanted(order).filter(|w| ours.is_some() || w.payload.origin == declared.origin);
         if ours.is_some() || wanted.is_some() {
             self.claims.insert(name, index);
         }
