@@ -15,8 +15,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::OnceCell;
 use tower::{BoxError, timeout::TimeoutLayer, util::MapErrLayer};
 
-use super::{error::Unanswered, invocation, shell};
-use crate::api::{GoDuration, ResourceKey};
+use super::{error::Unanswered, invocation, shell, values};
 
 pub const HEADING: &str = "Cluster options";
 /// Not the operator's, which tells its own writes from other people's by that name.
@@ -35,7 +34,8 @@ pub struct ClusterArgs {
     #[arg(long, value_name = "NAME", help_heading = HEADING)]
     context: Option<String>,
     /// How long to wait for each answer of the API server
-    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = duration, help_heading = HEADING)]
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = values::duration)]
+    #[arg(help_heading = HEADING)]
     request_timeout: Duration,
 }
 
@@ -43,7 +43,7 @@ pub struct ClusterArgs {
 #[derive(clap::Args, Clone, Debug)]
 pub struct NamespaceArgs {
     /// The namespace [default: the context's]
-    #[arg(short, long, value_parser = namespace_name, help_heading = HEADING)]
+    #[arg(short, long, value_parser = values::namespace_name, help_heading = HEADING)]
     namespace: Option<String>,
     #[command(flatten)]
     cluster: ClusterArgs,
@@ -233,53 +233,5 @@ where
         if params.continue_token.is_none() {
             return Ok(objects);
         }
-    }
-}
-
-/// Parses a flag's duration. Like kubectl, it reads a bare number as seconds.
-pub fn duration(text: &str) -> Result<Duration, String> {
-    let unit = if text.bytes().all(|byte| byte.is_ascii_digit()) { "s" } else { "" };
-    let parsed = GoDuration(format!("{text}{unit}")).parse().and_then(|delta| delta.to_std().ok());
-    parsed
-        .filter(|duration| !duration.is_zero())
-        .ok_or_else(|| "give a duration above zero, such as 30s, 5m or 1h".to_owned())
-}
-
-/// Parses an object's name. It goes into request paths as it is, so nothing else may pass.
-pub fn object_name(text: &str) -> Result<String, String> {
-    match ResourceKey::parse(&format!("default/{text}")) {
-        Some(_) if !text.ends_with(['-', '.']) => Ok(text.to_owned()),
-        _ => {
-            Err("a name has lower-case letters, digits, '-' and '.', and a letter or digit at each end"
-                .into())
-        }
-    }
-}
-
-pub fn namespace_name(text: &str) -> Result<String, String> {
-    object_name(text)
-        .ok()
-        .filter(|name| name.len() <= 63 && !name.contains('.'))
-        .ok_or_else(|| "a namespace's name has up to 63 lower-case letters, digits and '-'".to_owned())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_bare_number_is_seconds() {
-        let seconds = |text| duration(text).ok().map(|duration| duration.as_secs());
-        assert_eq!(["45", "2m", "1h30m"].map(seconds), [Some(45), Some(120), Some(5400)]);
-        assert_eq!(["", "0", "-1s", "1d", "soon"].map(seconds), [None; 5]);
-    }
-
-    #[test]
-    fn a_name_cannot_change_a_request_path() {
-        for name in ["", "..", "a/b", "a?watch=1", "App", "app-", "a b"] {
-            assert!(object_name(name).is_err(), "{name}");
-        }
-        assert!(object_name("registry.example-1").is_ok());
-        assert!(namespace_name("registry.example-1").is_err());
     }
 }

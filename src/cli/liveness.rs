@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::{
     connection::{self, Connection},
     error::has_code,
-    shell,
+    shell, values,
 };
 use crate::api::{human_duration, names};
 
@@ -19,7 +19,7 @@ const CLOCK_SLACK: TimeDelta = TimeDelta::seconds(5);
 #[derive(clap::Args, Clone, Debug)]
 pub struct OperatorArgs {
     /// The operator's namespace [default: regcred-system, else wherever its Lease is]
-    #[arg(long, value_name = "NAMESPACE", value_parser = connection::namespace_name)]
+    #[arg(long, value_name = "NAMESPACE", value_parser = values::namespace_name)]
     #[arg(help_heading = connection::HEADING)]
     operator_namespace: Option<String>,
 }

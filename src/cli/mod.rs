@@ -21,6 +21,7 @@ mod status;
 mod token_check;
 mod token_input;
 mod uninstall;
+mod values;
 mod wait;
 
 use std::process::ExitCode;

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     connection::{self, Connection},
     error::has_code,
-    invocation, shell,
+    invocation, shell, values,
 };
 use crate::api::{
     CaBundleRef, DeletionPolicy, PathOrId, RegistryCredential, ResourceKey, TokenRef,
@@ -75,7 +75,7 @@ impl std::str::FromStr for Name {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let Some((kind, name)) = text.split_once('/') else {
-            return Ok(Self { kind: None, name: connection::object_name(text)? });
+            return Ok(Self { kind: None, name: values::object_name(text)? });
         };
         let word = kind.to_lowercase();
         let kind = match word.trim_end_matches(".regcred.dev").trim_end_matches('s') {
@@ -87,7 +87,7 @@ impl std::str::FromStr for Name {
                     .to_owned());
             }
         };
-        Ok(Self { kind: Some(kind), name: connection::object_name(name)? })
+        Ok(Self { kind: Some(kind), name: values::object_name(name)? })
     }
 }
 

@@ -7,6 +7,7 @@ use clap::builder::BoolishValueParser;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use url::Url;
 
+use super::values;
 use crate::{
     net::Policy,
     operator::{self, Options, logging},
@@ -18,7 +19,7 @@ use crate::{
 )]
 pub struct Args {
     /// Where state, the Lease and trusted resources are [default: the pod's own, else regcred-system]
-    #[arg(short, long, env = "REGCRED_NAMESPACE")]
+    #[arg(short, long, env = "REGCRED_NAMESPACE", value_parser = values::namespace_name)]
     namespace: Option<String>,
     /// Where /healthz, /readyz and /metrics are served
     #[arg(long, env = "REGCRED_HTTP_ADDR", value_name = "IP:PORT", default_value = "127.0.0.1:8080")]
@@ -39,7 +40,7 @@ pub struct Args {
     #[arg(long, env = "REGCRED_ALLOW_LOOPBACK", value_parser = BoolishValueParser::new())]
     allow_loopback: bool,
     /// Marks this cluster's tokens in GitLab; a cloned cluster needs its own [default: the UID of kube-system]
-    #[arg(long, env = "REGCRED_CLUSTER_ID", value_name = "ID", value_parser = cluster_id)]
+    #[arg(long, env = "REGCRED_CLUSTER_ID", value_name = "ID", value_parser = values::cluster_id)]
     cluster_id: Option<String>,
     /// Certificates to trust for all resources, besides the system's
     #[arg(long, env = "REGCRED_CA_FILE", value_name = "PEM")]
@@ -56,14 +57,6 @@ pub struct Args {
     /// The kubeconfig context
     #[arg(long, env = "REGCRED_CONTEXT", value_name = "NAME")]
     context: Option<String>,
-}
-
-/// A colon would let one cluster's token names pass for another's.
-fn cluster_id(text: &str) -> Result<String, &'static str> {
-    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-    (is_plain && (1..=63).contains(&text.len()))
-        .then(|| text.to_owned())
-        .ok_or("use 1 to 63 letters, digits, '-', '_' and '.'")
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {

@@ -14,6 +14,7 @@ use super::{
     progress::Progress,
     readiness::Readiness,
     resource::Resource,
+    values,
 };
 use crate::api::human_duration;
 
@@ -23,7 +24,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 #[derive(clap::Args, Clone, Debug)]
 pub struct WaitArgs {
     /// How long to wait for the operator
-    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = connection::duration)]
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = values::duration)]
     timeout: Duration,
     /// Do not wait for the operator
     #[arg(long, conflicts_with = "timeout")]

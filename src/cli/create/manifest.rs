@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{
     api::GoDuration,
-    cli::{access, connection::object_name, output::Format, resource::Kind},
+    cli::{access, output::Format, resource::Kind, values::object_name},
     gitlab::{BaseUrl, OwnerKind, OwnerRef},
     text,
 };

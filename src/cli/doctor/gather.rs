@@ -13,8 +13,9 @@ use super::{CONCURRENCY, report::gap};
 use crate::{
     api::{RegistryCredential, ResourceKey, names},
     cli::{
-        connection::{Connection, list, object_name},
+        connection::{Connection, list},
         progress::Progress,
+        values::object_name,
     },
     cluster::facts::AccountFacts,
     diagnosis::{Facts, Known, Lookup, Namespace, Owner, SecretFacts, Subject},

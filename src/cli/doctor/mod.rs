@@ -13,9 +13,10 @@ use futures::{StreamExt, stream};
 
 use super::{
     Outcome,
-    connection::{self, ScopeArgs},
+    connection::ScopeArgs,
     output::{self, OutputArgs, Palette},
     progress::Progress,
+    values,
 };
 use crate::{
     diagnosis::{self, Answers, Diagnosis, Facts},
@@ -112,8 +113,8 @@ async fn consult(facts: &Facts, client: &Client, progress: &Progress) -> Diagnos
 /// Takes a name as `kubectl get -o name` prints it, too.
 fn pod_name(text: &str) -> Result<String, String> {
     match text.split_once('/') {
-        None => connection::object_name(text),
-        Some(("pod" | "pods" | "po", name)) => connection::object_name(name),
+        None => values::object_name(text),
+        Some(("pod" | "pods" | "po", name)) => values::object_name(name),
         Some(_) => Err("name a pod, or leave the name out to look at the whole namespace (-n)".to_owned()),
     }
 }

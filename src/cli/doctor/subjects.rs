@@ -23,7 +23,10 @@ use super::{
     report::{Checked, gap},
 };
 use crate::{
-    cli::connection::{Connection, list, object_name},
+    cli::{
+        connection::{Connection, list},
+        values::object_name,
+    },
     diagnosis::{Subject, Workload},
 };
 

@@ -25,6 +25,7 @@ use super::{
     output::{self, count},
     progress::Progress,
     resource::Resource,
+    values,
     wait::{self, Step},
 };
 use crate::{api::names, cluster::FINALIZER_PATIENCE};
@@ -52,10 +53,10 @@ pub struct Args {
     access: AccessArgs,
     /// The operator's namespace
     #[arg(long, value_name = "NAMESPACE", default_value = names::DEFAULT_NAMESPACE)]
-    #[arg(value_parser = connection::namespace_name, help_heading = connection::HEADING)]
+    #[arg(value_parser = values::namespace_name, help_heading = connection::HEADING)]
     operator_namespace: String,
     /// The operator's --cluster-id, if it was given one [default: the UID of kube-system]
-    #[arg(long, value_name = "ID", help_heading = connection::HEADING)]
+    #[arg(long, value_name = "ID", value_parser = values::cluster_id, help_heading = connection::HEADING)]
     cluster_id: Option<String>,
     #[command(flatten)]
     cluster: ClusterArgs,
