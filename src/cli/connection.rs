@@ -2,20 +2,19 @@
 
 use std::{fmt::Debug, path::PathBuf, time::Duration};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::Context;
 use chrono::{DateTime, TimeDelta, Utc};
 use k8s_openapi::NamespaceResourceScope;
 use kube::{
-    Api, Client, Config, Resource,
+    Api, Client, Resource,
     api::{ListParams, PatchParams, PostParams},
     client::ClientBuilder,
-    config::{KubeConfigOptions, Kubeconfig},
 };
 use serde::de::DeserializeOwned;
 use tokio::sync::OnceCell;
 use tower::{BoxError, timeout::TimeoutLayer, util::MapErrLayer};
 
-use super::{error::Unanswered, invocation, shell, values};
+use super::{error::Unanswered, invocation, kubeconfig, shell, values};
 
 pub const HEADING: &str = "Cluster options";
 /// Not the operator's, which tells its own writes from other people's by that name.
@@ -73,7 +72,7 @@ pub struct Connection {
 
 impl ClusterArgs {
     pub async fn connect(&self) -> anyhow::Result<Connection> {
-        let mut config = self.config().await?;
+        let mut config = kubeconfig::load(self.kubeconfig.as_deref(), self.context.as_deref()).await?;
         let deadline = self.request_timeout;
         // The layer below ends with the headers; this covers a body that stalls.
         config.read_timeout = Some(deadline * 2);
@@ -93,44 +92,6 @@ impl ClusterArgs {
             flags: self.flags(),
             clock_offset: OnceCell::new(),
         })
-    }
-
-    async fn config(&self) -> anyhow::Result<Config> {
-        let file = match &self.kubeconfig {
-            Some(path) => Kubeconfig::read_from(path),
-            None => Kubeconfig::read(),
-        };
-        let usable = file.as_ref().is_ok_and(|file| !file.contexts.is_empty());
-        if !usable
-            && self.kubeconfig.is_none()
-            && self.context.is_none()
-            && let Ok(config) = Config::incluster()
-        {
-            return Ok(config);
-        }
-        // The parser's own message quotes the file, which holds keys and tokens.
-        let file = file.map_err(|error| match error {
-            kube::config::KubeconfigError::ReadConfig(cause, path) => anyhow!(
-                "cannot read the kubeconfig {}: {cause}; name one with --kubeconfig or KUBECONFIG",
-                path.display()
-            ),
-            kube::config::KubeconfigError::FindPath => {
-                anyhow!("found no kubeconfig; name one with --kubeconfig or KUBECONFIG")
-            }
-            _ => anyhow!("the kubeconfig is not valid; `kubectl config view` says where"),
-        })?;
-
-        let known: Vec<&str> = file.contexts.iter().map(|context| context.name.as_str()).collect();
-        let wanted = self.context.as_deref().or(file.current_context.as_deref()).unwrap_or_default();
-        if known.is_empty() {
-            bail!("the kubeconfig has no context; name another file with --kubeconfig or KUBECONFIG");
-        } else if wanted.is_empty() {
-            bail!("the kubeconfig has no current context; give --context one of: {}", known.join(", "));
-        } else if !known.contains(&wanted) {
-            bail!("the kubeconfig has no context \"{wanted}\"; give --context one of: {}", known.join(", "));
-        }
-        let options = KubeConfigOptions { context: Some(wanted.to_owned()), ..Default::default() };
-        Config::from_custom_kubeconfig(file, &options).await.context("cannot use the kubeconfig")
     }
 
     fn flags(&self) -> String {

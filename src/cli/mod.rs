@@ -8,6 +8,7 @@ mod create;
 mod doctor;
 mod error;
 mod invocation;
+mod kubeconfig;
 mod liveness;
 mod output;
 mod progress;

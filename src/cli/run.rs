@@ -4,10 +4,9 @@ use std::{net::SocketAddr, path::PathBuf};
 
 use anyhow::Context;
 use clap::builder::BoolishValueParser;
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use url::Url;
 
-use super::values;
+use super::{kubeconfig, values};
 use crate::{
     net::Policy,
     operator::{self, Options, logging},
@@ -82,18 +81,8 @@ impl Args {
         };
         let hosts =
             self.allowed_hosts.iter().map(|glob| glob.trim().to_owned()).filter(|glob| !glob.is_empty());
-        let context = KubeConfigOptions { context: self.context, ..KubeConfigOptions::default() };
-        let kube = match self.kubeconfig {
-            Some(path) => {
-                kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &context).await?
-            }
-            None if context.context.is_some() => kube::Config::from_kubeconfig(&context).await?,
-            None => kube::Config::infer()
-                .await
-                .context("no cluster was found; pass --kubeconfig, or run in a pod")?,
-        };
         Ok(Options {
-            kube,
+            kube: kubeconfig::load(self.kubeconfig.as_deref(), self.context.as_deref()).await?,
             namespace: self.namespace,
             cluster_id: self.cluster_id,
             http_addr: self.http_addr,

@@ -59,8 +59,10 @@ async fn says_why_it_cannot_reach_the_cluster(site: Site) -> Result<()> {
 
     site.secret("a-token-in-a-broken-file");
     std::fs::write(&file, "users:\n- user: {token: a-token-in-a-broken-file\n")?;
-    let output = expect(status("status"), 2, &["the kubeconfig is not valid"]).await?;
-    ensure!(!output.stderr.contains("a-token"));
+    for (command, code) in [("status", 2), ("run", 1)] {
+        let output = expect(status(command), code, &["the kubeconfig is not valid"]).await?;
+        ensure!(!output.stderr.contains("a-token"));
+    }
 
     let cluster = |name, address| json!({"name": name, "cluster": {"server": format!("http://{address}")}});
     let context = |name| json!({"name": name, "context": {"cluster": name, "user": "me"}});
