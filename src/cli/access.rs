@@ -1,6 +1,6 @@
-//! Calling GitLab from the user's machine, with what the cluster stores for that.
+//! Calling GitLab and registries from the user's machine, with what the cluster stores for that.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
@@ -26,10 +26,7 @@ pub struct AccessArgs {
 
 impl AccessArgs {
     pub fn ca_bundle(&self) -> anyhow::Result<Option<Vec<u8>>> {
-        let read = |path: &PathBuf| {
-            std::fs::read(path).with_context(|| format!("cannot read --ca-file {}", path.display()))
-        };
-        self.ca_file.as_ref().map(read).transpose()
+        read_ca_file(self.ca_file.as_deref())
     }
 
     pub fn net(&self) -> anyhow::Result<Net> {
@@ -38,11 +35,19 @@ impl AccessArgs {
 
     /// For a caller that has read the bundle already: a pipe can be read only once.
     pub fn net_trusting(&self, extra_roots: Option<Vec<u8>>) -> anyhow::Result<Net> {
-        // On a person's own machine, loopback is a tunnel or a port-forward.
-        let policy =
-            Policy { allow_http: self.allow_http, allow_loopback: true, extra_roots, ..Policy::default() };
-        Net::new(policy, |_| {}).context("cannot use --ca-file")
+        local_net(self.allow_http, extra_roots)
     }
+}
+
+pub fn read_ca_file(path: Option<&Path>) -> anyhow::Result<Option<Vec<u8>>> {
+    let Some(path) = path else { return Ok(None) };
+    std::fs::read(path).map(Some).with_context(|| format!("cannot read --ca-file {}", path.display()))
+}
+
+/// On a person's own machine, loopback is a tunnel or a port-forward.
+pub fn local_net(allow_http: bool, extra_roots: Option<Vec<u8>>) -> anyhow::Result<Net> {
+    let policy = Policy { allow_http, allow_loopback: true, extra_roots, ..Policy::default() };
+    Net::new(policy, |_| {}).context("cannot use --ca-file")
 }
 
 pub async fn stored_token(connection: &Connection, namespace: &str, at: &TokenRef) -> anyhow::Result<Token> {

@@ -2,11 +2,10 @@
 
 use std::{net::SocketAddr, path::PathBuf};
 
-use anyhow::Context;
 use clap::builder::BoolishValueParser;
 use url::Url;
 
-use super::{kubeconfig, values};
+use super::{access, kubeconfig, values};
 use crate::{
     net::Policy,
     operator::{self, Options, logging},
@@ -76,9 +75,6 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 
 impl Args {
     async fn options(self) -> anyhow::Result<Options> {
-        let read = |path: PathBuf| {
-            std::fs::read(&path).with_context(|| format!("cannot read --ca-file {}", path.display()))
-        };
         let hosts =
             self.allowed_hosts.iter().map(|glob| glob.trim().to_owned()).filter(|glob| !glob.is_empty());
         Ok(Options {
@@ -92,7 +88,7 @@ impl Args {
                 allowed_hosts: hosts.collect(),
                 allow_http: self.allow_http,
                 allow_loopback: self.allow_loopback,
-                extra_roots: self.ca_file.map(read).transpose()?,
+                extra_roots: access::read_ca_file(self.ca_file.as_deref())?,
             },
             concurrency: self.concurrency.into(),
         })

@@ -5,12 +5,11 @@ use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{ResourceExt, api::ObjectMeta};
 
 use super::{
-    Outcome,
-    access::{self, AccessArgs},
+    Outcome, access,
     connection::{self, Connection, NamespaceArgs},
     output,
     resource::{self, Name, Resource},
-    token_check::Job,
+    token_check::{CheckArgs, Job},
     token_input,
 };
 use crate::{api::TokenRef, gitlab::GitLab, token::Token};
@@ -24,11 +23,8 @@ The token goes into the Secret that the credential names. If the check fails, th
 pub struct Args {
     /// The credential
     name: Name,
-    /// Store the token without asking GitLab about it
-    #[arg(long, help_heading = access::HEADING)]
-    skip_check: bool,
     #[command(flatten)]
-    access: AccessArgs,
+    check: CheckArgs,
     #[command(flatten)]
     place: NamespaceArgs,
 }
@@ -44,10 +40,10 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
     };
     let job = Job::of(resource.kind, &gitlab).with_context(|| format!("{resource} is not valid"))?;
     let users = users_of(gitlab.api_token, &job, &resources)?;
-    let net = args.access.net()?;
+    let net = args.check.access.net()?;
 
     let token = token_input::read(&job)?;
-    if !args.skip_check {
+    if !args.check.skip_check {
         for (user, job) in &users {
             let ca_bundle = user.gitlab().and_then(|gitlab| gitlab.ca_bundle);
             let ca_bundle = access::stored_ca_bundle(&connection, user.namespace(), ca_bundle).await?;

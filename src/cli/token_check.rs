@@ -4,6 +4,7 @@ use anyhow::{anyhow, bail};
 use chrono::{DateTime, TimeDelta, Utc};
 
 use super::{
+    access::{self, AccessArgs},
     output,
     progress::Progress,
     resource::{GitLabUse, Kind},
@@ -16,6 +17,15 @@ use crate::{
 const MAINTAINER: u8 = 40;
 const OWNER: u8 = 50;
 const SHORT_LIFE: TimeDelta = TimeDelta::days(14);
+
+#[derive(clap::Args)]
+pub struct CheckArgs {
+    /// Store the token without asking GitLab about it
+    #[arg(long, help_heading = access::HEADING)]
+    pub skip_check: bool,
+    #[command(flatten)]
+    pub access: AccessArgs,
+}
 
 /// What a resource asks of its API token.
 #[derive(Clone, Debug, PartialEq)]

@@ -15,8 +15,7 @@ use kube::{
 };
 
 use super::{
-    Outcome,
-    access::{self, AccessArgs},
+    Outcome, access,
     connection::{Connection, NamespaceArgs, post_params},
     error::has_code,
     invocation,
@@ -24,7 +23,7 @@ use super::{
     readiness::Readiness,
     resource::{self, Kind, Resource},
     shell,
-    token_check::Job,
+    token_check::{CheckArgs, Job},
     token_input,
     wait::{WaitArgs, Waited},
 };
@@ -55,18 +54,15 @@ pub struct Args {
     output: Option<Format>,
     #[command(flatten)]
     wait: WaitArgs,
-    /// Store the token without asking GitLab about it
-    #[arg(long, help_heading = access::HEADING)]
-    skip_check: bool,
     #[command(flatten)]
-    access: AccessArgs,
+    check: CheckArgs,
     #[command(flatten)]
     place: NamespaceArgs,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<Outcome> {
-    let ca_bundle = args.access.ca_bundle()?;
-    let net = args.access.net_trusting(ca_bundle.clone())?;
+    let ca_bundle = args.check.access.ca_bundle()?;
+    let net = args.check.access.net_trusting(ca_bundle.clone())?;
     if args.dry_run {
         let manifest = Manifest::new(&args.spec, args.place.explicit(), ca_bundle)?;
         return print(&manifest, &args).map(|()| Outcome::Fine);
@@ -84,7 +80,7 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
         None => token_input::read(&job)?,
     };
     let secret = new_secret(&connection, gitlab.api_token, &token).await?;
-    if !args.skip_check {
+    if !args.check.skip_check {
         let checked = job.check(&GitLab::new(net.client(None)?, job.base.clone(), token)).await;
         let checked = checked.context("nothing was created")?;
         if args.spec.needs_registry_from_gitlab() {

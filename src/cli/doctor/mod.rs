@@ -8,11 +8,10 @@ mod text;
 
 use std::path::PathBuf;
 
-use anyhow::Context;
 use futures::{StreamExt, stream};
 
 use super::{
-    Outcome,
+    Outcome, access,
     connection::ScopeArgs,
     output::{self, OutputArgs, Palette},
     progress::Progress,
@@ -20,7 +19,7 @@ use super::{
 };
 use crate::{
     diagnosis::{self, Answers, Diagnosis, Facts},
-    net::{Client, Net, Policy},
+    net::Client,
     registry::{Prober, Target},
 };
 
@@ -55,7 +54,8 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<Outcome> {
-    let client = args.client()?;
+    let extra_roots = access::read_ca_file(args.ca_file.as_deref())?;
+    let client = access::local_net(args.allow_http, extra_roots)?.client(None)?;
     let connection = args.scope.connect().await?;
     let progress = Progress::start("Reading pods");
     let found = subjects::find(&connection, args.pod.as_deref(), args.workloads).await?;
@@ -75,16 +75,6 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
         }
     }
     Ok(if report.findings.is_empty() { Outcome::Fine } else { Outcome::Trouble })
-}
-
-impl Args {
-    fn client(&self) -> anyhow::Result<Client> {
-        let read = |path| std::fs::read(path).with_context(|| format!("cannot read --ca-file {path:?}"));
-        let extra_roots = self.ca_file.as_ref().map(read).transpose()?;
-        let policy =
-            Policy { allow_http: self.allow_http, allow_loopback: true, extra_roots, ..Policy::default() };
-        Ok(Net::new(policy, |_| {}).context("cannot use --ca-file")?.client(None)?)
-    }
 }
 
 /// Runs the rules and answers their questions, until they have no more.
