@@ -1,10 +1,9 @@
 //! `regcred crds`
 
-use std::io::Write;
-
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
 
+use super::output;
 use crate::api::{RegistryCredential, runner::RunnerCredential};
 
 #[derive(clap::Args)]
@@ -12,11 +11,7 @@ use crate::api::{RegistryCredential, runner::RunnerCredential};
 pub struct Args {}
 
 pub fn run(_: Args) -> anyhow::Result<()> {
-    let mut stdout = std::io::stdout().lock();
-    for definition in definitions() {
-        stdout.write_all(document(&definition)?.as_bytes())?;
-    }
-    Ok(())
+    definitions().iter().try_for_each(|definition| output::print(document(definition)?))
 }
 
 fn definitions() -> Vec<CustomResourceDefinition> {

@@ -1,6 +1,6 @@
 //! Errors as a person reads them: what failed, why, and what to do next.
 
-use std::{error::Error, io, iter::successors, time::Duration};
+use std::{error::Error, iter::successors, time::Duration};
 
 /// The API server gave no HTTP answer.
 #[derive(Debug, thiserror::Error)]
@@ -65,9 +65,4 @@ pub fn describe_kube(error: &kube::Error) -> String {
 /// Whether the API server answered with this HTTP status.
 pub fn has_code(error: &kube::Error, code: u16) -> bool {
     matches!(error, kube::Error::Api(status) if status.code == code)
-}
-
-/// Whether the reader of our output went away, as `head` does.
-pub fn is_broken_pipe(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
 }
