@@ -181,8 +181,8 @@ fn judge(asked: &Resource, latest: &Resource, now: DateTime<Utc>) -> Step {
 /// What keeps a revocation from being complete.
 fn unrevoked(resource: &Resource) -> Option<String> {
     resource.rotate_request().filter(|request| is_revocation(request))?;
-    let problem =
-        resource.status.problems.iter().find(|problem| problem.object.starts_with("DeployToken "))?;
+    let mut problems = resource.status.problems.iter();
+    let problem = problems.find(|problem| problem.object.starts_with(names::DEPLOY_TOKEN_PREFIX))?;
     Some(problem.message.clone())
 }
 

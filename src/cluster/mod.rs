@@ -8,6 +8,7 @@ mod events;
 pub mod facts;
 mod health;
 mod hints;
+pub mod id;
 pub mod lease;
 pub mod metrics;
 mod raw;

@@ -193,7 +193,7 @@ impl Facts<'_> {
 
     fn problems(&self) -> Vec<Problem> {
         let unrevoked = self.view.unrevoked.iter().map(|(grant, failure)| Trouble {
-            object: format!("DeployToken {}", grant.id),
+            object: format!("{}{}", crate::api::names::DEPLOY_TOKEN_PREFIX, grant.id),
             failure: Failure::new(
                 failure.reason,
                 format!("{} could not be revoked yet. {failure}", describe(grant)),

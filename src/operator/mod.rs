@@ -7,8 +7,7 @@ pub mod logging;
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail};
-use k8s_openapi::api::core::v1::Namespace;
-use kube::{Api, Client};
+use kube::Client;
 use leader::Leader;
 use tokio::{
     signal::unix::{SignalKind, signal},
@@ -19,7 +18,7 @@ use url::Url;
 use crate::{
     api::names,
     caches::Caches,
-    cluster::{Bell, Cluster, Health, Metrics, call, lease::Election},
+    cluster::{Bell, Cluster, Health, Metrics, call, id::default_id, lease::Election},
     net::{Net, Policy},
     pods::Webhook,
     registry::Prober,
@@ -136,8 +135,8 @@ fn own_namespace() -> String {
 /// Waits for the API server: a crash loop would only add its own back-off to the outage.
 async fn cluster_id(client: &Client) -> String {
     loop {
-        match call(Api::<Namespace>::all(client.clone()).get("kube-system")).await {
-            Ok(namespace) => return namespace.metadata.uid.unwrap_or_default(),
+        match call(default_id(client)).await {
+            Ok(id) => return id,
             Err(error) => {
                 tracing::warn!(%error, "the namespace kube-system could not be read for the cluster's id")
             }

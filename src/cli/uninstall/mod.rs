@@ -14,7 +14,6 @@ use std::{
 };
 
 use anyhow::{Context, bail};
-use k8s_openapi::api::core::v1::Namespace;
 
 use super::{
     Outcome,
@@ -28,7 +27,10 @@ use super::{
     values,
     wait::{self, Step},
 };
-use crate::{api::names, cluster::FINALIZER_PATIENCE};
+use crate::{
+    api::names,
+    cluster::{FINALIZER_PATIENCE, id::default_id},
+};
 use inventory::Inventory;
 use revoke::Revoker;
 
@@ -68,7 +70,7 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
     let operator = find_operator(&connection, &args.operator_namespace).await?;
     let cluster_id = match &args.cluster_id {
         Some(id) => id.clone(),
-        None => default_cluster_id(&connection).await?,
+        None => default_id(&connection.client).await.context("cannot read the cluster's id")?,
     };
     let take_stock = async || Inventory::take(&connection, &operator, &cluster_id, args.keep_secrets).await;
     let shown = take_stock().await?;
@@ -144,11 +146,6 @@ async fn find_operator(connection: &Connection, namespace: &str) -> anyhow::Resu
         ),
         None => Ok(operator),
     }
-}
-
-async fn default_cluster_id(connection: &Connection) -> anyhow::Result<String> {
-    let namespace = connection.all::<Namespace>().get("kube-system").await;
-    Ok(namespace.context("cannot read the cluster's id")?.metadata.uid.unwrap_or_default())
 }
 
 fn confirmed() -> anyhow::Result<bool> {
