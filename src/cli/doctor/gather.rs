@@ -9,17 +9,15 @@ use k8s_openapi::api::{
 };
 use kube::{ResourceExt, api::ListParams};
 
-use super::{CONCURRENCY, report::gap};
+use super::{CONCURRENCY, installation::Installation, report::gap};
 use crate::{
-    api::{RegistryCredential, ResourceKey, names},
+    api::{RegistryCredential, names},
     cli::{
         connection::{Connection, list},
         progress::Progress,
         values::object_name,
     },
-    cluster::facts::AccountFacts,
-    diagnosis::{Facts, Known, Lookup, Namespace, Owner, SecretFacts, Subject},
-    targeting::Targeting,
+    diagnosis::{Facts, Known, Lookup, Namespace, Subject},
 };
 
 /// The facts, and what could not be read for them.
@@ -59,9 +57,9 @@ pub async fn facts(
         let namesakes = ListParams::default().fields(&format!("metadata.name={name}"));
         match list(&connection.all::<Secret>(), &namesakes).await {
             Ok(secrets) => {
-                let found = secrets
-                    .iter()
-                    .map(|secret| (secret.namespace().unwrap_or_default(), reader.digest(secret)));
+                let found = secrets.iter().map(|secret| {
+                    (secret.namespace().unwrap_or_default(), reader.installation.digest(secret))
+                });
                 facts.namesakes.insert(name, found.collect());
             }
             Err(error) => gaps.push(gap(&format!("Secrets named {name} in other namespaces"), &error)),
@@ -72,10 +70,7 @@ pub async fn facts(
 
 struct Reader<'a> {
     connection: &'a Connection,
-    /// Those that could be read; none where the operator is not installed.
-    resources: BTreeMap<ResourceKey, RegistryCredential>,
-    /// False only if the operator's webhook is known not to be registered.
-    webhook: bool,
+    installation: Installation,
 }
 
 impl<'a> Reader<'a> {
@@ -86,11 +81,8 @@ impl<'a> Reader<'a> {
             Err(_) => list(&connection.within(&connection.namespace), &everything).await.unwrap_or_default(),
         };
         let webhooks = connection.all::<MutatingWebhookConfiguration>();
-        Self {
-            connection,
-            resources: resources.into_iter().map(|resource| (ResourceKey::of(&resource), resource)).collect(),
-            webhook: !matches!(webhooks.get_metadata_opt(names::WEBHOOK_CONFIGURATION).await, Ok(None)),
-        }
+        let webhook = !matches!(webhooks.get_metadata_opt(names::WEBHOOK_CONFIGURATION).await, Ok(None));
+        Self { connection, installation: Installation::new(resources, webhook) }
     }
 
     async fn namespace(&self, name: &str, subjects: &mut [Subject], gaps: &mut Vec<String>) -> Namespace {
@@ -115,7 +107,9 @@ impl<'a> Reader<'a> {
         let api = self.connection.within::<Secret>(name);
         let of_type = ListParams::default().fields(&format!("type={}", names::PULL_SECRET_TYPE));
         let listed = list(&api, &of_type).await.unwrap_or_default();
-        namespace.secrets.extend(listed.iter().map(|secret| (secret.name_any(), Some(self.digest(secret)))));
+        namespace
+            .secrets
+            .extend(listed.iter().map(|secret| (secret.name_any(), Some(self.installation.digest(secret)))));
         let wanted = subjects.iter().flat_map(|subject| {
             let from_account = namespace.pull_secrets_of(&subject.service_account);
             subject.pull_secrets.iter().chain(from_account).chain(subject.needed_secrets())
@@ -126,54 +120,17 @@ impl<'a> Reader<'a> {
             // A pod may name anything here, and the name would go into a URL.
             let found = if object_name(&secret).is_ok() { api.get_opt(&secret).await } else { Ok(None) };
             if let Ok(found) = found {
-                namespace.secrets.insert(secret, found.map(|secret| self.digest(&secret)));
+                namespace.secrets.insert(secret, found.map(|secret| self.installation.digest(&secret)));
             }
         }
 
         for subject in subjects.iter_mut().filter(|subject| subject.pod.is_none()) {
             match accounts.get(&subject.service_account) {
-                Some(account) => self.admit(subject, account.as_ref(), &namespace),
+                Some(account) => self.installation.admit(subject, account.as_ref(), &namespace),
                 // Its pods may well get a Secret that we cannot know of.
                 None => subject.look_ahead = subject.names_own_secrets,
             }
         }
         namespace
-    }
-
-    /// Adds the pull Secrets that admission would give a new pod: the ServiceAccount's, then regcred's.
-    fn admit(&self, subject: &mut Subject, account: Option<&ServiceAccount>, namespace: &Namespace) {
-        if !subject.names_own_secrets {
-            subject.pull_secrets = namespace.pull_secrets_of(&subject.service_account).to_vec();
-        }
-        let opted_out = subject.labels.get(names::IGNORE).is_some_and(|value| value == "true");
-        if !self.webhook || opted_out || subject.is_operator() || subject.workload.namespace == "kube-system"
-        {
-            return;
-        }
-        let account = AccountFacts::from(account.unwrap_or(&ServiceAccount::default()));
-        for (name, secret) in namespace.existing_secrets() {
-            let Some(owner) = &secret.owner else { continue };
-            // A resource that cannot be read is taken to have the defaults.
-            let injects = self.resources.get(&owner.resource).is_none_or(|resource| {
-                let targeting = Targeting::new(resource, names::DEFAULT_NAMESPACE.into());
-                resource.spec.target.pods.inject
-                    && targeting.selects_account(&subject.service_account, &account)
-            });
-            if injects && !subject.pull_secrets.iter().any(|named| named == name) {
-                subject.pull_secrets.push(name.to_owned());
-            }
-        }
-    }
-
-    fn digest(&self, secret: &Secret) -> SecretFacts {
-        let managed = secret.labels().get(names::MANAGED).is_some_and(|value| value == "true");
-        let resource =
-            secret.annotations().get(names::OWNER).filter(|_| managed).and_then(|it| ResourceKey::parse(it));
-        let owner = resource.map(|resource| {
-            let rotates =
-                self.resources.get(&resource).is_none_or(|found| found.spec.source.gitlab.is_some());
-            Owner { resource, rotates }
-        });
-        SecretFacts::new(secret, owner)
     }
 }

@@ -2,6 +2,7 @@
 
 mod commands;
 mod gather;
+mod installation;
 mod report;
 mod subjects;
 mod text;
