@@ -129,5 +129,19 @@ async fn makes_a_runner(w: World) -> Result<()> {
     let [runner] = &w.gitlab().runners(&project.path)[..] else { bail!("there is not one runner") };
     ensure!(runner.token == w.secret_value(&ci, "runner", "runner-token").await?);
     ensure!(runner.tags.len() == 2 && runner.tags.contains(&"arm".to_owned()));
+
+    let all = w.namespace("all").await?;
+    let for_instance =
+        |flags: &str, token: &str| create(&w, &all, &format!("--runner --instance {flags}")).stdin(token);
+    expect(for_instance("", &project.api_token), 1, &["administrator", "nothing was created"]).await?;
+    // Unchecked and unawaited, the same token is stored and its refusal is left to the status.
+    expect(for_instance("--skip-check --no-wait", &project.api_token), 0, &["Created"]).await?;
+    let resource = w.object("RunnerCredential", &all, "app");
+    resource.wait_for("Ready", "False", "Forbidden").await?;
+    let set_token = regcred(&w, &format!("set-token app -n {all}")).stdin(w.gitlab().admin_token(&["api"]));
+    expect(set_token, 0, &["can create runners for the whole instance"]).await?;
+    resource.ready().await?;
+    let token = w.secret_value(&all, "app", "runner-token").await?;
+    ensure!(w.gitlab().runners("").iter().any(|runner| runner.token == token && runner.owner.is_empty()));
     Ok(())
 }

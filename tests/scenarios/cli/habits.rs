@@ -8,7 +8,7 @@ use super::expect;
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
-        Scenario::alone(every_command_has_an_example),
+        Scenario::alone(every_command_has_an_example_and_is_completed),
         Scenario::alone(works_as_a_kubectl_plugin).needs([Program::Kubectl]),
         Scenario::alone(says_why_it_cannot_reach_the_cluster),
         Scenario::alone(a_closed_pipe_is_no_error),
@@ -16,11 +16,15 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
-async fn every_command_has_an_example(site: Site) -> Result<()> {
+async fn every_command_has_an_example_and_is_completed(site: Site) -> Result<()> {
     let help = site.regcred().arg("--help").run().await?;
     let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
     let commands: Vec<&str> = listed.map_while(|line| line.split_whitespace().next()).collect();
     ensure!(commands.contains(&"uninstall"), "{help}");
+    for (shell, opening) in [("zsh", "#compdef regcred"), ("fish", "complete -c regcred")] {
+        let words: Vec<&str> = commands.iter().copied().chain([opening, "skip-gitlab"]).collect();
+        expect(site.regcred().args(["completion", shell]), 0, &words).await?;
+    }
     for command in commands.into_iter().filter(|command| *command != "help") {
         let help = site.regcred().args([command, "--help"]).run().await?;
         let examples = help.split_once("\nExample").map_or("", |(_, examples)| examples);

@@ -64,5 +64,9 @@ async fn claims_no_revocation_that_did_not_happen(w: World) -> Result<()> {
     let rotate = regcred(&w, &format!("rotate app -n {shop} --revoke --timeout 3s"));
     let output = expect(rotate, 1, &["gave up waiting after 3s", "older tokens may still work"]).await?;
     ensure!(!output.stdout.contains("are revoked"));
+
+    let unawaited = regcred(&w, &format!("rotate app -n {shop} --revoke --no-wait"));
+    let output = expect(unawaited, 0, &["Asked the operator to rotate"]).await?;
+    ensure!(!output.stdout.contains("are revoked"));
     Ok(())
 }

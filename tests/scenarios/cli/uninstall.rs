@@ -219,6 +219,25 @@ async fn sends_no_token_astray_and_spares_other_clusters(w: World) -> Result<()>
     ensure!(w.gitlab().runners(&orphaned.path).is_empty());
     ensure!(w.list("RegistryCredential", &shop, "").await?.is_empty() && state_secrets(&w).await? == 0);
     ensure!(w.list("Secret", &shop, "regcred.dev/managed").await?.is_empty());
+    takes_a_cluster_id_and_can_give_up_on_gitlab(&w).await
+}
+
+async fn takes_a_cluster_id_and_can_give_up_on_gitlab(w: &World) -> Result<()> {
+    let operator = w.operator().args(["--cluster-id", "clone"]).start().await?;
+    let (reached, cut_off) = (Installation::new(w, "reached").await?, Installation::new(w, "cut").await?);
+    operator.stop().await?;
+    let path = &cut_off.project.path;
+    let outage = w.gitlab().break_api(path, gitlab::Fault::Maintenance);
+    expect(calling_gitlab(w, "uninstall --yes --cluster-id clone"), 1, &["--skip-gitlab"]).await?;
+    reached.is_gone_from_gitlab(w)?;
+    drop(outage);
+
+    let calls = w.gitlab().requests(path).len();
+    let skipping = calling_gitlab(w, "uninstall --yes --cluster-id clone --skip-gitlab");
+    expect(skipping, 0, &["it leaves:", "1 deploy token", "1 runner:"]).await?;
+    cut_off.is_gone_from_the_cluster(w).await?;
+    ensure!(w.gitlab().requests(path).len() == calls && state_secrets(w).await? == 0);
+    ensure!(w.gitlab().live_tokens(path).len() == 1 && w.gitlab().runners(path).len() == 1);
     Ok(())
 }
 
