@@ -48,7 +48,7 @@ pub struct Args {
     /// Do not ask
     #[arg(short, long)]
     yes: bool,
-    /// Call no GitLab from here; tokens that the operator does not revoke are left to expire
+    /// Call no GitLab from here; unless the operator removes them, tokens expire and runners stay
     #[arg(long, help_heading = access::HEADING)]
     skip_gitlab: bool,
     #[command(flatten)]
