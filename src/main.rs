@@ -2,6 +2,7 @@
 
 mod api;
 mod caches;
+mod claim;
 mod cli;
 mod cluster;
 mod credential;

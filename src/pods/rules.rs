@@ -9,6 +9,7 @@ use std::{
 use crate::{
     api::{ResourceKey, names},
     caches::{Caches, Declared},
+    claim::{Claim, sources},
     cluster::facts::{AccountFacts, NamespaceFacts, SecretFacts},
     registry::Image,
     targeting::Reach,
@@ -82,37 +83,14 @@ impl Provider {
         secret.owner.as_ref() == Some(&self.key)
     }
 
-    /// Whether a Secret of our name is ours, or will be once it is adopted. Otherwise it is a conflict.
-    pub fn can_use(&self, secret: &SecretFacts) -> bool {
-        let adoptable = secret.owner.is_none()
-            && secret.controller.is_none()
-            && secret.is_pull_secret
-            && !secret.immutable;
-        self.owns(secret) || (self.declared.resource.spec.target.secret.adopt && adoptable)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-    use crate::pods::fixtures::provider;
-
-    #[test]
-    fn only_a_secret_that_is_or_will_be_ours_is_no_conflict() {
-        let foreign = SecretFacts { is_pull_secret: true, ..SecretFacts::default() };
-        let owned_by = |name| SecretFacts { owner: Some(ResourceKey::new("shop", name)), ..foreign.clone() };
-        for (case, secret, plain, adopting) in [
-            ("ours", owned_by("pull"), true, true),
-            ("another resource's", owned_by("other"), false, false),
-            ("hand-made", foreign.clone(), false, true),
-            ("a controller's", SecretFacts { controller: Some("a".into()), ..foreign.clone() }, false, false),
-            ("immutable", SecretFacts { immutable: true, ..foreign.clone() }, false, false),
-            ("of another type", SecretFacts::default(), false, false),
-        ] {
-            let usable = |adopt| provider(json!({"target": {"secret": {"adopt": adopt}}})).can_use(&secret);
-            assert_eq!((usable(false), usable(true)), (plain, adopting), "{case}");
-        }
+    /// Whether the Secret of our name in `namespace` is ours, or will be once it is made or adopted.
+    pub fn can_use(&self, caches: &Caches, namespace: &str, secret: Option<&SecretFacts>) -> bool {
+        let is_source = |name: &str| {
+            let neighbours = caches.resources.within(namespace);
+            neighbours.iter().any(|(_, declared)| sources(&declared.resource).any(|source| source == name))
+        };
+        let claim =
+            Claim { key: &self.key, resource: &self.declared.resource, namespace, secret, rival: None };
+        claim.conflict(is_source).is_none()
     }
 }

@@ -113,14 +113,12 @@ impl Injector {
 
     async fn is_usable(&self, provider: &Provider, namespace: &str, deadline: Instant) -> bool {
         if let Some(secret) = self.caches.secrets.get(&provider.secret_in(namespace)) {
-            return provider.can_use(&secret);
+            return provider.can_use(&self.caches, namespace, Some(&secret));
         }
         let secrets = Api::<Secret>::namespaced(self.cluster.client.clone(), namespace);
-        match self.read(secrets, provider.secret(), deadline).await {
-            Ok(Some(secret)) => provider.can_use(&SecretFacts::slim(secret)),
-            // A name that comes early heals when the Secret arrives, but one left out can never be added.
-            Ok(None) | Err(_) => true,
-        }
+        // Unread counts as absent: a name that comes early heals, but one left out can never be added.
+        let secret = self.read(secrets, provider.secret(), deadline).await.ok().flatten();
+        provider.can_use(&self.caches, namespace, secret.map(SecretFacts::slim).as_ref())
     }
 
     async fn read<K>(&self, api: Api<K>, name: &str, deadline: Instant) -> Result<Option<K>, Unread>

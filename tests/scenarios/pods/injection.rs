@@ -10,6 +10,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::shared(adds_the_secret_once_and_takes_none_away),
         Scenario::shared(keeps_out_where_it_is_not_wanted),
         Scenario::shared(skips_a_secret_that_is_not_ours_until_it_is_adopted),
+        Scenario::shared(skips_a_source_secret_since_it_is_never_adopted),
         Scenario::shared(serves_a_sidecar_that_a_later_webhook_adds),
         Scenario::shared(answers_odd_reviews),
         Scenario::shared(patches_a_service_account_that_comes_late_or_again),
@@ -152,6 +153,25 @@ async fn skips_a_secret_that_is_not_ours_until_it_is_adopted(w: World) -> Result
     shop.check_injected(&w).await?;
     held.release();
     resource.ready().await
+}
+
+async fn skips_a_source_secret_since_it_is_never_adopted(w: World) -> Result<()> {
+    let shop = Shop::new(&w).await?;
+    w.pull_secret(&shop.namespace, "pull", "registry.invalid", &Login::new("ada", "by hand")).await?;
+    let spec = json!({"source": {"secret": {"name": "pull"}}, "verify": {"enabled": false}});
+    let metadata = json!({"namespace": shop.namespace, "name": "reader"});
+    let reader = json!({"apiVersion": "regcred.dev/v1", "kind": "RegistryCredential", "metadata": metadata, "spec": spec});
+    w.apply(reader).await?.ready().await?;
+
+    let free = w.namespace("free").await?;
+    let target = json!({"namespaces": {"names": [shop.namespace, free]}, "secret": {"adopt": true}});
+    shop.serve(&w, target).await?.wait_for("Delivered", "False", "Conflict").await?;
+    Shop { namespace: free, project: shop.project.clone(), image: shop.image.clone() }
+        .is_injected(&w)
+        .await?;
+    let secrets = admitted(&w, &shop.namespace, pod(&shop.image, naming("own"))).await?;
+    ensure!(secrets == ["own"], "{secrets:?}");
+    Ok(())
 }
 
 async fn serves_a_sidecar_that_a_later_webhook_adds(w: World) -> Result<()> {
