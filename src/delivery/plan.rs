@@ -17,6 +17,7 @@ use super::{
 use crate::{
     api::{Failure, Reason, ResourceKey, names},
     caches::Declared,
+    claim::Claim,
     cluster::facts::{AccountFacts, SecretFacts},
     issued::Trouble,
     targeting::Reach,
@@ -126,38 +127,10 @@ impl<'a> Planner<'a, '_> {
 
     /// Why the order cannot have the Secret that it names, as the rest of a sentence about that Secret.
     fn conflict(&self, order: &Order, declared: &Declared, copy: Option<&SecretFacts>) -> Option<String> {
-        const RENAME: &str = "set another spec.target.secret.name";
-        let resource = &declared.resource;
-        let name = resource.secret_name();
-        if resource.source_secret() == Some(name) && &*order.key.namespace == self.snapshot.namespace {
-            return Some(format!("is this resource's own source. Exclude this namespace, or {RENAME}."));
-        }
-        let claimant = self.claims.get(name).map(|index| &self.snapshot.orders[*index].0.key);
-        match copy.and_then(|copy| copy.owner.as_ref()).or(claimant) {
-            Some(owner) if *owner == order.key => return None,
-            Some(owner) => {
-                return Some(format!(
-                    "belongs to the RegistryCredential {owner}. Leave it to that one, or {RENAME}."
-                ));
-            }
-            None => {}
-        }
-        let copy = copy?;
-        let why = if let Some(controller) = &copy.controller {
-            format!("is owned by {controller}, so it is never adopted. Remove that owner")
-        } else if self.snapshot.sources.iter().any(|source| source == name) {
-            "is the source of a resource, so it is never adopted. Exclude this namespace".to_owned()
-        } else if !copy.is_pull_secret || copy.immutable {
-            format!(
-                "was made by someone else, and is not a mutable {} Secret. Delete it",
-                names::PULL_SECRET_TYPE
-            )
-        } else if !resource.spec.target.secret.adopt {
-            "was made by someone else. Delete it, or set spec.target.secret.adopt to share it".to_owned()
-        } else {
-            return None;
-        };
-        Some(format!("{why}, or {RENAME}."))
+        let (resource, Snapshot { namespace, orders, sources, .. }) = (&declared.resource, self.snapshot);
+        let rival = self.claims.get(resource.secret_name()).map(|index| &orders[*index].0.key);
+        let claim = Claim { key: &order.key, resource, namespace, secret: copy, rival };
+        claim.conflict(|name| sources.iter().any(|source| source == name)).map(|why| why.to_string())
     }
 
     fn not_accepted(&mut self, index: usize, order: &Order) {
