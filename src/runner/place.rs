@@ -3,11 +3,11 @@
 use std::fmt;
 
 use chrono::{DateTime, Utc};
-use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     api::{ResourceKey, runner::Location},
+    cluster::facts::fingerprint,
     gitlab::{BaseUrl, OwnerId, OwnerKind},
     token::Token,
 };
@@ -38,9 +38,8 @@ impl Place {
     /// list of runners includes those of the groups above.
     pub fn mark(&self, cluster: &str, resource: &ResourceKey) -> String {
         let owner = self.owner.map(|owner| format!("{}/{}", owner.kind, owner.id)).unwrap_or_default();
-        let hash = digest(&SHA256, format!("{cluster}\n{resource}\n{owner}").as_bytes());
-        let hash: String = hash.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect();
-        format!("[regcred {:.NAME_IN_MARK$} {hash}]", resource.to_string())
+        let hash = fingerprint(format!("{cluster}\n{resource}\n{owner}").as_bytes());
+        format!("[regcred {:.NAME_IN_MARK$} {hash:.16}]", resource.to_string())
     }
 }
 
@@ -92,8 +91,13 @@ mod tests {
     /// Runners that earlier releases made are found only while this stays the same.
     #[test]
     fn the_mark_is_stable() {
-        let mark = place(OwnerKind::Project, 7).mark("cluster", &ResourceKey::new("ci", "runner"));
-        assert_eq!(mark, "[regcred ci/runner 40ef8f69d9e75e4c]");
+        for (place, mark) in [
+            (place(OwnerKind::Project, 7), "[regcred ci/runner 40ef8f69d9e75e4c]"),
+            (place(OwnerKind::Group, 7), "[regcred ci/runner e2f421c92eaa229b]"),
+            (Place { owner: None, ..place(OwnerKind::Group, 7) }, "[regcred ci/runner e8f089b1f3b0dd47]"),
+        ] {
+            assert_eq!(place.mark("cluster", &ResourceKey::new("ci", "runner")), mark);
+        }
     }
 
     #[test]
