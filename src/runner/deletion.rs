@@ -70,6 +70,8 @@ impl Task {
         self.context.term.require_leadership()?;
         let (cluster, held, remembered) =
             (self.cluster_id(), self.last_held.as_ref(), self.clients.get(place));
+        // A second try that cannot be made would only hide why the first failed.
+        let current = current.filter(|api| *api.base() == place.url);
         let with = |api| Removal { cluster, resource: &self.key, http, api, held };
         let mut result = with(remembered.or(current)).clear(place, spare).await;
         if result.as_ref().is_err_and(|failure| failure.reason.needs_a_person())

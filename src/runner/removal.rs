@@ -21,7 +21,8 @@ pub struct Removal<'a> {
 }
 
 impl Removal<'_> {
-    /// Succeeds once the resource has no runner at `place`, other than `spare`.
+    /// Succeeds once the resource has no runner at `place`. One with the id `spare` is not deleted by that
+    /// id, and so is reported.
     pub async fn clear(&self, place: &Place, spare: Option<u64>) -> Result<(), Failure> {
         // A token needs no sparing: if this is the runner in use under another URL, it has been reset.
         let held = self.held.filter(|held| held.is_at(self.cluster, place));
@@ -61,10 +62,19 @@ impl Removal<'_> {
         spare: Option<u64>,
     ) -> Result<(), Failure> {
         let marked = api.find_runners(place.owner, &place.mark(self.cluster, self.resource)).await?;
-        for id in candidates(recorded, &marked).filter(|id| Some(*id) != spare) {
-            api.delete_runner(place.owner, id).await?;
+        let mut result = Ok(());
+        for id in candidates(recorded, &marked) {
+            if Some(id) == spare {
+                let message = format!(
+                    "runner {id} there has the id of the runner in use, so it was spared. Delete it, unless both \
+                     urls lead to one GitLab"
+                );
+                result = Err(Failure::new(Reason::Conflict, message));
+            } else {
+                api.delete_runner(place.owner, id).await?;
+            }
         }
-        Ok(())
+        result
     }
 }
 

@@ -12,6 +12,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::shared(a_runner_follows_its_spec_and_goes_with_it),
         Scenario::shared(an_instance_runner_needs_an_administrator),
         Scenario::shared(a_runner_moves_to_another_gitlab),
+        Scenario::shared(a_move_between_equal_ids_warns_of_the_runner_that_it_leaves),
         Scenario::shared(what_is_lost_is_replaced),
         Scenario::shared(a_runner_that_rotates_its_own_token_is_not_fought),
         Scenario::shared(retain_keeps_the_runner_and_the_secret),
@@ -153,6 +154,38 @@ async fn a_runner_moves_to_another_gitlab(w: World) -> Result<()> {
         !got(w.gitlab(), &token) && !got(&other, &ci.project.api_token),
         "an API token went to the wrong URL"
     );
+    resource.delete().await?;
+    resource.gone().await
+}
+
+/// Equal ids are what one GitLab under two URLs shows, so only its own token may delete the old runner.
+async fn a_move_between_equal_ids_warns_of_the_runner_that_it_leaves(w: World) -> Result<()> {
+    let ci = Ci::new(&w).await?;
+    let move_to = async |gitlab: &GitLab, secret: &str| {
+        gitlab.project("team/app");
+        let token = gitlab.api_token("team", Role::Maintainer, &["api"]);
+        w.secret_with(&ci.namespace, secret, json!({"token": token})).await?;
+        let spec = json!({"url": gitlab.url(), "project": "team/app", "apiTokenSecretRef": {"name": secret}});
+        let resource = ci.apply("runner", json!({"gitlab": spec})).await?;
+        resource.ready().await?;
+        let [runner] = gitlab.runners("").try_into().map_err(|all| anyhow!("the runners are {all:?}"))?;
+        anyhow::Ok((resource, runner))
+    };
+    let (first, _registry) = w.start_gitlab().await?;
+    let (second, _registry) = w.start_gitlab().await?;
+    let (third, _registry) = w.start_gitlab().await?;
+    let (_, original) = move_to(&first, "first-api").await?;
+    let (_, moved) = move_to(&second, "second-api").await?;
+    ensure!(moved.id == original.id && moved.description == original.description);
+    ensure!(first.runners("").is_empty());
+
+    second.rotate_runner_token(moved.id);
+    let (resource, _) = move_to(&third, "third-api").await?;
+    has_event(&resource, "CleanupIncomplete", &format!("{}: runner {} there", second.url(), moved.id))
+        .await?;
+    let events = resource.events().await?;
+    ensure!(events.iter().filter(|event| event.reason == "CleanupIncomplete").count() == 1, "{events:?}");
+    ensure!(second.runners("").len() == 1 && items(&resource.status().await?["locations"]).len() == 1);
     resource.delete().await?;
     resource.gone().await
 }
