@@ -149,7 +149,7 @@ impl Secrets {
             }
         };
         term.cluster.metrics.write("secret", written.is_ok());
-        self.current = Owned::of(written.map_err(|error| write_failed(owner, name, &error))?);
+        self.current = Owned::of(written.map_err(|error| fill_failed(owner, name, error, &held.token))?);
         Ok(())
     }
 }
@@ -182,4 +182,23 @@ fn write_failed(owner: &ResourceKey, name: &str, error: &ApiError) -> Failure {
         Reason::WriteFailed,
         format!("Secret {namespace}/{name} could not be written: {error}. {cure}."),
     )
+}
+
+/// An admission policy may quote the Secret that it refuses.
+fn fill_failed(owner: &ResourceKey, name: &str, mut error: ApiError, token: &Token) -> Failure {
+    error.hide(token);
+    write_failed(owner, name, &error)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refusal_that_quotes_the_token_does_not_show_it() {
+        let error = ApiError { code: Some(403), message: "denied: acme-glrt-abc".to_owned() };
+        let token = Token::new("acme-glrt-abc");
+        let failure = fill_failed(&ResourceKey::new("ci", "runner"), "runner", error, &token);
+        assert!(failure.message.contains("denied: [hidden]."), "{failure}");
+    }
 }
