@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 use crate::{
-    api::{Failure, Reason},
+    api::{Failure, PathOrId, Reason},
     net,
     text::trim,
 };
@@ -185,6 +185,17 @@ impl OwnerRef {
         let message =
             format!("the {kind} {cause}; give its full path as in its URL, such as {example}, or its id");
         Err(Failure::new(Reason::InvalidSpec, message))
+    }
+
+    /// What a spec's `project` or `group` names, if it has either.
+    pub fn of_spec(
+        project: Option<&PathOrId>,
+        group: Option<&PathOrId>,
+        base: &BaseUrl,
+    ) -> Result<Option<Self>, Failure> {
+        let named = project.map(|text| (OwnerKind::Project, text));
+        let named = named.or(group.map(|text| (OwnerKind::Group, text)));
+        named.map(|(kind, text)| Self::parse(kind, &text.to_string(), base)).transpose()
     }
 
     pub fn kind(&self) -> OwnerKind {

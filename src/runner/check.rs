@@ -14,7 +14,7 @@ use super::{
 use crate::{
     api::{DeletionPolicy, Failure, Reason},
     cluster::Severity,
-    gitlab::{BaseUrl, GitLab, OwnerKind, OwnerRef, RunnerApi, RunnerSettings, RunnerToken, Verdict},
+    gitlab::{BaseUrl, GitLab, OwnerRef, RunnerApi, RunnerSettings, RunnerToken, Verdict},
     net,
 };
 
@@ -104,9 +104,7 @@ impl Task {
     async fn survey(&mut self, inputs: &Inputs, held: Option<&Held>) -> Result<Survey, Failure> {
         let spec = self.resource.spec.clone();
         let url = BaseUrl::parse(&spec.gitlab.url)?;
-        let named = [(OwnerKind::Project, &spec.gitlab.project), (OwnerKind::Group, &spec.gitlab.group)];
-        let owner = named.into_iter().find_map(|(kind, text)| Some((kind, text.as_ref()?.to_string())));
-        let owner = owner.map(|(kind, text)| OwnerRef::parse(kind, &text, &url)).transpose()?;
+        let owner = OwnerRef::of_spec(spec.gitlab.project.as_ref(), spec.gitlab.group.as_ref(), &url)?;
         let http = self.context.net.client(inputs.ca_bundle.clone()?.as_deref())?;
 
         // Verifying needs no API token, so it comes first and Ready stays truthful without one.
