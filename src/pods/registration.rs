@@ -4,6 +4,7 @@ use k8s_openapi::{
     ByteString,
     api::admissionregistration::v1::{MutatingWebhook, MutatingWebhookConfiguration},
 };
+use kube::api::Patch;
 use serde_json::{Value, json};
 use url::{Host, Url};
 
@@ -48,8 +49,44 @@ pub fn endpoint(base: &Url) -> Option<Url> {
     (base.scheme() == "https" && plain).then_some(endpoint)
 }
 
+/// How much of the webhook's entry is a replica's to write.
+pub enum Wanted {
+    Whole(Value),
+    Bundle(String),
+}
+
+impl Wanted {
+    /// Without a `url`, all but the bundle is the chart's.
+    pub fn new(url: Option<&Url>, bundle: String, operator_namespace: &str) -> Self {
+        match url {
+            Some(url) => Self::Whole(at_url(url.as_str(), &bundle, operator_namespace)),
+            None => Self::Bundle(bundle),
+        }
+    }
+
+    pub fn is_met_by(&self, webhook: &MutatingWebhook) -> bool {
+        match self {
+            Self::Whole(wanted) => *wanted == json!(webhook),
+            Self::Bundle(wanted) => bundle(webhook) == wanted.as_bytes(),
+        }
+    }
+
+    /// Under the resourceVersion of `found`.
+    pub fn patch(self, found: &MutatingWebhookConfiguration) -> Patch<Value> {
+        let metadata = json!({"resourceVersion": found.metadata.resource_version});
+        match self {
+            Self::Whole(webhook) => Patch::Merge(json!({"metadata": metadata, "webhooks": [webhook]})),
+            Self::Bundle(bundle) => {
+                let webhook =
+                    json!({"name": WEBHOOK, "clientConfig": {"caBundle": ByteString(bundle.into())}});
+                Patch::Strategic(json!({"metadata": metadata, "webhooks": [webhook]}))
+            }
+        }
+    }
+}
+
 /// The chart's webhook, at a URL. Every default is spelled out, so that it equals what is read back.
-pub fn at_url(url: &str, bundle: &str, operator_namespace: &str) -> Value {
+fn at_url(url: &str, bundle: &str, operator_namespace: &str) -> Value {
     let not_ignored = json!({"key": names::IGNORE, "operator": "NotIn", "values": ["true"]});
     let in_bounds = json!({
         "key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": out_of_bounds(operator_namespace),
@@ -75,6 +112,18 @@ pub fn at_url(url: &str, bundle: &str, operator_namespace: &str) -> Value {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_replica_with_a_url_minds_more_than_the_bundle() {
+        let url = "https://laptop.test/inject".parse().unwrap();
+        let mut webhook = serde_json::from_value(at_url("https://laptop.test/inject", "pem", "ops")).unwrap();
+        let met = |webhook: &MutatingWebhook, bundle: &str| {
+            [Some(&url), None].map(|url| Wanted::new(url, bundle.to_owned(), "ops").is_met_by(webhook))
+        };
+        assert_eq!([met(&webhook, "pem"), met(&webhook, "other")], [[true, true], [false, false]]);
+        webhook.timeout_seconds = Some(10);
+        assert_eq!(met(&webhook, "pem"), [false, true]);
+    }
 
     #[test]
     fn a_base_url_gives_the_endpoint_and_the_certificates_name() {

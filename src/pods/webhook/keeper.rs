@@ -9,15 +9,10 @@ use std::{
 
 use axum_server::tls_rustls::RustlsConfig;
 use chrono::Utc;
-use k8s_openapi::{
-    ByteString,
-    api::{admissionregistration::v1::MutatingWebhookConfiguration as Configuration, core::v1::Secret},
+use k8s_openapi::api::{
+    admissionregistration::v1::MutatingWebhookConfiguration as Configuration, core::v1::Secret,
 };
-use kube::{
-    Api, ResourceExt,
-    api::{ObjectMeta, Patch},
-    runtime::watcher,
-};
+use kube::{Api, ResourceExt, api::ObjectMeta, runtime::watcher};
 use serde_json::json;
 use tokio::time::sleep;
 use url::Url;
@@ -26,7 +21,7 @@ use super::certificate::{Identity, Keyring, Plan, Situation};
 use crate::{
     api::names::{WEBHOOK_CONFIGURATION, WEBHOOK_SECRET},
     cluster::{ApiError, Cache, Cluster, Data, Source, Term, call},
-    pods::registration,
+    pods::registration::{self, Wanted},
 };
 
 /// More writes than this in a minute mean that something keeps undoing them.
@@ -173,17 +168,13 @@ impl Keeper {
             }
         };
 
-        let wanted = url.map(|url| registration::at_url(url.as_str(), &bundle, &self.cluster.namespace));
-        if is_trusted && wanted.as_ref().is_none_or(|wanted| *wanted == json!(webhook)) {
+        let wanted = Wanted::new(url.as_ref(), bundle, &self.cluster.namespace);
+        if webhook.is_some_and(|webhook| wanted.is_met_by(webhook)) {
             self.has_registered = true;
             self.trusted = since.map(|since| (version, since));
             return Ok(wait);
         }
-        let patch = match wanted {
-            Some(wanted) => Wanted::Whole(wanted),
-            None => Wanted::Bundle(bundle),
-        };
-        self.register(configuration.map_err(Error::Registration)?, patch).await?;
+        self.register(configuration.map_err(Error::Registration)?, wanted).await?;
         self.has_registered = true;
         tracing::info!(host, "the webhook's registration was updated");
         Ok(Duration::ZERO)
@@ -216,26 +207,18 @@ impl Keeper {
     async fn register(&mut self, found: Option<Configuration>, wanted: Wanted) -> Result<(), Error> {
         self.writes.push_back(Instant::now());
         let api = self.configurations();
-        let change = |found: Configuration, webhook| json!({"metadata": {"resourceVersion": found.resource_version()}, "webhooks": [webhook]});
-        let patch = match (found, wanted) {
-            (Some(found), Wanted::Whole(webhook)) => Patch::Merge(change(found, webhook)),
-            (Some(found), Wanted::Bundle(bundle)) => {
-                let config = json!({"caBundle": ByteString(bundle.into())});
-                Patch::Strategic(change(
-                    found,
-                    json!({"name": registration::WEBHOOK, "clientConfig": config}),
-                ))
+        let written = match (found, wanted) {
+            (Some(found), wanted) => {
+                call(api.patch(WEBHOOK_CONFIGURATION, &Term::patch_params(), &wanted.patch(&found))).await
             }
             (None, Wanted::Whole(webhook)) => {
                 let webhooks = serde_json::from_value(json!([webhook])).ok();
                 let configuration = Configuration { metadata: metadata(WEBHOOK_CONFIGURATION), webhooks };
-                let created = call(api.create(&Term::post_params(), &configuration)).await;
-                return created.map(drop).map_err(Error::Registration);
+                call(api.create(&Term::post_params(), &configuration)).await
             }
             (None, Wanted::Bundle(_)) => return Err(Error::Unregistered),
         };
-        let patched = call(api.patch(WEBHOOK_CONFIGURATION, &Term::patch_params(), &patch)).await;
-        patched.map(drop).map_err(Error::Registration)
+        written.map(drop).map_err(Error::Registration)
     }
 
     fn secrets(&self) -> Api<Secret> {
@@ -245,12 +228,6 @@ impl Keeper {
     fn configurations(&self) -> Api<Configuration> {
         Api::all(self.cluster.client.clone())
     }
-}
-
-/// How much of the webhook's entry is this replica's to write.
-enum Wanted {
-    Whole(serde_json::Value),
-    Bundle(String),
 }
 
 fn metadata(name: &str) -> ObjectMeta {
