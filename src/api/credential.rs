@@ -208,3 +208,39 @@ impl RegistryCredential {
         self.annotations().get(names::ROTATE).map(String::as_str)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// Another spelling would have every credential replaced on an upgrade.
+    #[test]
+    fn the_origin_is_stable() {
+        let token = json!({"name": "api"});
+        let group = json!({
+            "group": 7, "scopes": ["read_registry", "write_registry"], "dependencyProxy": true,
+            "apiTokenSecretRef": token,
+        });
+        for (spec, origin) in [
+            (
+                json!({"source": {"gitlab": {"project": "team/app", "apiTokenSecretRef": token}}}),
+                "gitlab https://gitlab.com team/app - read_registry false []",
+            ),
+            (
+                json!({"source": {"gitlab": group}}),
+                "gitlab https://gitlab.com - 7 read_registry,write_registry true []",
+            ),
+            (
+                json!({"source": {"secret": {"name": "login"}}, "registries": ["a.test", "b.test"]}),
+                "secret login [a.test,b.test]",
+            ),
+        ] {
+            assert_eq!(
+                RegistryCredential::new("pull", serde_json::from_value(spec).unwrap()).origin(),
+                origin
+            );
+        }
+    }
+}
