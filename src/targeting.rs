@@ -1,4 +1,4 @@
-//! Which namespaces, ServiceAccounts and pods a resource means. Pure.
+//! Which namespaces and ServiceAccounts a resource means. Pure.
 
 use std::{collections::HashSet, sync::Arc};
 
