@@ -7,7 +7,7 @@ use super::requests::{self, ACCOUNTS};
 use super::rig::{RESOURCE, Rig};
 use super::statistics::Race;
 
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 7;
 
 pub struct FirstDelivery {
     pub namespaces: usize,
