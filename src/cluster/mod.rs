@@ -27,7 +27,7 @@ pub use events::Severity;
 pub use health::Health;
 pub use hints::{Hints, Interest};
 pub use metrics::Metrics;
-pub use references::{Data, References};
+pub use references::{CaBundle, Data, References};
 pub use resource::{Custom, FINALIZER_PATIENCE, Namespaced, has_finalizer};
 pub use supervisor::supervise;
 pub use term::Term;

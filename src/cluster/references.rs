@@ -8,6 +8,7 @@ use kube::Api;
 use super::{ApiError, Bell, Interest, Term, call};
 use crate::{
     api::{CaBundleKind, CaBundleRef, Failure, Reason, ResourceKey, TokenRef},
+    net::{Client, Net},
     text::clean,
     token::Token,
 };
@@ -44,6 +45,18 @@ impl Data {
 
     pub fn expose(&self) -> &BTreeMap<String, Vec<u8>> {
         &self.0
+    }
+}
+
+/// The certificates that a resource trusts besides the system's, and the object that holds them.
+#[derive(Clone, Default, PartialEq, Hash)]
+pub struct CaBundle(Option<(String, Vec<u8>)>);
+
+impl CaBundle {
+    pub fn client(&self, net: &Net) -> Result<Client, Failure> {
+        let Some((object, pem)) = &self.0 else { return net.client(None) };
+        net.client(Some(pem))
+            .map_err(|failure| Failure::new(failure.reason, format!("{object} is unusable: {failure}")))
     }
 }
 
@@ -94,10 +107,11 @@ impl References {
         })
     }
 
-    pub async fn ca_bundle(&mut self, reference: Option<&CaBundleRef>) -> Result<Option<Vec<u8>>, Failure> {
-        let Some(CaBundleRef { kind, name, key }) = reference else { return Ok(None) };
+    pub async fn ca_bundle(&mut self, reference: Option<&CaBundleRef>) -> Result<CaBundle, Failure> {
+        let Some(CaBundleRef { kind, name, key }) = reference else { return Ok(CaBundle::default()) };
         let data = self.read(*kind, name).await?;
-        Ok(Some(self.value(*kind, name, &data, key)?.to_vec()))
+        let pem = self.value(*kind, name, &data, key)?.to_vec();
+        Ok(CaBundle(Some((format!("{kind:?} {}/{name}", self.namespace), pem))))
     }
 
     fn value<'a>(

@@ -104,7 +104,7 @@ async fn recover(issuer: &Issuer, net: &Net, references: &mut References) -> Res
     let token = token
         .map_err(|failure| if failure.reason == Reason::Unreachable { failure } else { no_token(issuer) })?;
     let bundle = references.ca_bundle(issuer.ca_bundle_ref.as_ref()).await.unwrap_or_default();
-    let found = access(net.client(bundle.as_deref())?, &issuer.url, token);
+    let found = access(bundle.client(net)?, &issuer.url, token);
     if found.fingerprint == issuer.api_token_fingerprint { Ok(found) } else { Err(no_token(issuer)) }
 }
 

@@ -114,15 +114,7 @@ impl Hands {
         self.access = None;
         self.ca_bundle_ref.clone_from(&spec.ca_bundle_ref);
         let bundle = self.references.ca_bundle(spec.ca_bundle_ref.as_ref()).await;
-        let name_it = |failure: Failure| match &spec.ca_bundle_ref {
-            Some(CaBundleRef { kind, name, .. }) => Failure::new(
-                failure.reason,
-                format!("{kind:?} {}/{name} is unusable: {failure}", self.key.namespace),
-            ),
-            None => failure,
-        };
-        self.client =
-            bundle.clone().and_then(|bundle| self.shared.net.client(bundle.as_deref()).map_err(name_it));
+        self.client = bundle.clone().and_then(|bundle| bundle.client(&self.shared.net));
         // While the spec is invalid the last good one stays, for the overlap of tokens that are out.
         let settings = self.settings.insert(Settings::new(spec, declared.targeting.is_tenant())?);
         match &settings.source {

@@ -105,7 +105,7 @@ impl Task {
         let spec = self.resource.spec.clone();
         let url = BaseUrl::parse(&spec.gitlab.url)?;
         let owner = OwnerRef::of_spec(spec.gitlab.project.as_ref(), spec.gitlab.group.as_ref(), &url)?;
-        let http = self.context.net.client(inputs.ca_bundle.clone()?.as_deref())?;
+        let http = inputs.ca_bundle.clone()?.client(&self.context.net)?;
 
         // Verifying needs no API token, so it comes first and Ready stays truthful without one.
         let held = held.filter(|held| held.record.place.url == url);

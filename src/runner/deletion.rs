@@ -96,8 +96,7 @@ impl Task {
         }
         let spec = self.resource.spec.clone();
         let ca_bundle = self.references.ca_bundle(spec.ca_bundle_ref.as_ref()).await.unwrap_or_default();
-        let http =
-            self.context.net.client(ca_bundle.as_deref()).or_else(|_| self.context.net.client(None))?;
+        let http = ca_bundle.client(&self.context.net).or_else(|_| self.context.net.client(None))?;
         let token = self.references.token(&spec.gitlab.api_token_secret_ref).await.ok();
         let api = BaseUrl::parse(&spec.gitlab.url)
             .ok()

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     api::{ConditionType, Failure, Reason, ResourceKey, runner::RunnerCredential},
     cluster::{
-        ApiError, Bell, Custom, FINALIZER_PATIENCE, Interest, References, Severity,
+        ApiError, Bell, CaBundle, Custom, FINALIZER_PATIENCE, Interest, References, Severity,
         backoff::{Backoff, scale},
         has_finalizer,
         metrics::{ResourceGauge, ResourceMetrics},
@@ -35,7 +35,7 @@ const RETRY: TimeDelta = TimeDelta::seconds(2);
 pub struct Inputs {
     generation: Option<i64>,
     pub api_token: Result<Token, Failure>,
-    pub ca_bundle: Result<Option<Vec<u8>>, Failure>,
+    pub ca_bundle: Result<CaBundle, Failure>,
     secret_version: Option<String>,
     taken: bool,
 }
