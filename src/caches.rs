@@ -11,7 +11,7 @@ use crate::{
         Cache, Cluster, Source,
         facts::{AccountFacts, NamespaceFacts, SecretFacts},
     },
-    registry::RegistryKey,
+    registry::{Image, RegistryKey},
     targeting::Targeting,
 };
 
@@ -38,6 +38,18 @@ impl Declared {
             registries,
             resource,
         }
+    }
+
+    /// Whether a kubelet would try the resource's credential for one of these images.
+    pub fn covers(&self, images: &[Image]) -> bool {
+        self.registries.iter().any(|key| images.iter().any(|image| key.matches(image)))
+    }
+
+    /// Whether a pod of this ServiceAccount is given the Secret at admission.
+    pub fn injects_for(&self, name: &str, account: &AccountFacts) -> bool {
+        self.resource.spec.target.pods.inject
+            && self.targeting.selects_account(name, account)
+            && account.admits(self.resource.secret_name())
     }
 }
 

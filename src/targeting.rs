@@ -77,6 +77,11 @@ impl Targeting {
     }
 }
 
+/// The namespaces whose pods must start whether or not regcred answers.
+pub fn out_of_bounds(operator_namespace: &str) -> [&str; 2] {
+    ["kube-system", operator_namespace]
+}
+
 fn accepts(namespace: &NamespaceFacts, tenant: &str) -> bool {
     let list = namespace.accept_from.as_deref().unwrap_or_default();
     list.split(|c: char| c == ',' || c.is_whitespace()).any(|glob| WildMatch::new(glob).matches(tenant))

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Failure, Reason};
 
-const API_TOKEN_NOTICE: TimeDelta = TimeDelta::days(14);
+/// An API token with less time left is reported.
+pub const API_TOKEN_NOTICE: TimeDelta = TimeDelta::days(14);
 
 /// A variant's name is its public spelling.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

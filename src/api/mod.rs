@@ -16,4 +16,4 @@ pub use condition::{Condition, ConditionType, Conditions, Truth};
 pub use credential::{DeletionPolicy, RegistryCredential};
 pub use duration::{GoDuration, human_duration};
 pub use failure::{Failure, Reason};
-pub use reference::{CaBundleKind, CaBundleRef, PathOrId, ResourceKey, TokenRef};
+pub use reference::{CaBundleKind, CaBundleRef, PathOrId, ResourceKey, TokenRef, is_name};

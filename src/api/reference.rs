@@ -25,14 +25,16 @@ impl ResourceKey {
     }
 
     pub fn parse(text: &str) -> Option<Self> {
-        let is_name = |part: &str| {
-            (1..=253).contains(&part.len())
-                && part.starts_with(|c: char| c.is_ascii_alphanumeric())
-                && part.bytes().all(|b| matches!(b, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'))
-        };
         let (namespace, name) = text.split_once('/')?;
         (is_name(namespace) && is_name(name)).then(|| Self::new(namespace, name))
     }
+}
+
+/// Whether it is spelled like an object's name, and so is safe in a request's path and in a command.
+pub fn is_name(text: &str) -> bool {
+    text.len() <= 253
+        && text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text.bytes().all(|b| matches!(b, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'))
 }
 
 impl fmt::Display for ResourceKey {

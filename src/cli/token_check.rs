@@ -10,13 +10,12 @@ use super::{
     resource::{GitLabUse, Kind},
 };
 use crate::{
-    api::{Failure, Reason, human_duration},
+    api::{Failure, Reason, condition::API_TOKEN_NOTICE, human_duration},
     gitlab::{ApiToken, BaseUrl, GitLab, Owner, OwnerId, OwnerKind, OwnerRef},
 };
 
 const MAINTAINER: u8 = 40;
 const OWNER: u8 = 50;
-const SHORT_LIFE: TimeDelta = TimeDelta::days(14);
 
 #[derive(clap::Args)]
 pub struct CheckArgs {
@@ -189,7 +188,7 @@ impl Checked {
             self.expires_at().map(|expiry| format!(" until {}", expiry.format("%F"))).unwrap_or_default();
         output::say(format!("The API token can {ability} for {place}{until}."))?;
         if let Some(left) =
-            self.expires_at().map(|expiry| expiry - Utc::now()).filter(|left| *left < SHORT_LIFE)
+            self.expires_at().map(|expiry| expiry - Utc::now()).filter(|left| *left < API_TOKEN_NOTICE)
         {
             output::warn(format!(
                 "it expires in {}; replace it before then with set-token",

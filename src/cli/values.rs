@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::api::{GoDuration, ResourceKey};
+use crate::api::{GoDuration, is_name};
 
 /// Parses a flag's duration. Like kubectl, it reads a bare number as seconds.
 pub fn duration(text: &str) -> Result<Duration, String> {
@@ -15,13 +15,8 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 
 /// Parses an object's name. It goes into request paths as it is, so nothing else may pass.
 pub fn object_name(text: &str) -> Result<String, String> {
-    match ResourceKey::parse(&format!("default/{text}")) {
-        Some(_) if !text.ends_with(['-', '.']) => Ok(text.to_owned()),
-        _ => {
-            Err("a name has lower-case letters, digits, '-' and '.', and a letter or digit at each end"
-                .into())
-        }
-    }
+    let rule = "a name has lower-case letters, digits, '-' and '.', and a letter or digit at each end";
+    (is_name(text) && !text.ends_with(['-', '.'])).then(|| text.to_owned()).ok_or_else(|| rule.to_owned())
 }
 
 pub fn namespace_name(text: &str) -> Result<String, String> {

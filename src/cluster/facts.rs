@@ -99,6 +99,11 @@ impl From<&ServiceAccount> for AccountFacts {
 }
 
 impl AccountFacts {
+    /// Whether admission lets a pod of this account name the pull Secret.
+    pub fn admits(&self, secret: &str) -> bool {
+        !self.enforces_mountable_secrets || self.lists(secret)
+    }
+
     pub fn lists(&self, secret: &str) -> bool {
         self.pull_secrets.iter().any(|name| &**name == secret)
     }

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     api::{
         ConditionType::{ApiTokenFresh, Delivered, Issued, PodsPulling, Ready, Verified},
-        Conditions, Failure, Reason, RegistryCredential, Truth,
+        Conditions, Failure, Reason, RegistryCredential, Truth, names,
         status::{CredentialStatus, MAX_PROBLEMS, NamespaceCounts, Problem},
     },
     cluster::Custom,
@@ -193,7 +193,7 @@ impl Facts<'_> {
 
     fn problems(&self) -> Vec<Problem> {
         let unrevoked = self.view.unrevoked.iter().map(|(grant, failure)| Trouble {
-            object: format!("{}{}", crate::api::names::DEPLOY_TOKEN_PREFIX, grant.id),
+            object: format!("{}{}", names::DEPLOY_TOKEN_PREFIX, grant.id),
             failure: Failure::new(
                 failure.reason,
                 format!("{} could not be revoked yet. {failure}", describe(grant)),

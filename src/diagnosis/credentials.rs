@@ -9,7 +9,7 @@ use super::{
     secret::Defect,
 };
 use crate::{
-    api::{Failure, Reason, ResourceKey},
+    api::{Failure, Reason, is_name},
     registry::{Verdict, keyring, split_port},
 };
 
@@ -244,9 +244,10 @@ fn missing(case: &Case, name: &str) -> Problem {
         )
     });
     let summary = format!("The pod names the pull Secret {name}, which does not exist in its namespace.");
-    let cure = match ResourceKey::parse(&format!("default/{name}")) {
-        Some(_) => case.store_login("Create it.", name, Write::Create),
-        None => Cure::advice("No Secret can have that name. Correct it in the manifest."),
+    let cure = if is_name(name) {
+        case.store_login("Create it.", name, Write::Create)
+    } else {
+        Cure::advice("No Secret can have that name. Correct it in the manifest.")
     };
     Problem::new(Reason::PullSecretMissing, summary, cure).because(evidence)
 }

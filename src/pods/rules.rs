@@ -10,8 +10,7 @@ use crate::{
     api::{ResourceKey, names},
     caches::{Caches, Declared},
     claim::{Claim, sources},
-    cluster::facts::{AccountFacts, NamespaceFacts, SecretFacts},
-    registry::Image,
+    cluster::facts::{NamespaceFacts, SecretFacts},
     targeting::Reach,
 };
 
@@ -49,18 +48,8 @@ pub fn providers(
     resources.filter_map(|(home, (name, declared))| pick(&ResourceKey::new(home, &name), &declared)).collect()
 }
 
-/// Whether a kubelet would try the resource's credential for one of these images.
-pub fn covers(declared: &Declared, images: &[Image]) -> bool {
-    declared.registries.iter().any(|key| images.iter().any(|image| key.matches(image)))
-}
-
 pub fn opts_out(labels: &BTreeMap<String, String>) -> bool {
     labels.get(names::IGNORE).is_some_and(|value| value == "true")
-}
-
-/// The namespaces whose pods must start whether or not regcred answers.
-pub fn out_of_bounds(operator_namespace: &str) -> [&str; 2] {
-    ["kube-system", operator_namespace]
 }
 
 impl Provider {
@@ -70,13 +59,6 @@ impl Provider {
 
     pub fn secret_in(&self, namespace: &str) -> ResourceKey {
         ResourceKey::new(namespace, self.secret())
-    }
-
-    /// Whether a pod of this ServiceAccount is given the Secret at admission.
-    pub fn injects_for(&self, name: &str, account: &AccountFacts) -> bool {
-        self.declared.resource.spec.target.pods.inject
-            && self.declared.targeting.selects_account(name, account)
-            && (!account.enforces_mountable_secrets || account.lists(self.secret()))
     }
 
     pub fn owns(&self, secret: &SecretFacts) -> bool {

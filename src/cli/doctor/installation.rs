@@ -10,6 +10,7 @@ use crate::{
     cluster::facts::{self, AccountFacts, Labels},
     diagnosis::{Namespace, Owner, SecretFacts, Subject},
     registry::Image,
+    targeting::out_of_bounds,
 };
 
 pub struct Installation {
@@ -42,8 +43,9 @@ impl Installation {
         }
         let account = AccountFacts::from(account.unwrap_or(&ServiceAccount::default()));
         let opted_out = Labels::of(&subject.labels).says_ignore() || account.labels.says_ignore();
-        let out_of_bounds = ["kube-system", names::DEFAULT_NAMESPACE].contains(&&*subject.workload.namespace);
-        if !self.webhook || opted_out || out_of_bounds || subject.is_operator() {
+        let is_out_of_bounds =
+            out_of_bounds(names::DEFAULT_NAMESPACE).contains(&&*subject.workload.namespace);
+        if !self.webhook || opted_out || is_out_of_bounds || subject.is_operator() {
             return;
         }
         let images: Vec<Image> =
@@ -51,13 +53,12 @@ impl Installation {
         for (name, secret) in namespace.existing_secrets() {
             let Some(owner) = &secret.owner else { continue };
             // A resource that cannot be read is taken to have the defaults.
-            let injects = self.resources.get(&owner.resource).is_none_or(|declared| {
-                declared.resource.spec.target.pods.inject
-                    && declared.targeting.selects_account(&subject.service_account, &account)
-                    && declared.registries.iter().any(|key| images.iter().any(|image| key.matches(image)))
+            let injects = self.resources.get(&owner.resource).map_or(account.admits(name), |declared| {
+                declared.resource.secret_name() == name
+                    && declared.injects_for(&subject.service_account, &account)
+                    && declared.covers(&images)
             });
-            let allowed = !account.enforces_mountable_secrets || account.lists(name);
-            if injects && allowed && !subject.pull_secrets.iter().any(|named| named == name) {
+            if injects && !subject.pull_secrets.iter().any(|named| named == name) {
                 subject.pull_secrets.push(name.to_owned());
             }
         }

@@ -8,7 +8,7 @@ use crate::{
     api::{Reason, ResourceKey},
     cluster::facts::AccountFacts,
     diagnosis::Symptom,
-    pods::rules::{Provider, covers},
+    pods::rules::Provider,
 };
 
 /// A pod, a resource that targets its namespace, and what stands around them.
@@ -35,7 +35,7 @@ impl Case {
     }
 
     pub fn is_injected(&self) -> bool {
-        self.webhook && self.provider.injects_for(&self.pod.account, &self.account)
+        self.webhook && self.provider.declared.injects_for(&self.pod.account, &self.account)
     }
 
     /// Whether the same pod, created now, would name the Secret.
@@ -46,7 +46,7 @@ impl Case {
     pub fn examine(self) -> Option<Finding> {
         let Self { pod, provider: Provider { declared, .. }, account, .. } = &self;
         let failure =
-            pod.failures.iter().position(|failed| covers(declared, slice::from_ref(&failed.image)))?;
+            pod.failures.iter().position(|failed| declared.covers(slice::from_ref(&failed.image)))?;
         if !self.has_secret() && !declared.targeting.selects_account(&pod.account, account) {
             return None;
         }

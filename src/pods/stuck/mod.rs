@@ -33,15 +33,13 @@ use self::{
     pending::PendingPod,
     replacement::{History, Hold, Next},
 };
-use super::{
-    registration,
-    rules::{covers, out_of_bounds, providers},
-};
+use super::{registration, rules::providers};
 use crate::{
     api::{ResourceKey, names},
     caches::Caches,
     cluster::{ApiError, Cache, Severity, Source, Term, call},
     issued::Issued,
+    targeting::out_of_bounds,
 };
 
 /// However busy the cluster, pods are looked over at most this often.
@@ -136,9 +134,7 @@ impl Overseer<'_> {
             {
                 let secret = self.caches.secrets.get(&provider.secret_in(namespace));
                 let concerned = pods.iter().filter(|(_, pod)| {
-                    pod.failures
-                        .iter()
-                        .any(|failed| covers(&provider.declared, slice::from_ref(&failed.image)))
+                    pod.failures.iter().any(|failed| provider.declared.covers(slice::from_ref(&failed.image)))
                 });
                 cases.extend(concerned.filter_map(|(key, pod)| {
                     Some(Case {

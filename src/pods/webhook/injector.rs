@@ -20,7 +20,7 @@ use crate::{
     api::ResourceKey,
     caches::{Caches, Declared},
     cluster::{Cluster, call, facts::SecretFacts},
-    pods::rules::{Provider, covers, providers},
+    pods::rules::{Provider, providers},
 };
 
 /// For all the live reads of one pod, well within the webhook's timeout.
@@ -85,7 +85,7 @@ impl Injector {
             |declared @ Declared { resource, .. }| {
                 resource.spec.target.pods.inject
                     && !pod.names(resource.secret_name())
-                    && covers(declared, &images)
+                    && declared.covers(&images)
             },
         );
         if needed.is_empty() {
@@ -100,7 +100,7 @@ impl Injector {
                 None => return Ok(Vec::new()),
             },
         };
-        needed.retain(|provider| provider.injects_for(pod.account(), &account));
+        needed.retain(|provider| provider.declared.injects_for(pod.account(), &account));
 
         let usable =
             join_all(needed.iter().map(|provider| self.is_usable(provider, namespace, deadline))).await;

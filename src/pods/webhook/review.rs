@@ -7,8 +7,9 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
 use crate::{
-    pods::rules::{MIRROR, opts_out, out_of_bounds},
+    pods::rules::{MIRROR, opts_out},
     registry::Image,
+    targeting::out_of_bounds,
 };
 
 #[derive(Deserialize)]
