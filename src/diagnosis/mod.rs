@@ -11,6 +11,7 @@ mod cure;
 mod facts;
 mod finding;
 mod mounts;
+pub mod pod;
 mod pull;
 mod secret;
 mod subject;

@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::{self as core, Event, Pod, PodSpec, PodTemplateSpec};
 use kube::ResourceExt;
 
-use super::Symptom;
+use super::{
+    Symptom,
+    pod::{failed_image, names_own_secrets, volume_images},
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Workload {
@@ -90,11 +93,7 @@ impl Subject {
             }
             let container = subject.containers.iter_mut().find(|container| container.name == *name);
             let (Some(container), Some(symptom)) = (container, Symptom::of(reason, text)) else { continue };
-            if let Some(image) =
-                volume_images(&spec).map(|(_, image)| image).find(|image| text.contains(image))
-            {
-                container.image = image.to_owned();
-            }
+            container.image = failed_image(&spec, &container.image, text).to_owned();
             let opening = format!("Failed to pull image \"{}\": ", container.image);
             let earlier = texts.iter().find_map(|text| text.strip_prefix(&opening));
             container.failure =
@@ -215,15 +214,4 @@ impl Need {
             .filter_map(|source| Self::unless(source.optional, &source.name, keys(&source.items)));
         plain.into_iter().chain(projected).collect()
     }
-}
-
-fn volume_images(spec: &PodSpec) -> impl Iterator<Item = (&str, &str)> {
-    let volumes = spec.volumes.iter().flatten();
-    volumes.filter_map(|volume| Some((volume.name.as_str(), volume.image.as_ref()?.reference.as_deref()?)))
-}
-
-/// Field ownership is recorded before admission, so names that admission added belong to no manager.
-fn names_own_secrets(pod: &Pod) -> bool {
-    let mut owned = pod.managed_fields().iter().filter_map(|entry| entry.fields_v1.as_ref());
-    owned.any(|fields| fields.0.pointer("/f:spec/f:imagePullSecrets").is_some())
 }

@@ -7,7 +7,10 @@ use k8s_openapi::{
 use kube::ResourceExt;
 
 use crate::{
-    diagnosis::Symptom,
+    diagnosis::{
+        Symptom,
+        pod::{failed_image, names_own_secrets},
+    },
     pods::rules::{MIRROR, opts_out},
     registry::Image,
 };
@@ -78,7 +81,7 @@ impl PendingPod {
             version: pod.resource_version(),
             created: meta.creation_timestamp.as_ref().map(|time| time.0),
             account: spec.service_account_name.as_deref().unwrap_or("default").to_owned(),
-            names_own_secrets: !pull_secrets.is_empty() && !got_secrets_at_admission(pod),
+            names_own_secrets: names_own_secrets(pod),
             pull_secrets,
             controller: controller.map(|owner| Controller {
                 uid: owner.uid.clone(),
@@ -98,12 +101,6 @@ impl PendingPod {
     }
 }
 
-/// What admission adds to a pod belongs to no field manager.
-fn got_secrets_at_admission(pod: &Pod) -> bool {
-    let specs = || pod.managed_fields().iter().filter_map(|entry| entry.fields_v1.as_ref()?.0.get("f:spec"));
-    specs().next().is_some() && specs().all(|spec| spec.get("f:imagePullSecrets").is_none())
-}
-
 fn has_run(status: &ContainerStatus) -> bool {
     let mut states = status.state.iter().chain(&status.last_state);
     status.restart_count > 0
@@ -117,10 +114,5 @@ fn failed_pull(spec: &PodSpec, status: &ContainerStatus) -> Option<(Image, Sympt
     let symptom = Symptom::of(waiting.reason.as_deref()?, message)?;
     let mut containers = spec.containers.iter().chain(spec.init_containers.iter().flatten());
     let own = containers.find(|container| container.name == status.name)?.image.as_deref()?;
-    // An image volume's failure is reported on the container that mounts it.
-    let volumes =
-        spec.volumes.iter().flatten().filter_map(|volume| volume.image.as_ref()?.reference.as_deref());
-    let mentioned =
-        volumes.chain([own]).filter(|image| message.contains(image)).max_by_key(|image| image.len());
-    Some((Image::parse(mentioned.unwrap_or(own)).ok()?, symptom))
+    Some((Image::parse(failed_image(spec, own, message)).ok()?, symptom))
 }
