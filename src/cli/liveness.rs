@@ -11,7 +11,10 @@ use super::{
     error::has_code,
     shell, values,
 };
-use crate::api::{human_duration, names};
+use crate::{
+    api::{human_duration, names},
+    cluster::utc,
+};
 
 /// Allows for a leader whose clock is a little behind the API server's.
 const CLOCK_SLACK: TimeDelta = TimeDelta::seconds(5);
@@ -90,7 +93,7 @@ impl Liveness {
 
     fn judge(namespace: &str, lease: Option<&Lease>, now: DateTime<Utc>) -> Self {
         let spec = lease.and_then(|lease| lease.spec.clone()).unwrap_or_default();
-        let last_seen = spec.renew_time.and_then(|time| DateTime::from_timestamp(time.0.as_second(), 0));
+        let last_seen = spec.renew_time.and_then(|time| utc(time.0));
         let term = TimeDelta::seconds(spec.lease_duration_seconds.unwrap_or_default().into());
         let held = spec.holder_identity.is_some_and(|holder| !holder.is_empty());
         let fresh = last_seen.is_some_and(|seen| now - seen <= term + CLOCK_SLACK);

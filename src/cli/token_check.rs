@@ -44,9 +44,7 @@ pub struct Checked {
 impl Job {
     pub fn of(kind: Kind, gitlab: &GitLabUse) -> Result<Self, Failure> {
         let base = BaseUrl::parse(gitlab.url)?;
-        let named = gitlab.project.map(|path| (OwnerKind::Project, path));
-        let named = named.or(gitlab.group.map(|path| (OwnerKind::Group, path)));
-        let owner = named.map(|(kind, path)| OwnerRef::parse(kind, &path.to_string(), &base)).transpose()?;
+        let owner = OwnerRef::of_spec(gitlab.project, gitlab.group, &base)?;
         Ok(Self { kind, base, owner })
     }
 

@@ -28,7 +28,7 @@ pub use health::Health;
 pub use hints::{Hints, Interest};
 pub use metrics::Metrics;
 pub use references::{CaBundle, Data, References};
-pub use resource::{Custom, FINALIZER_PATIENCE, Namespaced, has_finalizer};
+pub use resource::{Custom, FINALIZER_PATIENCE, Namespaced, has_finalizer, utc};
 pub use supervisor::supervise;
 pub use term::Term;
 pub use watch::Source;

@@ -3,6 +3,7 @@
 use std::{fmt::Debug, sync::Arc};
 
 use chrono::{DateTime, TimeDelta, Utc};
+use k8s_openapi::jiff::Timestamp;
 use kube::{
     Api, Resource, ResourceExt,
     api::Patch,
@@ -12,7 +13,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use super::{ApiError, Term, call, events::transitions};
-use crate::api::{Condition, RegistryCredential, ResourceKey, names};
+use crate::api::{Condition, RegistryCredential, ResourceKey, names, runner::RunnerCredential};
 
 /// The finalizer goes this long after deletion, whatever is left: it must never hold up a namespace.
 pub const FINALIZER_PATIENCE: TimeDelta = TimeDelta::seconds(60);
@@ -32,7 +33,7 @@ pub trait Custom: Namespaced + HasStatus {
     fn conditions(&self) -> &[Condition];
 
     fn deleted_at(&self) -> Option<DateTime<Utc>> {
-        DateTime::from_timestamp(self.meta().deletion_timestamp.as_ref()?.0.as_second(), 0)
+        utc(self.meta().deletion_timestamp.as_ref()?.0)
     }
 }
 
@@ -40,6 +41,17 @@ impl Custom for RegistryCredential {
     fn conditions(&self) -> &[Condition] {
         self.status.as_ref().map_or(&[], |status| &status.conditions)
     }
+}
+
+impl Custom for RunnerCredential {
+    fn conditions(&self) -> &[Condition] {
+        self.status.as_ref().map_or(&[], |status| &status.conditions)
+    }
+}
+
+/// A time of the API server's, to the second.
+pub fn utc(time: Timestamp) -> Option<DateTime<Utc>> {
+    DateTime::from_timestamp(time.as_second(), 0)
 }
 
 pub fn has_finalizer(resource: &impl Resource) -> bool {

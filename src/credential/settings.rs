@@ -8,7 +8,7 @@ use crate::{
         credential::{GitLabSource, RegistryCredentialSpec, Rotation},
         human_duration,
     },
-    gitlab::{BaseUrl, OwnerKind, OwnerRef},
+    gitlab::{BaseUrl, OwnerRef},
     registry::{Image, RegistryKey},
     text::clean,
 };
@@ -88,11 +88,10 @@ fn parse_all<T, E: std::fmt::Display>(
 impl GitLabSettings {
     fn new(source: &GitLabSource) -> Result<Self, Failure> {
         let url = BaseUrl::parse(&source.url)?;
-        let (kind, owner) = match (&source.project, &source.group) {
-            (Some(project), None) => (OwnerKind::Project, project),
-            (None, Some(group)) => (OwnerKind::Group, group),
-            _ => return Err(invalid("Set exactly one of project and group in spec.source.gitlab.".into())),
-        };
+        let (project, group) = (source.project.as_ref(), source.group.as_ref());
+        let owner = OwnerRef::of_spec(project, group, &url)?.filter(|_| project.is_none() || group.is_none());
+        let owner = owner
+            .ok_or_else(|| invalid("Set exactly one of project and group in spec.source.gitlab.".into()))?;
         let mut scopes = source.scopes.clone();
         let has_pair =
             |name: &str| ["read", "write"].iter().all(|verb| scopes.contains(&format!("{verb}_{name}")));
@@ -103,7 +102,7 @@ impl GitLabSettings {
         scopes.sort();
         scopes.dedup();
         Ok(Self {
-            owner: OwnerRef::parse(kind, &owner.to_string(), &url)?,
+            owner,
             url,
             api_token: source.api_token_secret_ref.clone(),
             scopes,

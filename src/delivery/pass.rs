@@ -13,7 +13,8 @@ use super::{
     writer::{Done, Sightings, Writer},
 };
 use crate::{
-    api::{CaBundleKind, Failure, Reason, ResourceKey},
+    api::{Failure, Reason, ResourceKey},
+    claim,
     issued::Trouble,
     targeting::Reach,
 };
@@ -135,14 +136,8 @@ fn is_suspended(change: &Change, orders: &[(Arc<Order>, Reach)]) -> bool {
 }
 
 fn sources(shared: &Shared, namespace: &str) -> Vec<String> {
-    let mut names = Vec::new();
-    for (_, declared) in shared.caches.resources.within(namespace) {
-        let bundle =
-            declared.resource.spec.ca_bundle_ref.as_ref().filter(|ca| ca.kind == CaBundleKind::Secret);
-        names.extend(declared.resource.source_secret().map(str::to_owned));
-        names.extend(bundle.map(|ca| ca.name.clone()));
-    }
-    names
+    let resources = shared.caches.resources.within(namespace);
+    resources.iter().flat_map(|(_, declared)| claim::sources(&declared.resource)).map(str::to_owned).collect()
 }
 
 impl Memory {

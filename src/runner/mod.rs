@@ -22,8 +22,8 @@ pub use self::{
     secret::Owned,
 };
 use crate::{
-    api::{Condition, runner::RunnerCredential},
-    cluster::{Cache, Custom, Source, Term, supervise},
+    api::runner::RunnerCredential,
+    cluster::{Cache, Source, Term, supervise},
     net::Net,
 };
 
@@ -34,12 +34,6 @@ struct Context {
     term: Arc<Term>,
     net: Net,
     resources: Cache<RunnerCredential>,
-}
-
-impl Custom for RunnerCredential {
-    fn conditions(&self) -> &[Condition] {
-        self.status.as_ref().map_or(&[], |status| &status.conditions)
-    }
 }
 
 /// Serves every RunnerCredential until it is dropped. The term's hints must have started.

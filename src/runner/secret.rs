@@ -17,7 +17,7 @@ use crate::{
         Failure, Reason, ResourceKey, names,
         runner::{RECORD, REGISTRATION_TOKEN_KEY, TOKEN_KEY},
     },
-    cluster::{ApiError, Term, call},
+    cluster::{ApiError, Term, call, utc},
     token::Token,
 };
 
@@ -56,7 +56,7 @@ impl Owned {
     }
 
     pub fn created_at(&self) -> Option<DateTime<Utc>> {
-        DateTime::from_timestamp(self.secret.creation_timestamp()?.0.as_second(), 0)
+        utc(self.secret.creation_timestamp()?.0)
     }
 
     pub fn record(&self) -> Option<Record> {
