@@ -25,10 +25,9 @@ fn main() -> std::process::ExitCode {
 }
 
 /// rustls has no default provider of its own here, and reqwest panics without one.
-#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but it is the provider that kube uses")]
 fn install_tls_provider() {
     // The only error is that one is installed already.
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = net::tls_provider().install_default();
 }
 
 /// Property tests draw the same cases on every run, unless `PROPTEST_RNG_SEED` names others.

@@ -23,7 +23,9 @@ use std::{
 use parking_lot::Mutex;
 use ring::digest::{SHA256, digest};
 
-pub use self::{error::Error, limit::Lane, policy::Policy, reply::Reply, request::Request};
+pub use self::{
+    error::Error, limit::Lane, policy::Policy, reply::Reply, request::Request, tls::provider as tls_provider,
+};
 use self::{limit::Limits, resolve::Resolver, tls::Roots};
 use crate::api::{Failure, Reason};
 

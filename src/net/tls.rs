@@ -3,12 +3,12 @@
 use std::sync::{Arc, LazyLock};
 
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
+    CertificateError, ClientConfig, DigitallySignedStruct, Error, NamedGroup, RootCertStore, SignatureScheme,
     client::{
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor, verify_server_name,
     },
-    crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature},
+    crypto::{CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature},
     pki_types::{CertificateDer, Der, ServerName, TrustAnchor, UnixTime, pem::PemObject},
     server::ParsedCertificate,
 };
@@ -24,6 +24,15 @@ static SYSTEM: LazyLock<RootCertStore> = LazyLock::new(|| {
     store.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
     store
 });
+
+/// The cryptography of every connection, to the API server too.
+#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but it is the provider that kube uses")]
+pub fn provider() -> CryptoProvider {
+    let mut provider = rustls::crypto::ring::default_provider();
+    // rustls would offer P-384 first, which makes a handshake several times dearer for both ends.
+    provider.kx_groups.sort_by_key(|group| group.name() != NamedGroup::X25519);
+    provider
+}
 
 #[derive(Clone, Debug)]
 pub(super) struct Roots {
@@ -58,11 +67,7 @@ impl Roots {
     }
 
     pub fn into_config(self) -> Result<ClientConfig, Error> {
-        #[expect(
-            deprecated,
-            reason = "ring lacks post-quantum key exchange, but is the provider that kube uses"
-        )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let provider = Arc::new(provider());
         let verifier = Verifier { roots: self, algorithms: provider.signature_verification_algorithms };
         Ok(ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
