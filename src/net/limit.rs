@@ -12,9 +12,10 @@ use tokio::{
 
 use crate::api::{Failure, Reason};
 
-const GENERAL: Pace = Pace { burst: 300, per_minute: 1500 };
-const LOOKUP: Pace = Pace { burst: 110, per_minute: 270 };
-const LOG_IN: Pace = Pace { burst: 110, per_minute: 330 };
+const GENERAL: Pace = Pace { burst: 300, per_minute: 1500, batch: 1 };
+/// Each rotation begins with a look-up, and those that run together take less CPU.
+const LOOKUP: Pace = Pace { burst: 110, per_minute: 270, batch: 16 };
+const LOG_IN: Pace = Pace { burst: 110, per_minute: 330, batch: 1 };
 const IN_FLIGHT: usize = 16;
 const MAX_WAIT: Duration = Duration::from_secs(60);
 /// Idle hosts are forgotten once there are this many.
@@ -34,6 +35,8 @@ pub enum Lane {
 struct Pace {
     burst: u32,
     per_minute: u32,
+    /// A caller that has to wait does so until this many can pass.
+    batch: u32,
 }
 
 /// A token bucket, kept as the instant at which it will be full again.
@@ -48,7 +51,12 @@ impl Bucket {
     }
 
     fn wait(&self, now: Instant) -> Duration {
-        self.full_at.saturating_duration_since(now).saturating_sub(self.step() * (self.pace.burst - 1))
+        let until_free = |calls: u32| {
+            self.full_at
+                .saturating_duration_since(now)
+                .saturating_sub(self.step() * (self.pace.burst - calls))
+        };
+        if until_free(1).is_zero() { Duration::ZERO } else { until_free(self.pace.batch) }
     }
 
     fn take(&mut self, now: Instant) {
@@ -144,6 +152,8 @@ mod tests {
                 .collect();
             assert_eq!(sent[99], start);
             assert!(sent.windows(limit).all(|calls| calls[limit - 1] - calls[0] > Duration::from_secs(60)));
+            // Waiting for a batch costs no throughput.
+            assert!(sent[4999] - start <= bucket.step() * (5000 + pace.batch - pace.burst));
         }
     }
 
