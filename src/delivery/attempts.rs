@@ -1,6 +1,6 @@
 //! What was tried lately in one namespace, and so what must wait. Pure.
 
-use std::{collections::HashMap, time::Duration};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -21,10 +21,12 @@ const LONGEST_CONTEST: Duration = Duration::from_secs(300);
 /// Nothing tells us that a quota or policy has changed, so status is only as fresh as this.
 const LONGEST_RETRY: Duration = Duration::from_secs(20);
 
+/// Sorted by subject. After a first delivery every namespace has a few, and a map would double their size.
 #[derive(Default)]
-pub struct Attempts(HashMap<u64, Attempt>);
+pub struct Attempts(Vec<Attempt>);
 
 struct Attempt {
+    subject: u64,
     goal: u64,
     at: Instant,
     not_before: Instant,
@@ -56,26 +58,27 @@ fn doubling(first: Duration, times: u32, longest: Duration) -> Duration {
 impl Attempts {
     /// Until when the change must wait. One with a new goal, such as a rotation, never does.
     pub fn delay(&self, change: &Change, now: Instant) -> Option<Instant> {
-        let attempt = self.0.get(&change.subject())?;
+        let attempt = &self.0[self.find(change).ok()?];
         (attempt.goal == change.goal() && attempt.not_before > now).then_some(attempt.not_before)
     }
 
     /// Notes that the change is needed, whether or not it may be made now.
     pub fn notice(&mut self, change: &Change) {
-        if let Some(attempt) = self.0.get_mut(&change.subject()) {
+        if let Ok(index) = self.find(change) {
+            let attempt = &mut self.0[index];
             attempt.undone |= attempt.goal == change.goal();
         }
     }
 
     /// Why the change is waiting, once that is worth reporting.
     pub fn blame(&self, change: &Change) -> Option<&Blame> {
-        self.0.get(&change.subject())?.blame.as_deref()
+        self.0[self.find(change).ok()?].blame.as_deref()
     }
 
     /// The objects that are right for the moment but keep being undone, each with the time at which it
     /// will count as calm. Without them, status would flip at every repair.
     pub fn contested(&self, now: Instant) -> impl Iterator<Item = (&Blame, Instant)> {
-        let recent = self.0.values().filter(move |attempt| attempt.failures == 0 && attempt.at + CALM > now);
+        let recent = self.0.iter().filter(move |attempt| attempt.failures == 0 && attempt.at + CALM > now);
         recent.filter_map(|attempt| Some((attempt.blame.as_deref()?, attempt.at + CALM)))
     }
 
@@ -134,19 +137,25 @@ impl Attempts {
     }
 
     pub fn has_met(&self, change: &Change) -> bool {
-        self.0.contains_key(&change.subject())
+        self.find(change).is_ok()
     }
 
     pub fn forget_old(&mut self, now: Instant) {
-        self.0.retain(|_, attempt| attempt.not_before + MEMORY > now);
+        self.0.retain(|attempt| attempt.not_before + MEMORY > now);
+        self.0.shrink_to_fit();
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
+    fn find(&self, change: &Change) -> Result<usize, usize> {
+        self.0.binary_search_by_key(&change.subject(), |attempt| attempt.subject)
+    }
+
     fn entry(&mut self, change: &Change, now: Instant) -> &mut Attempt {
         let first = || Attempt {
+            subject: change.subject(),
             goal: change.goal(),
             at: now,
             not_before: now,
@@ -155,7 +164,11 @@ impl Attempts {
             failures: 0,
             blame: None,
         };
-        let attempt = self.0.entry(change.subject()).or_insert_with(first);
+        let index = self.find(change).unwrap_or_else(|gap| {
+            self.0.insert(gap, first());
+            gap
+        });
+        let attempt = &mut self.0[index];
         if attempt.not_before + MEMORY <= now {
             *attempt = first();
         }
