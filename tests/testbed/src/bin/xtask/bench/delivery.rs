@@ -23,13 +23,14 @@ pub async fn measure(bench: &Bench) -> Result<FirstDelivery> {
     for round in 1..=ROUNDS {
         let mut steps = vec![requests::create_bare_copy(&rig.project.prefix)];
         steps.extend(requests::name_bare_copy(true));
+        rig.level().await?;
         let bare = rig.write(0..namespaces, &steps).await?;
         let mut undo = vec![requests::delete_bare_copy()];
         undo.extend(requests::name_bare_copy(false));
         rig.write(0..namespaces, &undo).await?;
 
         let (operator, _) = rig.start_operator().await?;
-        rig.calm().await?;
+        rig.level().await?;
         let delivered = rig.deliver(&operator, async { rig.resource(RESOURCE).await.map(drop) }).await?;
         rig.say(format!("round {round} of {ROUNDS}: {:.2} s, bare {bare:.2} s", delivered.seconds));
         result.race.bare.push(bare);

@@ -107,13 +107,16 @@ impl<'a> Ladder<'a> {
         let mut rung = Rung { namespaces, ..Rung::default() };
         for round in 1..=rounds {
             let (rig, w) = (&self.rig, &self.rig.w);
+            rig.level().await?;
             let bare = rig.write(0..namespaces, &[requests::rotate_bare_copy(&rig.project.prefix)]).await?;
 
             let before = Counts::read(w).await?;
             let (operator, ready_seconds) = self.start_operator().await?;
             rung.restarts.push(Restart { ready_seconds, counts: before.since(w).await? });
 
-            let (before, clock) = (Counts::read(w).await?, CpuClock::start(operator.pid())?);
+            let before = Counts::read(w).await?;
+            rig.level().await?;
+            let clock = CpuClock::start(operator.pid())?;
             let delivered = rig.deliver(&operator, rig.ask_for_rotation(RESOURCE)).await?;
             rig.revoked(1).await?;
             let (cpu_seconds, mut counts) = (clock.seconds()?, before.since(w).await?);

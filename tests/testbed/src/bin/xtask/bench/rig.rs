@@ -79,6 +79,15 @@ impl<'a> Rig<'a> {
         Ok(())
     }
 
+    /// Has the API server collect its garbage. Otherwise a round's time mostly shows whether a collection
+    /// fell into it.
+    pub async fn level(&self) -> Result<()> {
+        let collect = http::Request::get("/debug/pprof/heap?gc=1").body(Vec::new())?;
+        let profile = self.w.client().request_stream(collect).await?;
+        futures::io::copy_buf(profile, &mut futures::io::sink()).await?;
+        self.calm().await
+    }
+
     /// Returns an operator, and the seconds until it was ready.
     pub async fn start_operator(&self) -> Result<(Operator, f64)> {
         let started = Instant::now();
