@@ -47,6 +47,7 @@ use crate::{
 /// The API server hears of a new namespace when we do. If a create gets there first, its admission
 /// sleeps for 50 ms, so waiting this long is quicker.
 const ADMISSION_HEAD_START: Duration = Duration::from_millis(5);
+/// While passes are running. The end of the last one is reported at once.
 const REPORT_EVERY: Duration = Duration::from_millis(20);
 const TIDY_EVERY: Duration = Duration::from_secs(30);
 
@@ -178,7 +179,7 @@ impl Dispatcher {
         while let Some(namespace) = self.lanes.start(now) {
             self.start_pass(namespace);
         }
-        if self.next_report <= now && self.progress.has_news() {
+        if (self.next_report <= now || self.passes.is_empty()) && self.progress.has_news() {
             self.next_report = now + REPORT_EVERY;
             for (key, delivery) in self.progress.take_reports() {
                 self.issued.report_delivery(&key, delivery);
