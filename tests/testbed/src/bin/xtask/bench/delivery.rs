@@ -7,7 +7,7 @@ use super::requests::{self, ACCOUNTS};
 use super::rig::{RESOURCE, Rig};
 use super::statistics::Race;
 
-const ROUNDS: usize = 7;
+const ROUNDS: usize = 11;
 
 pub struct FirstDelivery {
     pub namespaces: usize,

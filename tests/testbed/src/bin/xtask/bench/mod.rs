@@ -104,7 +104,7 @@ impl Bench {
         if let Some(ladder) = &mut ladder {
             results.rungs.extend(self.part(&[Part::Rotation], ladder.rung(self.scaled(100), 7)).await);
             // Many resources are compared with one at this size.
-            let middle = ladder.rung(self.scaled(1_000), 9);
+            let middle = ladder.rung(self.scaled(1_000), 21);
             results.rungs.extend(self.part(&[Part::Rotation, Part::Tenants, Part::Mesh], middle).await);
             results.one_resource = results.rungs.last().map(ladder::Rung::cpu_per_write);
         }
@@ -125,7 +125,7 @@ impl Bench {
         }
 
         if let Some(ladder) = &mut ladder {
-            results.rungs.extend(self.part(&[Part::Rotation], ladder.rung(top, 5)).await);
+            results.rungs.extend(self.part(&[Part::Rotation], ladder.rung(top, 7)).await);
             results.arrivals = self.part(&[Part::Arrival], ladder.arrivals()).await;
         }
         results

@@ -111,7 +111,7 @@ impl<'a> Rig<'a> {
         self.w.credential(OPERATOR_NAMESPACE, name, &self.project, spec).await
     }
 
-    /// Polls the operator's metrics, which costs the API server nothing, until `progress` reaches `goal`.
+    /// Polls the operator's metrics until `progress` reaches `goal`. Seldom, as the baseline has no such load.
     pub async fn reach(
         &self,
         operator: &Operator,
@@ -121,7 +121,7 @@ impl<'a> Rig<'a> {
     ) -> Result<Scrape> {
         let (started, mut told) = (Instant::now(), Instant::now());
         loop {
-            sleep((started.elapsed() / 8).clamp(millis(100), secs(1))).await;
+            sleep((started.elapsed() / 8).clamp(millis(250), secs(1))).await;
             let scrape = Scrape(operator.metrics().await?);
             let done = progress(&scrape) as usize;
             if done >= goal {
