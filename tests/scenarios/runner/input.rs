@@ -82,8 +82,13 @@ async fn a_missing_scope_or_role_is_named(w: World) -> Result<()> {
 async fn a_bad_edit_leaves_the_working_runner(w: World) -> Result<()> {
     let ci = Ci::new(&w).await?;
     let (resource, runner) = ci.ready(json!({})).await?;
+    w.secret_with(&ci.namespace, "company-ca", json!({"ca.crt": "no certificate"})).await?;
+    resource.patch(json!({"spec": {"caBundleRef": {"kind": "Secret", "name": "company-ca"}}})).await?;
+    let message = resource.wait_for("Issued", "False", "UntrustedCertificate").await?.message;
+    ensure!(message.contains(&format!("Secret {}/company-ca is unusable", ci.namespace)), "{message}");
+
     for (edit, reason) in [
-        (json!({"gitlab": {"project": "no spaces/allowed"}}), "InvalidSpec"),
+        (json!({"gitlab": {"project": "no spaces/allowed"}, "caBundleRef": null}), "InvalidSpec"),
         (json!({"gitlab": {"project": format!("{}-typo", ci.project.path)}}), "NotFound"),
         (json!({"secretName": "gitlab-api"}), "Conflict"),
     ] {
