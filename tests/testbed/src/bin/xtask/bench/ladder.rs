@@ -1,9 +1,12 @@
 //! One resource on one cluster, which grows: rotations, restarts, rest and new namespaces.
 
+use std::fmt;
+use std::path::Path;
 use std::time::{Instant, SystemTime};
 
 use serde::Deserialize;
 use testbed::prelude::*;
+use testbed::regcred_binary;
 
 use super::Bench;
 use super::meter::{Counts, CpuClock, Scrape};
@@ -26,6 +29,15 @@ pub struct Rung {
     pub race: Race,
     pub rotations: Vec<Rotation>,
     pub restarts: Vec<Restart>,
+    pub peak_mib: f64,
+}
+
+/// The life of one operator process.
+pub struct Turn {
+    pub restart: Restart,
+    pub rotation: Rotation,
+    /// What the rotation took.
+    pub seconds: f64,
     pub peak_mib: f64,
 }
 
@@ -77,7 +89,22 @@ impl Rest {
 impl Rung {
     /// In seconds.
     pub fn cpu_per_write(&self) -> f64 {
-        median(self.rotations.iter().map(|rotation| rotation.cpu_seconds / rotation.counts.writes as f64))
+        median(self.rotations.iter().map(Rotation::cpu_per_write))
+    }
+}
+
+impl Rotation {
+    /// In seconds.
+    pub fn cpu_per_write(&self) -> f64 {
+        self.cpu_seconds / self.counts.writes as f64
+    }
+}
+
+impl fmt::Display for Turn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { restart: Restart { ready_seconds, .. }, rotation, seconds, peak_mib } = self;
+        let cpu = rotation.cpu_seconds * 1e3;
+        write!(f, "{seconds:.3} s, {cpu:.0} ms of CPU, {peak_mib:.1} MiB, ready in {ready_seconds:.2} s")
     }
 }
 
@@ -103,7 +130,11 @@ impl<'a> Ladder<'a> {
     }
 
     async fn start_operator(&self) -> Result<(Operator, f64)> {
-        let (operator, seconds) = self.rig.start_operator().await?;
+        self.start_binary(&regcred_binary()).await
+    }
+
+    async fn start_binary(&self, binary: &Path) -> Result<(Operator, f64)> {
+        let (operator, seconds) = self.rig.start_binary(binary).await?;
         self.rig.synced(&operator, self.namespaces + self.arrived).await?;
         Ok((operator, seconds))
     }
@@ -120,35 +151,39 @@ impl<'a> Ladder<'a> {
         let rounds = self.rig.bench.rounds(rounds);
         let mut rung = Rung { namespaces, ..Rung::default() };
         for round in 1..=rounds {
-            let (rig, w) = (&self.rig, &self.rig.w);
+            let rig = &self.rig;
             rig.level().await?;
             let bare = rig.write(0..namespaces, &[requests::rotate_bare_copy(&rig.project.prefix)]).await?;
-
-            let before = Counts::read(w).await?;
-            let (operator, ready_seconds) = self.start_operator().await?;
-            rung.restarts.push(Restart { ready_seconds, counts: before.since(w).await? });
-
-            let before = Counts::read(w).await?;
-            rig.level().await?;
-            let clock = CpuClock::start(operator.pid())?;
-            let delivered = rig.deliver(&operator, rig.ask_for_rotation(RESOURCE)).await?;
-            rig.revoked(1).await?;
-            let (cpu_seconds, mut counts) = (clock.seconds()?, before.since(w).await?);
-            // That one asked for the rotation.
-            counts.writes -= 1;
-            rig.say(format!(
-                "{namespaces} namespaces, round {round} of {rounds}: {:.3} s, bare {bare:.3} s; {:.0} ms of CPU; \
-                 {:.1} MiB; ready in {ready_seconds:.2} s",
-                delivered.seconds,
-                cpu_seconds * 1e3,
-                operator.peak_mib()?,
-            ));
-            rung.rotations.push(Rotation { copies: delivered.writes, counts, cpu_seconds });
+            let turn = self.turn(&regcred_binary()).await?;
+            self.rig
+                .say(format!("{namespaces} namespaces, round {round} of {rounds}: {turn}; bare {bare:.3} s"));
             rung.race.bare.push(bare);
-            rung.race.regcred.push(delivered.seconds);
-            self.stop(operator).await?;
+            rung.race.regcred.push(turn.seconds);
+            rung.restarts.push(turn.restart);
+            rung.rotations.push(turn.rotation);
         }
         Ok(Rung { peak_mib: self.peak_mib, ..rung })
+    }
+
+    /// Starts an operator, has it rotate, and stops it.
+    pub async fn turn(&mut self, binary: &Path) -> Result<Turn> {
+        let (rig, w) = (&self.rig, &self.rig.w);
+        let before = Counts::read(w).await?;
+        let (operator, ready_seconds) = self.start_binary(binary).await?;
+        let restart = Restart { ready_seconds, counts: before.since(w).await? };
+
+        let before = Counts::read(w).await?;
+        rig.level().await?;
+        let clock = CpuClock::start(operator.pid())?;
+        let delivered = rig.deliver(&operator, rig.ask_for_rotation(RESOURCE)).await?;
+        rig.revoked(1).await?;
+        let (cpu_seconds, mut counts) = (clock.seconds()?, before.since(w).await?);
+        // That one asked for the rotation.
+        counts.writes -= 1;
+        let rotation = Rotation { copies: delivered.writes, counts, cpu_seconds };
+        let turn = Turn { restart, rotation, seconds: delivered.seconds, peak_mib: operator.peak_mib()? };
+        self.stop(operator).await?;
+        Ok(turn)
     }
 
     pub async fn rest(&mut self) -> Result<Rest> {

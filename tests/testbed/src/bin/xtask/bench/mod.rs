@@ -1,6 +1,7 @@
 //! `cargo xtask bench`. `docs/performance.md` describes the method.
 
 mod commands;
+mod compare;
 mod delivery;
 mod first_pods;
 mod hostile;
@@ -36,6 +37,9 @@ pub struct Args {
     /// Only see that it works: debug builds, at a hundredth of the size
     #[arg(long, conflicts_with = "small")]
     debug: bool,
+    /// Instead of the parts, compare rotations with those of another build of regcred
+    #[arg(long, value_name = "BINARY", conflicts_with_all = ["parts", "plot"])]
+    against: Option<PathBuf>,
     /// Where to write the plot [default: target/performance.svg]
     #[arg(long)]
     plot: Option<PathBuf>,
@@ -83,14 +87,24 @@ struct Bench {
     failures: RefCell<Vec<String>>,
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
+    if let Some(other) = &mut args.against {
+        *other = other.canonicalize().with_context(|| format!("no binary at {}", other.display()))?;
+    }
     let needs_load =
         args.parts.is_empty() || args.parts.iter().any(|it| ![Part::Hostile, Part::Commands].contains(it));
     let load_program = needs_load.then(|| build_load_program(args.debug)).transpose()?;
     sandbox::enter(setup().programs(&[]), if args.debug { build::debug } else { build::release })?;
     let plot_file = args.plot.clone().map_or_else(default_plot_file, Ok)?;
     let bench = Bench { args, load_program, started: Instant::now(), failures: RefCell::default() };
-    let results = crate::block_on(async { Ok(bench.measure().await) })?;
+    let results = crate::block_on(async {
+        Ok(match &bench.args.against {
+            Some(other) => {
+                Results { comparisons: compare::measure(&bench, other).await?, ..Results::default() }
+            }
+            None => bench.measure().await,
+        })
+    })?;
     println!("\n{}", report::markdown(&results, bench.is_trial()));
     if !results.rungs.is_empty() {
         std::fs::write(&plot_file, plot::svg(&results.rungs))

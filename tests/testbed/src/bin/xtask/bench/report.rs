@@ -2,6 +2,7 @@
 
 use testbed::RotationCost;
 
+use super::compare::{self, Comparison};
 use super::delivery::FirstDelivery;
 use super::first_pods::FirstPods;
 use super::hostile;
@@ -33,6 +34,7 @@ pub struct Results {
     pub projects: Option<Projects>,
     pub commands: Vec<super::commands::Run>,
     pub hostile: Vec<hostile::Row>,
+    pub comparisons: Vec<Comparison>,
 }
 
 pub fn markdown(results: &Results, small: bool) -> String {
@@ -60,8 +62,11 @@ pub fn markdown(results: &Results, small: bool) -> String {
         table.row(&run.work, result, "5 s, 100 MiB", run.seconds <= 5.0 && run.peak_mib <= 100.0);
     }
     let caveat = if small { "\nThe targets are meant for the full size.\n" } else { "" };
-    let tables =
-        [(HEAD, table.0), (hostile::HEAD, results.hostile.iter().map(hostile::Row::markdown).collect())];
+    let tables = [
+        (HEAD, table.0),
+        (hostile::HEAD, results.hostile.iter().map(hostile::Row::markdown).collect()),
+        (compare::HEAD, results.comparisons.iter().map(Comparison::markdown).collect()),
+    ];
     let tables =
         tables.iter().filter(|(_, rows)| !rows.is_empty()).map(|(head, rows)| format!("{head}{rows}\n"));
     format!("{}{}.\n{caveat}", tables.collect::<String>(), machine())

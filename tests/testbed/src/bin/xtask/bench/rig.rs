@@ -1,6 +1,7 @@
 //! A control plane under measurement, and the moves that all parts share.
 
 use std::ops::Range;
+use std::path::Path;
 use std::time::{Instant, SystemTime};
 
 use testbed::prelude::*;
@@ -91,8 +92,12 @@ impl<'a> Rig<'a> {
 
     /// Returns an operator, and the seconds until it was ready.
     pub async fn start_operator(&self) -> Result<(Operator, f64)> {
+        self.start_binary(&testbed::regcred_binary()).await
+    }
+
+    pub async fn start_binary(&self, binary: &Path) -> Result<(Operator, f64)> {
         let started = Instant::now();
-        let operator = self.w.operator().direct().env("RUST_LOG", "info").spawn()?;
+        let operator = self.w.operator().binary(binary).direct().env("RUST_LOG", "info").spawn()?;
         while !matches!(operator.get("/readyz").await, Ok((200, _))) {
             let has_hope = operator.is_running() && started.elapsed() < testbed::PATIENCE;
             ensure!(has_hope, "the operator did not get ready:\n{}", operator.process().tail());

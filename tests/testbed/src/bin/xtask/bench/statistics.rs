@@ -12,6 +12,15 @@ pub fn median(samples: impl IntoIterator<Item = f64>) -> f64 {
     quantile(samples, 0.5)
 }
 
+/// The geometric mean of the ratios within pairs, between the ends of two standard errors to either side.
+pub fn mean_ratio(pairs: &[(f64, f64)]) -> [f64; 3] {
+    let (logs, count) = (pairs.iter().map(|(first, second)| (first / second).ln()), pairs.len() as f64);
+    let mean = logs.clone().sum::<f64>() / count;
+    let variance = logs.map(|log| (log - mean).powi(2)).sum::<f64>() / (count - 1.0);
+    let margin = 2.0 * (variance / count).sqrt();
+    [mean - margin, mean, mean + margin].map(f64::exp)
+}
+
 /// The most events in any 60 seconds, given their times in seconds.
 pub fn busiest_minute(mut times: Vec<f64>) -> usize {
     times.sort_by(f64::total_cmp);
@@ -53,6 +62,13 @@ mod tests {
         assert_eq!(quantile((1..=200).map(f64::from), 0.99), 198.0);
         assert_eq!(quantile((1..=50).map(f64::from), 0.99), 50.0);
         assert!(median([]).is_nan());
+    }
+
+    #[test]
+    fn a_drift_that_both_of_a_pair_share_does_not_widen_their_ratio() {
+        let rounded = |pairs: &[(f64, f64)]| mean_ratio(pairs).map(|ratio| (ratio * 100.0).round());
+        assert_eq!(rounded(&[(9.0, 10.0), (90.0, 100.0)]), [90.0; 3]);
+        assert_eq!(rounded(&[(2.0, 1.0), (1.0, 2.0)]), [25.0, 100.0, 400.0]);
     }
 
     #[test]
