@@ -123,6 +123,11 @@ impl<'a> DesiredSecret<'a> {
 
     /// A merge patch, which leaves others' labels, annotations and keys alone.
     pub fn update(&self, copy: &CachedSecret, content: &SecretContent) -> Body {
+        if self.has_the_metadata_of(copy) {
+            return Body(
+                json!({"metadata": {"resourceVersion": copy.version}, "data": self.unshared_data()}),
+            );
+        }
         let mut patch = unmarking(copy, &content.applied);
         for key in content.applied.data.difference(&self.bundle.data.pending) {
             patch["data"][key] = Value::Null;
@@ -136,6 +141,12 @@ impl<'a> DesiredSecret<'a> {
 
     fn target(&self) -> &'a SecretTarget {
         &self.credential.resource.spec.target.secret
+    }
+
+    /// As in every routine rotation. The API server is quicker with a patch that leaves the metadata out.
+    fn has_the_metadata_of(&self, copy: &CachedSecret) -> bool {
+        copy.owner.as_ref() == Some(self.owner)
+            && !(copy.shared || self.replaces() || self.depends_on_content_of(copy))
     }
 
     fn is_for_spec(&self) -> bool {
@@ -163,21 +174,26 @@ impl<'a> DesiredSecret<'a> {
             secret["data"][names::PULL_SECRET_KEY] = STANDARD.encode(merged.config).into();
             secret["data"][names::ADOPTION_KEY] = STANDARD.encode(merged.record).into();
         } else {
-            if target.is_for_pods() {
-                secret["data"][names::PULL_SECRET_KEY] = STANDARD.encode(self.bundle.config.expose()).into();
-            }
+            secret["data"] = self.unshared_data();
             if copy.is_some_and(|copy| copy.shared) {
                 secret["data"][names::ADOPTION_KEY] = Value::Null;
             }
-            for (key, value) in &self.bundle.data.values {
-                secret["data"][key] = STANDARD.encode(value.expose()).into();
-                applied.data.insert(key.clone());
-            }
+            applied.data.extend(self.bundle.data.values.keys().cloned());
         }
         if let Some(applied) = applied.annotation() {
             secret["metadata"]["annotations"][names::APPLIED] = applied.into();
         }
         secret
+    }
+
+    fn unshared_data(&self) -> Value {
+        let config = self.target().is_for_pods().then_some((names::PULL_SECRET_KEY, &self.bundle.config));
+        let templated = self.bundle.data.values.iter().map(|(key, value)| (key.as_str(), value));
+        config
+            .into_iter()
+            .chain(templated)
+            .map(|(key, value)| (key, STANDARD.encode(value.expose())))
+            .collect()
     }
 
     fn merge(&self, copy: Option<&CachedSecret>, data: &Data) -> adoption::Merged {
@@ -230,5 +246,43 @@ fn overlay(base: &mut Value, top: Value) {
             fields.into_iter().for_each(|(key, value)| overlay(&mut base[key], value));
         }
         other => *base = other,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::Secret;
+
+    use super::*;
+    use crate::controller::delivery::fixtures::rotated;
+
+    /// The patch that takes a copy to the next password, after `change` was made to the copy.
+    fn rotation(secret: Value, change: Value) -> Value {
+        let spec = |passwords| rotated("a", json!({"target": {"secret": secret}}), None, passwords);
+        let Body(mut copy) = DesiredSecret::of(&spec(&["old"])).unwrap().create("a");
+        overlay(&mut copy, json!({"metadata": {"resourceVersion": "7"}}));
+        overlay(&mut copy, change);
+        let (copy, content) = CachedSecret::with_content(serde_json::from_value::<Secret>(copy).unwrap());
+        DesiredSecret::of(&spec(&["old", "new"])).unwrap().update(&copy, &content).0
+    }
+
+    #[test]
+    fn a_routine_rotation_sends_only_the_data() {
+        let patch = rotation(json!({"labels": {"team": "shop"}}), json!({}));
+        assert_eq!(patch["metadata"], json!({"resourceVersion": "7"}));
+        let config = STANDARD.decode(patch["data"][names::PULL_SECRET_KEY].as_str().unwrap()).unwrap();
+        let config: Value = serde_json::from_slice(&config).unwrap();
+        assert_eq!(config["auths"]["reg.test"]["auth"], STANDARD.encode("u:new"));
+    }
+
+    #[test]
+    fn a_rotation_mends_the_metadata_if_it_differs() {
+        let labelled = || json!({"labels": {"team": "shop"}});
+        let patched = |secret, metadata| rotation(secret, json!({"metadata": metadata}))["metadata"].take();
+        assert_eq!(patched(labelled(), json!({"labels": {"team": "bank"}}))["labels"]["team"], "shop");
+        let unmarked = patched(labelled(), json!({"labels": {names::MANAGED: "false"}}));
+        assert_eq!(unmarked["labels"][names::MANAGED], "true");
+        let replacing = patched(json!({"adopt": true, "adoptionPolicy": "Replace"}), json!({}));
+        assert_eq!(replacing["annotations"].get(LAST_APPLIED), Some(&Value::Null));
     }
 }
