@@ -87,6 +87,12 @@ pub struct AccountPatch {
 
 impl AccountEdit {
     fn new(account: &CachedAccount, wanted: &[&str], fate: impl Fn(&str) -> Fate) -> Option<Self> {
+        // Nearly every account is as regcred left it, and each rotation asks again.
+        if account.added.iter().map(|name| &**name).eq(wanted.iter().copied())
+            && account.pull_secrets.ends_with(&account.added)
+        {
+            return None;
+        }
         let mut edit = Self::default();
         let listed: HashSet<&str> = account.pull_secrets.iter().map(AsRef::as_ref).collect();
         edit.append.extend(wanted.iter().filter(|name| !listed.contains(*name)).map(|name| Box::from(*name)));
@@ -167,6 +173,8 @@ mod tests {
         assert_eq!(edited(&["b", "x", "a"], &["x"], &["y"], Remove), result("b a y", json!("y")));
         assert_eq!(edited(&["x", "a"], &["x"], &[], Disown), result("x a", Value::Null));
         assert_eq!(edited(&["x"], &["x"], &[], Keep), None);
+        assert_eq!(edited(&["b", "x"], &["x"], &["x"], Remove), None);
+        assert_eq!(edited(&["x", "b"], &["x"], &["x"], Remove), None);
         // The user listed it first, so it is neither noted nor ever removed.
         assert_eq!(edited(&["x"], &[], &["x"], Remove), None);
         assert_eq!(edited(&["x"], &[], &[], Remove), None);

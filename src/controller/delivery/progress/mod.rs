@@ -161,7 +161,10 @@ impl Progress {
         // Any other namespace is involved only by marks, which anyone can forge.
         resource.namespaces.values_mut().for_each(|entry| entry.awaited |= entry.targeted || is_release);
         resource.sums.awaited = resource.namespaces.values().filter(|entry| entry.awaited).count();
-        resource.namespaces.keys().cloned().collect()
+        // Every cache on the way is ordered by name, and is quicker to walk than to jump about in.
+        let mut namespaces: Vec<_> = resource.namespaces.keys().cloned().collect();
+        namespaces.sort_unstable();
+        namespaces
     }
 
     /// Takes in a new count of the selection of a spec that delivers on demand.

@@ -52,6 +52,8 @@ pub struct WorkQueue {
     /// Who wants a sync, at its highest priority. The queues may hold names that no longer do.
     waiting: HashMap<Arc<str>, Priority>,
     running: HashMap<Arc<str>, Running>,
+    /// How many of those hold a slot, by its kind.
+    held: [usize; 3],
     failing_or_slow: HashSet<Arc<str>>,
 }
 
@@ -103,7 +105,7 @@ impl WorkQueue {
         for (priority, slot) in [(Event, Event), (Retry, Retry), (Rotation, Rotation), (Rotation, Event)] {
             // A tenant with no sync running may borrow one of the slots kept for events, but not the last.
             let borrows = priority != slot;
-            if !self.has_room(slot) || (borrows && self.count(Some(slot)) + 1 >= self.kept_per_kind()) {
+            if !self.has_room(slot) || (borrows && self.count(slot) + 1 >= self.kept_per_kind()) {
                 continue;
             }
             while let Some((namespace, tenant)) = self.pop(priority, borrows) {
@@ -111,6 +113,7 @@ impl WorkQueue {
                 if self.waiting.get(&namespace) == Some(&priority) && !self.running.contains_key(&namespace) {
                     self.waiting.remove(&namespace);
                     self.running.insert(namespace.clone(), Running { slot: Some(slot), tenant, since: now });
+                    self.held[slot as usize] += 1;
                     return Some(namespace);
                 }
             }
@@ -120,6 +123,9 @@ impl WorkQueue {
 
     pub fn finish(&mut self, namespace: &Arc<str>, result: &SyncResult, now: Instant) {
         let Some(Running { slot, tenant, since }) = self.running.remove(namespace) else { return };
+        if let Some(slot) = slot {
+            self.held[slot as usize] -= 1;
+        }
         let made_requests = result.requests > 0;
         if result.failing || (made_requests && now >= since + SLOW) {
             self.failing_or_slow.insert(namespace.clone());
@@ -145,14 +151,20 @@ impl WorkQueue {
     }
 
     fn release_slow(&mut self, now: Instant) {
-        let room = (self.slots * OVERTIME_PER_SLOT).saturating_sub(self.count(None));
+        let room = (self.slots * OVERTIME_PER_SLOT).saturating_sub(self.running.len() - self.taken());
         let has_slot = |sync: &Running| matches!(sync.slot, Some(Priority::Event | Priority::Rotation));
         let slow = self.running.values_mut().filter(|sync| has_slot(sync) && now >= sync.since + SLOW);
-        slow.take(room).for_each(|sync| sync.slot = None);
+        for slot in slow.take(room).filter_map(|sync| sync.slot.take()) {
+            self.held[slot as usize] -= 1;
+        }
     }
 
-    fn count(&self, priority: Option<Priority>) -> usize {
-        self.running.values().filter(|sync| sync.slot == priority).count()
+    fn count(&self, slot: Priority) -> usize {
+        self.held[slot as usize]
+    }
+
+    fn taken(&self) -> usize {
+        self.held.iter().sum()
     }
 
     fn kept_per_kind(&self) -> usize {
@@ -161,9 +173,8 @@ impl WorkQueue {
 
     /// Whether a slot is free besides those that are kept for the other kinds.
     fn has_room(&self, priority: Priority) -> bool {
-        let (own, few) = (self.count(Some(priority)), self.kept_per_kind());
-        let taken = self.running.len() - self.count(None);
-        let kept_for = |other: Priority| few.saturating_sub(self.count(Some(other)));
+        let (own, few) = (self.count(priority), self.kept_per_kind());
+        let kept_for = |other: Priority| few.saturating_sub(self.count(other));
         let kept = match priority {
             Priority::Event => kept_for(Priority::Rotation),
             Priority::Rotation => kept_for(Priority::Event),
@@ -171,8 +182,8 @@ impl WorkQueue {
             Priority::Retry => kept_for(Priority::Event) + kept_for(Priority::Rotation),
         };
         let a_retry_waits =
-            priority != Priority::Retry && !self.retries.is_empty() && self.count(Some(Priority::Retry)) == 0;
-        taken + kept + usize::from(a_retry_waits) < self.slots || (own == 0 && self.slots < 4)
+            priority != Priority::Retry && !self.retries.is_empty() && self.count(Priority::Retry) == 0;
+        self.taken() + kept + usize::from(a_retry_waits) < self.slots || (own == 0 && self.slots < 4)
     }
 
     /// A namespace, and for a rotation its tenant.
