@@ -29,6 +29,16 @@ impl<T> Contents<T> {
         self.watched = self.watched.max(version);
         self.entries.get(key).map_or(0, |entry| entry.version)
     }
+
+    /// The keys of one namespace share its name.
+    fn insert(&mut self, mut key: ResourceKey, version: u64, value: T) {
+        if let Some((before, _)) = self.entries.range(..=&key).next_back()
+            && before.namespace == key.namespace
+        {
+            key.namespace = before.namespace.clone();
+        }
+        self.entries.insert(key, Entry { version, list: self.list, value: value.into() });
+    }
 }
 
 struct Entry<T> {
@@ -108,8 +118,7 @@ impl<T> Cache<T> {
         let is_news = version > contents.watched
             && contents.entries.get(&key).is_none_or(|known| known.version < version);
         if is_news {
-            let entry = Entry { version, list: contents.list, value: Arc::new(value) };
-            contents.entries.insert(key, entry);
+            contents.insert(key, version, value);
         }
         is_news
     }
@@ -187,11 +196,10 @@ impl<T> Cache<T> {
             return;
         }
         self.announce(&key);
-        let list = contents.list;
         match value {
-            Some(value) => contents.entries.insert(key, Entry { version, list, value: value.into() }),
-            None => contents.entries.remove(&key),
-        };
+            Some(value) => contents.insert(key, version, value),
+            None => _ = contents.entries.remove(&key),
+        }
     }
 
     /// Called under the write lock, so a subscriber that reads at once waits for the change.

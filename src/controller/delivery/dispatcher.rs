@@ -53,7 +53,8 @@ struct Dispatcher {
     orphans: OrphanQuota,
     demand: Arc<Mutex<Demand>>,
     recount: Recount,
-    states: HashMap<Arc<str>, NamespaceState>,
+    /// Boxed, since a rotation leaves one for every namespace, and up to half of a table's slots are empty.
+    states: HashMap<Arc<str>, Box<NamespaceState>>,
     /// Those that have changed since their last sync started.
     changed_namespaces: HashSet<Arc<str>>,
     /// Syncs to queue later.

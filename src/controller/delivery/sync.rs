@@ -36,7 +36,7 @@ const LONGEST_PUBLICATION_LAG: Duration = Duration::from_secs(20);
 
 pub struct NamespaceSync {
     pub namespace: Arc<str>,
-    pub state: NamespaceState,
+    pub state: Box<NamespaceState>,
 }
 
 impl NamespaceSync {
@@ -48,7 +48,7 @@ impl NamespaceSync {
         let (started, mut requests) = (Instant::now(), 0);
         loop {
             if shared.caches.namespace(namespace).is_none_or(|namespace| namespace.terminating) {
-                *state = NamespaceState::default();
+                **state = NamespaceState::default();
                 return SyncResult::default();
             }
             let view = state.view(shared, namespace, &specs, &sources);
