@@ -6,7 +6,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use axum_server::tls_rustls::RustlsConfig;
 use chrono::Utc;
 use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration as Configuration, core::v1::Secret,
@@ -15,13 +14,15 @@ use kube::{
     Api, ResourceExt,
     api::{ListParams, ObjectMeta},
 };
+use rustls::ServerConfig;
 use serde_json::json;
-use tokio::time::sleep;
+use tokio::{sync::watch, time::sleep};
 use url::Url;
 
 use super::{
     certificate::{Identity, Keyring, Plan, Situation},
     registration::{self, Wanted},
+    server::CurrentTls,
 };
 use crate::{
     api::names::{WEBHOOK_CONFIGURATION, WEBHOOK_SECRET},
@@ -38,7 +39,7 @@ pub struct CertificateController {
     /// Where this replica is to register itself. Without it, the chart has done so.
     endpoint: Option<Url>,
     has_registered: bool,
-    serving: Option<(Identity, RustlsConfig)>,
+    serving: Option<(Identity, watch::Sender<Arc<ServerConfig>>)>,
     /// The version of the Secret whose bundle is registered, and since when.
     trusted: Option<(Option<String>, Instant)>,
     writes: RecentWrites,
@@ -69,11 +70,11 @@ impl CertificateController {
 
     /// The result follows each renewal. A registration that keeps failing is not waited for: tokens must
     /// rotate without it.
-    pub async fn first_certificate(&mut self) -> RustlsConfig {
+    pub async fn first_certificate(&mut self) -> CurrentTls {
         loop {
             let wait = self.attempt().await;
             match &self.serving {
-                Some((_, tls)) if self.trusted.is_some() || self.failures > 2 => return tls.clone(),
+                Some((_, tls)) if self.trusted.is_some() || self.failures > 2 => return tls.subscribe(),
                 _ => sleep(wait).await,
             }
         }
@@ -188,10 +189,10 @@ impl CertificateController {
         match &mut self.serving {
             Some((served, _)) if served.certificate == identity.certificate => {}
             Some((served, tls)) => {
-                tls.reload_from_config(identity.tls.clone());
+                tls.send_replace(identity.tls.clone());
                 *served = identity.clone();
             }
-            None => self.serving = Some((identity.clone(), RustlsConfig::from_config(identity.tls.clone()))),
+            None => self.serving = Some((identity.clone(), watch::Sender::new(identity.tls.clone()))),
         }
     }
 

@@ -5,20 +5,16 @@ mod controller;
 mod injector;
 pub mod registration;
 mod review;
+mod server;
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{io, net::SocketAddr, sync::Arc};
 
 use axum::{Router, extract::DefaultBodyLimit, routing::post};
-use axum_server::{
-    Server,
-    accept::NoDelayAcceptor,
-    tls_rustls::{RustlsAcceptor, RustlsConfig},
-};
 use tokio::net::TcpListener;
 use url::Url;
 
 pub use self::injector::CopyMaker;
-use self::{controller::CertificateController, injector::Injector};
+use self::{controller::CertificateController, injector::Injector, server::CurrentTls};
 use crate::{index::caches::Caches, runtime::Cluster};
 
 /// Twice the largest object that the API server takes.
@@ -37,7 +33,7 @@ pub enum StartError {
 
 pub struct Webhook {
     listener: TcpListener,
-    tls: RustlsConfig,
+    tls: CurrentTls,
     controller: CertificateController,
     injector: Injector,
     path: String,
@@ -67,11 +63,8 @@ impl Webhook {
             .route(&self.path, post(injector::handle))
             .layer(DefaultBodyLimit::max(LARGEST_REVIEW))
             .with_state(Arc::new(self.injector));
-        let server = Server::<SocketAddr>::from_listener(self.listener)
-            .acceptor(RustlsAcceptor::new(self.tls).acceptor(NoDelayAcceptor::new()))
-            .first_request_timeout(Duration::from_secs(30));
         tokio::select! {
-            result = server.serve(routes.into_make_service()) => tracing::error!(?result, "the webhook stopped"),
+            () = server::serve(self.listener, self.tls, routes) => {}
             () = self.controller.run() => {}
         }
     }
