@@ -78,7 +78,9 @@ impl Cargo {
     async fn beside_the_release_build(dir: &Path) -> Result<Self> {
         let binary = testbed::regcred_binary();
         let [_, release, target, folder] = binary.ancestors().take(4).collect::<Vec<_>>()[..] else {
-            bail!("REGCRED_BIN must be FOLDER/TARGET/release/regcred, as `cargo xtask test` builds it");
+            bail!(
+                "REGCRED_BIN must be FOLDER/TARGET/release/regcred, as `cargo xtask test --full` builds it"
+            );
         };
         ensure!(release.join("deps").exists(), "REGCRED_BIN is not where Cargo built it");
         // A copy, because installing would replace the binary that other scenarios run.

@@ -47,13 +47,19 @@ pub fn debug() -> Result<PathBuf> {
     Ok(target_dir()?.join("debug/regcred"))
 }
 
-/// The static binary that ships. Naming the package keeps the testbed's features out of it.
+/// The static binary that ships.
 pub fn release() -> Result<PathBuf> {
+    optimised("release", "regcred")
+}
+
+/// The static binary of `package`. Naming regcred gives the dependencies its features and not the testbed's, so
+/// that one build of them serves both it and the benchmark's baseline.
+pub fn optimised(profile: &str, package: &str) -> Result<PathBuf> {
     let host = host()?;
-    let build =
-        ["build", "--release", "--locked", "--package", "regcred", "--bin", "regcred", "--target", &host];
-    cargo().args(build).env("RUSTFLAGS", STATIC_RUSTFLAGS).show()?;
-    Ok(target_dir()?.join(host).join("release/regcred"))
+    let build = cargo().args(["build", "--locked", "--profile", profile, "--target", &host]);
+    let build = build.args(["--package", "regcred", "--package", package, "--bin", package]);
+    build.env("RUSTFLAGS", STATIC_RUSTFLAGS).show()?;
+    Ok(target_dir()?.join(host).join(profile).join(package))
 }
 
 /// Unpacks a commit into `folder`, and builds its regcred there with the dependencies that are compiled already.

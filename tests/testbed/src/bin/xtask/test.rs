@@ -17,7 +17,7 @@ pub struct Args {
     /// Test the debug binary, and leave out the scenarios that need the release build
     #[arg(long)]
     debug: bool,
-    /// Add the long scenarios, and the long forms of the others
+    /// Add the long scenarios and the long forms of the others, and build with link-time optimisation
     #[arg(long)]
     full: bool,
 }
@@ -58,8 +58,9 @@ pub fn run(args: Args) -> Result<()> {
     }
 
     // The release build ends with minutes on one core, so the other builds run beside it.
+    let profile = if args.full { "release" } else { "no-lto" };
     let release = std::thread::scope(|scope| {
-        let release = (!args.debug).then(|| scope.spawn(build::release));
+        let release = (!args.debug).then(|| scope.spawn(|| build::optimised(profile, "regcred")));
         steps.begin("Unit tests, and the builds for the scenarios");
         if is_whole {
             unit_tests()?;

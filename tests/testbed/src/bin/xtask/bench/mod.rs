@@ -124,17 +124,13 @@ fn default_plot_file() -> Result<PathBuf> {
     Ok(build::target_dir()?.join("performance.svg"))
 }
 
-/// With regcred named too, the dependencies have the features of its release build, and are reused.
 fn build_load_program(debug: bool) -> Result<PathBuf> {
-    let (host, name) = (build::host()?, "testbed-load");
+    let name = "testbed-load";
     if debug {
         build::cargo().args(["build", "--locked", "--workspace", "--bin", name]).show()?;
         return Ok(build::target_dir()?.join("debug").join(name));
     }
-    let cargo = build::cargo().args(["build", "--release", "--locked", "--target", &host]);
-    let cargo = cargo.args(["--package", "regcred", "--package", name, "--bin", name]);
-    cargo.env("RUSTFLAGS", build::STATIC_RUSTFLAGS).show()?;
-    Ok(build::target_dir()?.join(host).join("release").join(name))
+    build::optimised("no-lto", name)
 }
 
 impl Bench {
