@@ -153,12 +153,14 @@ impl<T> Cache<T> {
     pub(super) fn end_list(&self) {
         let mut contents = self.contents.write();
         let list = contents.list;
-        contents.entries.retain(|key, entry| {
+        let listed = std::mem::take(&mut contents.entries).into_iter().filter(|(key, entry)| {
             if entry.list != list {
                 self.announce(key);
             }
             entry.list == list
         });
+        // Keys that arrive in order leave a tree's nodes half empty. Building it anew fills them.
+        contents.entries = listed.collect();
         self.filled.send_replace(true);
     }
 

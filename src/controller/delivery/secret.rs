@@ -143,7 +143,7 @@ impl<'a> DesiredSecret<'a> {
         &self.credential.resource.spec.target.secret
     }
 
-    /// As in every routine rotation. The API server is quicker with a patch that leaves the metadata out.
+    /// As in every routine rotation. A patch without the metadata leaves the API server less to merge.
     fn has_the_metadata_of(&self, copy: &CachedSecret) -> bool {
         copy.owner.as_ref() == Some(self.owner)
             && !(copy.shared || self.replaces() || self.depends_on_content_of(copy))
