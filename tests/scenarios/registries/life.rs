@@ -43,7 +43,7 @@ async fn an_expiring_token_lasts_through_trouble(w: World) -> Result<()> {
     resource.wait_for("Issued", "True", "").await?;
     ensure!(aws.sts.calls().len() < 12, "it did not back off: {} calls", aws.sts.calls().len());
 
-    revocation_says_what_it_cannot_do(&w, &resource, &first).await?;
+    revocation_says_what_it_cannot_do(&w, &resource, &first, &status).await?;
     let refusal = operator.proxy().inject(|request| request.subresource == "token", Fault::Refuse(403));
     resource.annotate("regcred.dev/rotate", "again").await?;
     fails(&resource, "IdentityNotAllowed", &["identity.enabled"]).await?;
@@ -101,11 +101,18 @@ async fn is_recorded_and_reported(w: &World, login: &Login, status: &Value) -> R
     Ok(())
 }
 
-async fn revocation_says_what_it_cannot_do(w: &World, resource: &Object, first: &Login) -> Result<()> {
+async fn revocation_says_what_it_cannot_do(
+    w: &World,
+    resource: &Object,
+    first: &Login,
+    first_status: &Value,
+) -> Result<()> {
     let shop = resource.namespace();
     let (leaked, expiry) = eventually("the second token is out", async || {
         let (login, status) = (w.login(shop, "ecr").await?, resource.status().await?);
         ensure!(login != *first && status["lastHandledRotate"] == "now");
+        // The request counts as handled since it first failed, and status follows the copy.
+        ensure!(status["expiresAt"] != first_status["expiresAt"]);
         Ok((login, text(&status["expiresAt"]).to_owned()))
     })
     .await?;
