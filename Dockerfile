@@ -9,7 +9,7 @@ RUN target="$(rustc --print host-tuple)" \
     && install -D "target/$target/release/regcred" out/regcred
 
 FROM scratch
-ARG VERSION=0.1.0
+ARG VERSION=0.2.0
 ARG REVISION=""
 ARG SOURCE=""
 LABEL org.opencontainers.image.title="regcred" \

@@ -18,7 +18,7 @@ metadata:
   namespace: regcred-system
   labels:
     app.kubernetes.io/name: regcred
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   maxUnavailable: 1
   unhealthyPodEvictionPolicy: AlwaysAllow
@@ -33,7 +33,7 @@ metadata:
   namespace: regcred-system
   labels:
     app.kubernetes.io/name: regcred
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
     # The operator's own pods must never be given a rotating token.
     regcred.dev/ignore: "true"
 ---
@@ -46,7 +46,7 @@ metadata:
     kustomize.toolkit.fluxcd.io/prune: disabled
   labels:
     app.kubernetes.io/name: regcred
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: registrycredentials.regcred.dev
 spec:
   group: regcred.dev
@@ -1580,7 +1580,7 @@ metadata:
     kustomize.toolkit.fluxcd.io/prune: disabled
   labels:
     app.kubernetes.io/name: regcred
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: registryissuers.regcred.dev
 spec:
   group: regcred.dev
@@ -1895,7 +1895,7 @@ metadata:
     kustomize.toolkit.fluxcd.io/prune: disabled
   labels:
     app.kubernetes.io/name: regcred
-    app.kubernetes.io/version: 0.1.0
+    app.kubernetes.io/version: 0.2.0
   name: runnercredentials.regcred.dev
 spec:
   group: regcred.dev
@@ -2192,7 +2192,7 @@ metadata:
   name: regcred
   labels:
     app.kubernetes.io/name: regcred
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - apiGroups: [regcred.dev]
     resources: [registrycredentials, runnercredentials]
@@ -2241,7 +2241,7 @@ metadata:
   name: regcred-view
   labels:
     app.kubernetes.io/name: regcred
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   - apiGroups: [regcred.dev]
@@ -2257,7 +2257,7 @@ metadata:
   name: regcred-edit
   labels:
     app.kubernetes.io/name: regcred
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
     rbac.authorization.k8s.io/aggregate-to-admin: "true"
 rules:
@@ -2271,7 +2271,7 @@ metadata:
   name: regcred
   labels:
     app.kubernetes.io/name: regcred
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -2288,7 +2288,7 @@ metadata:
   namespace: regcred-system
   labels:
     app.kubernetes.io/name: regcred
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   # Kubernetes cannot limit create to a name.
   - apiGroups: [coordination.k8s.io]
@@ -2306,7 +2306,7 @@ metadata:
   namespace: regcred-system
   labels:
     app.kubernetes.io/name: regcred
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
@@ -2323,7 +2323,7 @@ metadata:
   namespace: regcred-system
   labels:
     app.kubernetes.io/name: regcred
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
     app.kubernetes.io/component: metrics
 spec:
   clusterIP: None
@@ -2341,7 +2341,7 @@ metadata:
   namespace: regcred-system
   labels:
     app.kubernetes.io/name: regcred
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   selector:
     app.kubernetes.io/name: regcred
@@ -2357,7 +2357,7 @@ metadata:
   namespace: regcred-system
   labels:
     app.kubernetes.io/name: regcred
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   replicas: 2
   strategy:
@@ -2371,7 +2371,7 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: regcred
-        app.kubernetes.io/version: 0.1.0
+        app.kubernetes.io/version: 0.2.0
     spec:
       serviceAccountName: regcred
       # A stop takes seconds, unless a rotation of an API token has to be seen through.
@@ -2393,7 +2393,7 @@ spec:
               app.kubernetes.io/name: regcred
       containers:
         - name: regcred
-          image: "regcred:0.1.0"
+          image: "regcred:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - run
@@ -2444,7 +2444,7 @@ metadata:
   name: regcred
   labels:
     app.kubernetes.io/name: regcred
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
   annotations:
     # Or AKS rewrites namespaceSelector, and the next server-side apply is a conflict.
     admissions.enforcer/disabled: "true"

@@ -1,7 +1,7 @@
 //! The programs that tests run, and where each can be had.
 
 /// The commit of the last release, whose users and stored objects today's regcred must go on serving.
-const RELEASE: &str = "3f373690489a12249866de02bab05a63901848e0";
+const RELEASE: &str = "592e938c01724fc1bde4f7b36c34349de13c4412";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Program {
