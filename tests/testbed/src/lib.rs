@@ -43,7 +43,7 @@ pub use scenario::Scenario;
 pub use site::Site;
 pub use suite::{is_full_run, run};
 pub use wait::{PATIENCE, eventually, millis, secs, throughout, within};
-pub use world::{Project, Setup, World, pod_spec};
+pub use world::{Project, Refusal, Setup, World, pod_spec};
 
 pub const OPERATOR_NAMESPACE: &str = "regcred-system";
 

@@ -203,6 +203,14 @@ impl Object {
         self.checked("delete", self.api.delete(&self.name, &DeleteParams::background()).await).map(drop)
     }
 
+    /// Asks for deletion, unless it is gone already.
+    pub async fn remove(&self) -> Result<()> {
+        match self.api.delete(&self.name, &DeleteParams::background()).await {
+            Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
+            outcome => self.checked("delete", outcome).map(drop),
+        }
+    }
+
     pub async fn gone(&self) -> Result<()> {
         eventually(&format!("{self} is gone"), async || match self.try_get().await? {
             Some(object) => bail!("its finalizers are {}", object["metadata"]["finalizers"]),

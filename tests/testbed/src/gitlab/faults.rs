@@ -99,6 +99,12 @@ impl GitLab {
         self.inject(move |request| request.is_api() && request.concerns(&path), fault)
     }
 
+    /// Keeps each log-in of that user waiting if it is to be refused, as Harbor does. Good ones pass at once.
+    pub fn refuse_slowly(&self, username: &str, delay: Duration) -> Guard {
+        let username = Some(username.to_owned());
+        self.inject(move |request| request.has_bad_login && request.username == username, Fault::Delay(delay))
+    }
+
     fn add_rule(&self, matches: Box<dyn Fn(&Request) -> bool + Send>, fault: Fault, once: bool) -> Guard {
         let alive = Arc::new(());
         self.state.lock().rules.push(Rule { matches, fault, once, guard: Arc::downgrade(&alive) });

@@ -56,6 +56,8 @@ pub struct Request {
     pub api_token: Option<String>,
     /// From Basic auth.
     pub username: Option<String>,
+    /// Whether its Basic auth is wrong, expired or revoked.
+    pub has_bad_login: bool,
     /// None until the double has acted, and for good after [`Fault::Down`] or [`Fault::Hang`].
     pub status: Option<u16>,
     pub fault: Option<Fault>,

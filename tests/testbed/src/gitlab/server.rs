@@ -110,6 +110,7 @@ impl State {
             path: call.path.clone(),
             api_token: call.api_token().map(str::to_owned),
             username: call.basic().map(|(username, _)| username),
+            has_bad_login: self.identify(call).is_none(),
             status: None,
             fault: None,
             owners: place

@@ -1,11 +1,13 @@
 //! A cluster with GitLab and a registry beside it, as one scenario sees them.
 
+mod admission;
 mod fixtures;
 
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+pub use admission::Refusal;
 use anyhow::{Result, ensure};
 pub use fixtures::{Project, pod_spec};
 use k8s_openapi::api::authentication::v1::TokenRequest;
