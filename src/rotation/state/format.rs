@@ -1,5 +1,4 @@
-//! A state as bytes. Format 2 is [`State`] as it stands, and format 1 is written whenever a state fits it,
-//! so that a release that knows only that one can take over again.
+//! A state as bytes. Format 2 is [`State`] as it stands. Format 1 is only read.
 
 use std::collections::BTreeSet;
 
@@ -18,10 +17,10 @@ pub enum BadState {
 }
 
 #[derive(Serialize)]
-struct Versioned<T> {
+struct Versioned<'a> {
     version: u32,
     #[serde(flatten)]
-    state: T,
+    state: &'a State,
 }
 
 impl State {
@@ -47,11 +46,7 @@ impl State {
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
-        match v1::State::of(self) {
-            Some(state) => serde_json::to_vec(&Versioned { version: 1, state }),
-            None => serde_json::to_vec(&Versioned { version: 2, state: self }),
-        }
-        .unwrap_or_default()
+        serde_json::to_vec(&Versioned { version: 2, state: self }).unwrap_or_default()
     }
 
     fn parse_whole(bytes: &[u8]) -> Result<Self, BadState> {

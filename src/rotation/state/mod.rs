@@ -1,7 +1,7 @@
 //! What is stored for one source of a resource: the candidate, the current credential and the ledger.
 //!
 //! Every later release must read what this one writes; `format-1.json` and `format-2.json` pin that.
-//! A new field needs a new format, because an older release would ignore it and drop it at its next write.
+//! So a new field needs a default, and any other change needs a new format.
 
 mod format;
 mod v1;

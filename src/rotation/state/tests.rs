@@ -15,18 +15,16 @@ fn every_format_opens_whole() {
         let state = State::parse(bytes, "here").unwrap();
         assert_eq!(state.handles().map(|handle| handle.id.to_string()).collect::<Vec<_>>(), ids);
         assert!(state.credentials().all(|credential| credential.is_minted() && credential.life().is_some()));
-        assert_eq!(json(&state.to_bytes()), json(bytes));
         assert!(!format!("{state:?}").contains("password-"));
     }
 }
 
 #[test]
-fn a_state_returns_to_the_first_format_once_it_fits() {
-    let mut state = State::parse(FORMATS[1], "here").unwrap();
-    state.current = None;
-    assert_eq!(json(&state.to_bytes())["version"], 2);
-    state.retired.retain(|retired| retired.handle.is_some());
-    assert_eq!(json(&state.to_bytes())["version"], 1);
+fn a_state_is_written_in_the_latest_format_with_nothing_lost() {
+    let [first, second] = FORMATS.map(|bytes| State::parse(bytes, "here").unwrap());
+    assert_eq!(json(&second.to_bytes()), json(FORMATS[1]));
+    assert_eq!(json(&first.to_bytes())["version"], 2);
+    assert_eq!(State::parse(&first.to_bytes(), "here"), Ok(first));
 }
 
 #[test]

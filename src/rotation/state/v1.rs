@@ -1,8 +1,8 @@
-//! State format 1, which holds only copied credentials and GitLab's deploy tokens that no RegistryIssuer granted.
+//! Reads state format 1, which holds only copied credentials and GitLab's deploy tokens that no RegistryIssuer granted.
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::{Time, TokenHandle};
 use crate::{
@@ -10,7 +10,7 @@ use crate::{
     source::{Location, gitlab::Project},
 };
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct State {
     issuers: Vec<Arc<Project>>,
@@ -23,7 +23,7 @@ pub struct State {
     retain: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Credential {
     serial: u64,
@@ -36,7 +36,7 @@ struct Credential {
     superseded: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Retired {
     grant: Grant,
@@ -45,7 +45,7 @@ struct Retired {
     deadline: Option<Time>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Grant {
     issuer: Arc<Project>,
@@ -53,71 +53,10 @@ struct Grant {
     expires_at: Option<Time>,
 }
 
-impl State {
-    /// `None` if the state does not fit.
-    pub fn of(state: &super::State) -> Option<Self> {
-        if state.all_locations().any(|location| location.access().is_some()) {
-            return None;
-        }
-        let credential = |credential: &Option<super::Credential>| match credential {
-            Some(credential) => Credential::of(credential).map(Some),
-            None => Some(None),
-        };
-        Some(Self {
-            issuers: state.locations.iter().map(project).collect::<Option<_>>()?,
-            candidate: credential(&state.candidate)?,
-            current: credential(&state.current)?,
-            retired: state.retired.iter().map(Retired::of).collect::<Option<_>>()?,
-            serial: state.serial,
-            rotate: state.rotate.clone(),
-            unscheduled_at: state.unscheduled_at,
-            retain: state.retain,
-        })
-    }
-}
-
-impl Credential {
-    fn of(credential: &super::Credential) -> Option<Self> {
-        if !credential.endpoints.is_empty() {
-            return None;
-        }
-        let grant = match credential.is_minted() {
-            true => Some(Grant::of(credential.handle.as_ref()?, credential.expires_at)?),
-            false => None,
-        };
-        Some(Self {
-            serial: credential.serial,
-            origin: credential.source_key.clone(),
-            logins: credential.logins.clone(),
-            repositories: credential.repositories.clone(),
-            issued_at: credential.issued_at,
-            grant,
-            lifetime_seconds: credential.lifetime_seconds,
-            superseded: credential.superseded,
-        })
-    }
-}
-
-impl Retired {
-    fn of(retired: &super::Retired) -> Option<Self> {
-        let super::Retired { expires_at, serial, replaced_at, deadline, .. } = *retired;
-        Some(Self { grant: Grant::of(retired.handle.as_ref()?, expires_at)?, serial, replaced_at, deadline })
-    }
-}
-
 impl Grant {
-    fn of(handle: &TokenHandle, expires_at: Option<Time>) -> Option<Self> {
-        Some(Self { issuer: project(&handle.location)?, id: handle.id.number()?, expires_at })
-    }
-
     fn handle(&self) -> TokenHandle {
         TokenHandle { location: Location::GitLab(self.issuer.clone()), id: self.id.into() }
     }
-}
-
-fn project(location: &Location) -> Option<Arc<Project>> {
-    let Location::GitLab(project) = location else { return None };
-    Some(project.clone())
 }
 
 impl From<State> for super::State {

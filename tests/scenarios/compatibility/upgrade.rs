@@ -1,5 +1,8 @@
-//! The released operator and today's take turns on one cluster.
+//! Today's operator takes over from the released one.
 
+use std::collections::BTreeSet;
+
+use chrono::{DateTime, Utc};
 use futures::future::try_join_all;
 use testbed::gitlab::{Operation, Role};
 use testbed::prelude::*;
@@ -10,35 +13,32 @@ use crate::credential::app::*;
 const LONG_OVERLAP: &str = "1h";
 
 pub fn scenarios() -> Vec<Scenario> {
-    vec![Scenario::own(takes_over_from_the_release_and_hands_back).without_crds()]
+    vec![Scenario::own(takes_over_from_the_release).without_crds()]
 }
 
-async fn takes_over_from_the_release_and_hands_back(w: World) -> Result<()> {
-    let (released, today) = (Version::released(&w), Version::today());
+async fn takes_over_from_the_release(w: World) -> Result<()> {
+    // A changed default may call for a new token. `take_over` allows one for each resource.
+    w.excuse(Invariant::Bounded);
     w.create(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": OPERATOR_NAMESPACE}}))
         .await?;
-    let operator = install(&w, &released).await?;
+    let operator = install(&w, &Version::released(&w)).await?;
     let resources = Resources::create(&w).await?;
     resources.leave_behind(operator).await.context("the release")?;
 
-    let operator = resources.take_over(&today, |_| false).await.context("the upgrade")?;
-    resources.carry_on("upgraded").await.context("after the upgrade")?;
-    resources.leave_behind(operator).await.context("after the upgrade")?;
-
-    // The release may take fields that it does not know out of a status.
-    let of_status = |request: &Request| request.subresource == "status";
-    let operator = resources.take_over(&released, of_status).await.context("the rollback")?;
-    resources.carry_on("rolled-back").await.context("after the rollback")?;
-    resources.leave_behind(operator).await.context("after the rollback")?;
-
-    install(&w, &today).await?;
+    let before = resources.lasting().await?;
+    tokio::select! {
+        outcome = resources.take_over() => outcome.context("the upgrade")?,
+        gap = resources.watch_for_gaps() => gap.context("during the upgrade")?,
+    }
+    same(resources.lasting().await?, before)?;
+    resources.carry_on().await.context("after the upgrade")?;
     resources.delete().await.context("deleting what the release made")
 }
 
 /// Each version brings its own CRDs, as its chart does.
 async fn install(w: &World, version: &Version) -> Result<Operator> {
     w.apply_yaml(&version.crds().await?, "").await?;
-    for kind in ["RegistryCredential", "RunnerCredential"] {
+    for kind in ["RegistryCredential", "RegistryIssuer", "RunnerCredential"] {
         eventually(&format!("{kind} is served"), async || w.list(kind, "", "").await).await?;
     }
     version.start(w).await
@@ -52,6 +52,8 @@ struct Resources<'a> {
     adopting: App,
     retaining: App,
     tenant: App,
+    /// It has an issuer's token, so the release stores its state in format 2.
+    granted: App,
     suspended: App,
     copying: App,
     runner: Object,
@@ -76,6 +78,7 @@ impl<'a> Resources<'a> {
             project: app("project").await?,
             group: app("group").await?,
             retaining: app("retaining").await?,
+            granted: App::prepare_tenant(w, "granted").await?,
             suspended: app("suspended").await?,
             copying: app("copying").await?,
             runner: w.apply(runner).await?,
@@ -89,12 +92,15 @@ impl<'a> Resources<'a> {
         let consent = json!({"annotations": {"regcred.dev/accept-from": it.tenant.namespace}});
         let review = w.namespace_with("review", consent).await?;
         let marks = json!({"labels": {"team": "shop"}, "annotations": {"example.com/note": "kept"}});
+        let issuer = it.grant(&it.granted).await?;
+        let through_issuer = json!({"url": null, "apiTokenSecretRef": null, "issuer": issuer.name()});
         let specs = [
             (&it.project, json!({"target": {"secret": marks}})),
             (&it.group, json!({"source": {"gitlab": {"project": null, "group": group}}})),
             (&it.adopting, json!({"target": {"secret": {"adopt": true}}})),
             (&it.retaining, json!({"deletionPolicy": "Retain"})),
             (&it.tenant, json!({"target": {"namespaces": {"names": [it.tenant.namespace, review]}}})),
+            (&it.granted, json!({"source": {"gitlab": through_issuer}})),
             (&it.suspended, json!({})),
         ];
         for (app, spec) in specs {
@@ -106,12 +112,31 @@ impl<'a> Resources<'a> {
         Ok(it)
     }
 
-    fn minting(&self) -> [&App; 6] {
-        [&self.project, &self.group, &self.adopting, &self.retaining, &self.tenant, &self.suspended]
+    async fn grant(&self, app: &App) -> Result<Object> {
+        let (w, name) = (self.w, self.w.name("company"));
+        w.secret_with(OPERATOR_NAMESPACE, &name, json!({"token": app.api_token})).await?;
+        let spec = json!({
+            "gitlab": {"url": w.gitlab().url(), "apiTokenSecretRef": {"name": name}},
+            "grants": [{"namespaces": {"names": [app.namespace]}, "paths": [app.project]}],
+        });
+        let issuer = json!({"kind": "RegistryIssuer", "metadata": {"namespace": null}});
+        w.apply(merged(manifest("", &name, spec), issuer)).await
+    }
+
+    fn rotating(&self) -> [&App; 6] {
+        [&self.project, &self.group, &self.adopting, &self.retaining, &self.tenant, &self.granted]
+    }
+
+    fn minting(&self) -> impl Iterator<Item = &App> {
+        self.rotating().into_iter().chain([&self.suspended])
+    }
+
+    fn delivering(&self) -> impl Iterator<Item = &App> {
+        self.minting().chain([&self.copying])
     }
 
     fn all(&self) -> impl Iterator<Item = &Object> {
-        self.minting().into_iter().chain([&self.copying]).map(|app| &app.resource).chain([&self.runner])
+        self.delivering().map(|app| &app.resource).chain([&self.runner])
     }
 
     /// The ids of the resource's tokens that GitLab lists.
@@ -131,10 +156,8 @@ impl<'a> Resources<'a> {
     /// Stops the operator at rest, with a token of each resource in its overlap and one resource suspended.
     async fn leave_behind(&self, operator: Operator) -> Result<()> {
         let retire_one = async |app: &App| {
-            app.change(json!({"rotation": {"overlap": LONG_OVERLAP}})).await?;
             app.rotate().await?;
             app.resource.wait_for("Delivered", "True", "").await?;
-            app.resource.wait_for("ApiTokenFresh", "True", "").await?;
             same(self.tokens_of(app).len(), 2)
         };
         try_join_all(self.minting().map(retire_one)).await?;
@@ -145,25 +168,54 @@ impl<'a> Resources<'a> {
         at_rest(&operator).await?;
         operator.stop().await?;
 
-        let states = self.w.list("Secret", OPERATOR_NAMESPACE, "regcred.dev/state=true").await?;
-        same(states.len(), self.minting().len() + 1)?;
-        for state in states {
-            same(&serde_json::from_slice::<Value>(&data(&state, "state"))?["version"], 1)?;
-        }
-        Ok(())
+        let formats: BTreeSet<_> =
+            self.states().await?.iter().map(|state| state["version"].as_u64()).collect();
+        same(formats, BTreeSet::from([Some(1), Some(2)]))
     }
 
-    /// Starts a successor, which must find nothing to do but what `may_write` allows.
-    async fn take_over(&self, version: &Version, may_write: impl Fn(&Request) -> bool) -> Result<Operator> {
-        let before = self.w.gitlab().requests("").len();
-        let calls = || self.w.gitlab().requests("").split_off(before);
-        let operator = install(self.w, version).await?;
-        for app in [&self.project, &self.adopting, &self.retaining, &self.tenant] {
-            eventually(&format!("{} is verified and swept", app.resource), async || {
-                let made = |operation| {
-                    calls().iter().any(|it| it.operation == operation && it.concerns(&app.project))
-                };
-                same([Operation::Login, Operation::ListDeployTokens].map(made), [true; 2])
+    async fn states(&self) -> Result<Vec<Value>> {
+        let secrets = self.w.list("Secret", OPERATOR_NAMESPACE, "regcred.dev/state=true").await?;
+        secrets.iter().map(|secret| Ok(serde_json::from_slice(&data(secret, "state"))?)).collect()
+    }
+
+    /// What an upgrade must not change: the identity of each Secret, and since when each resource is Ready.
+    async fn lasting(&self) -> Result<(Vec<Value>, Vec<DateTime<Utc>>)> {
+        let others = [self.tenant.copy_in(&self.w.name("review")), self.runner_secret()];
+        let uid = async |secret: Object| anyhow::Ok(secret.get().await?["metadata"]["uid"].clone());
+        let uids = try_join_all(self.delivering().map(App::copy).chain(others).map(uid)).await?;
+        Ok((uids, try_join_all(self.all().map(ready_since)).await?))
+    }
+
+    fn runner_secret(&self) -> Object {
+        self.w.object("Secret", self.runner.namespace(), "runner")
+    }
+
+    /// Returns only when a pod would have failed to pull.
+    async fn watch_for_gaps(&self) -> Result<()> {
+        loop {
+            for app in self.delivering() {
+                ensure!(self.w.registry().accepts(&app.login().await?).await?, "{} is refused", app.copy());
+                let named = self.w.pull_secrets_of(&app.namespace, "default").await?;
+                ensure!(named.iter().any(|name| name == app.name()), "{} is not named", app.copy());
+            }
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+    }
+
+    /// Starts today's operator, which must know every token that the release left.
+    async fn take_over(&self) -> Result<()> {
+        let (calls_before, inherited) =
+            (self.w.gitlab().requests("").len(), self.rotating().map(|app| self.tokens_of(app)));
+        let operator = install(self.w, &Version::today()).await?;
+        for app in [&self.project, &self.adopting, &self.retaining, &self.tenant, &self.granted] {
+            eventually(&format!("{} is swept", app.resource), async || {
+                let calls = self.w.gitlab().requests("").split_off(calls_before);
+                ensure!(
+                    calls
+                        .iter()
+                        .any(|it| it.operation == Operation::ListDeployTokens && it.concerns(&app.project))
+                );
+                Ok(())
             })
             .await?;
         }
@@ -174,30 +226,41 @@ impl<'a> Resources<'a> {
             })
             .await?;
         }
-        throughout(secs(5), "no write but the Lease, and none in GitLab", async || {
-            let mut writes = operator.proxy().requests();
-            writes.retain(|it| it.is_write() && it.resource != "leases" && !may_write(it));
-            // Each version installs its own `sideEffects`. In a cluster the chart does that.
-            if let Some(install) = writes.iter().position(|it| it.resource == "mutatingwebhookconfigurations")
-            {
-                writes.remove(install);
-            }
-            let mut in_gitlab = calls();
-            in_gitlab.retain(|it| it.is_write() && it.operation != Operation::VerifyRunner);
-            ensure!(writes.is_empty() && in_gitlab.is_empty(), "{writes:#?} {in_gitlab:#?}");
+        at_rest(&operator).await?;
+        same(self.tokens_of(&self.suspended).len(), 2)?;
+        for (app, inherited) in self.rotating().into_iter().zip(&inherited) {
+            let tokens = self.tokens_of(app);
+            let is_kept = inherited.iter().all(|id| tokens.contains(id));
+            ensure!(is_kept && tokens.len() <= inherited.len() + 1, "{inherited:?} became {tokens:?}");
+        }
+
+        // A rotation makes it write what it has read. A token that only a sweep had found would have no serial.
+        try_join_all(self.rotating().map(App::rotate)).await?;
+        eventually("the ledgers list the release's tokens", async || {
+            let states = self.states().await?;
+            let retired = states.iter().flat_map(|state| items(&state["retired"]));
+            let known: Vec<_> =
+                retired.filter(|it| it["serial"].is_u64()).map(|it| text(&it["handle"]["id"])).collect();
+            ensure!(
+                inherited.iter().flatten().all(|id| known.contains(&&*id.to_string())),
+                "they list {known:?}"
+            );
             Ok(())
         })
-        .await?;
-        Ok(operator)
+        .await
     }
 
-    /// Has every resource do its job, which includes revoking both tokens that the predecessor left.
-    async fn carry_on(&self, word: &str) -> Result<()> {
+    /// Has every resource do its job, which includes revoking both tokens that the release left.
+    async fn carry_on(&self) -> Result<()> {
+        let word = "upgraded";
         let replace_tokens = async |app: &App| {
             app.change(json!({"suspend": false, "rotation": {"overlap": "1s"}})).await?;
-            let token = app.rotate().await?;
-            ensure!(self.w.registry().accepts(&app.login().await?).await?);
-            eventually("only the new token is left", async || same(self.tokens_of(app), [token.id])).await
+            app.rotate().await?;
+            eventually("only the new token is left", async || {
+                ensure!(self.w.registry().accepts(&app.login().await?).await?);
+                same(self.tokens_of(app), [app.token().await?.id])
+            })
+            .await
         };
         try_join_all(self.minting().map(replace_tokens)).await?;
 
@@ -224,7 +287,7 @@ impl<'a> Resources<'a> {
         same((listed, self.w.gitlab().runners("").len()), (vec![kept.id], 0))?;
         same(self.retaining.token().await?.id, kept.id)?;
         same(&self.adopting.copy().get().await?["data"], &self.hand_made["data"])?;
-        for app in [&self.project, &self.group, &self.tenant, &self.suspended, &self.copying] {
+        for app in [&self.project, &self.group, &self.tenant, &self.granted, &self.suspended, &self.copying] {
             app.is_absent_from(&app.namespace).await?;
         }
         eventually("no Secret has a mark left", async || {
