@@ -6,7 +6,7 @@ use anyhow::Context;
 use axum::{Router, http::StatusCode, routing::get};
 use http::header::CONTENT_TYPE;
 
-use crate::runtime::{Health, Metrics};
+use crate::runtime::{Health, Metrics, socket};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -16,9 +16,8 @@ pub async fn listen(
     health: Health,
     metrics: Arc<Metrics>,
 ) -> anyhow::Result<impl Future<Output = ()>> {
-    let listener = tokio::net::TcpListener::bind(addr).await;
-    let listener =
-        listener.with_context(|| format!("cannot listen on {addr}; choose another --http-addr"))?;
+    let listener = socket::listen(addr)
+        .with_context(|| format!("cannot listen on {addr}; choose another --http-addr"))?;
     let readiness = health.clone();
     let healthz = async move || match health.stuck_in(Instant::now()) {
         None => (StatusCode::OK, "ok\n".to_owned()),

@@ -18,6 +18,7 @@ mod raw;
 pub mod references;
 mod resource;
 mod shutdown;
+pub mod socket;
 mod supervisor;
 mod trigger;
 mod watch;

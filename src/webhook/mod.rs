@@ -15,7 +15,10 @@ use url::Url;
 
 pub use self::injector::CopyMaker;
 use self::{controller::CertificateController, injector::Injector, server::CurrentTls};
-use crate::{index::caches::Caches, runtime::Cluster};
+use crate::{
+    index::caches::Caches,
+    runtime::{Cluster, socket},
+};
 
 /// Twice the largest object that the API server takes.
 const LARGEST_REVIEW: usize = 6 << 20;
@@ -50,7 +53,7 @@ impl Webhook {
     ) -> Result<Self, StartError> {
         let endpoint = url.map(|url| registration::endpoint(&url).ok_or(StartError::Url)).transpose()?;
         let path = endpoint.as_ref().map_or(registration::PATH, Url::path).to_owned();
-        let listener = TcpListener::bind(addr).await.map_err(|error| StartError::Bind(addr, error))?;
+        let listener = socket::listen(addr).map_err(|error| StartError::Bind(addr, error))?;
         let mut controller = CertificateController::new(cluster.clone(), endpoint);
         let tls = controller.first_certificate().await;
         Ok(Self { listener, tls, controller, injector: Injector::new(cluster, caches, copies), path })
