@@ -2,9 +2,8 @@ FROM docker.io/library/rust:1.95-bookworm AS builder
 WORKDIR /src
 COPY . .
 # Naming the target keeps crt-static away from procedural macros, which cannot be linked that way.
-# A fixed load address, as Go programs have, saves a megabyte of relocations.
 RUN target="$(rustc --print host-tuple)" \
-    && RUSTFLAGS="-C target-feature=+crt-static -C relocation-model=static" \
+    && RUSTFLAGS="-C target-feature=+crt-static" \
        cargo build --release --locked --package regcred --bin regcred --target "$target" \
     && install -D "target/$target/release/regcred" out/regcred
 

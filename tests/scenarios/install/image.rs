@@ -67,14 +67,24 @@ async fn is_small_static_and_not_root(site: Site) -> Result<()> {
 
     let usage = Cmd::new("du").args(["--bytes", "--summarize"]).arg(&root).run().await?;
     let bytes: u64 = usage.split_whitespace().next().unwrap_or_default().parse()?;
-    ensure!(bytes <= 20_000_000, "the image unpacks to {bytes} bytes");
+    ensure!(bytes <= 30_000_000, "the image unpacks to {bytes} bytes");
     ensure!(std::fs::read_to_string(root.join(CA_ROOTS))?.contains("BEGIN CERTIFICATE"));
+    // rustc can link a static binary as position-independent only for this architecture.
+    if cfg!(target_arch = "x86_64") {
+        let binary = std::fs::read(root.join("regcred"))?;
+        ensure!(is_position_independent(&binary), "the binary loads at a fixed address");
+    }
 
     // With the image as its root, a binary that needs any library cannot start.
     let entrypoint = items(&config["Entrypoint"]).iter().map(text);
     let version = Cmd::new("unshare").flag("root", &root).args(entrypoint).arg("--version").run().await?;
     ensure!(version.contains(env!("CARGO_PKG_VERSION")), "it says {version}");
     Ok(())
+}
+
+/// Whether `e_type` in the header of a little-endian ELF file is `ET_DYN`.
+fn is_position_independent(elf: &[u8]) -> bool {
+    elf.starts_with(b"\x7fELF") && elf.get(16..18) == Some(&[3, 0])
 }
 
 /// What `.dockerignore` lets through must be enough for the `builder` stage, and no more.

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::{Cmd, repository, text};
 
 /// As in the Dockerfile. They link the C library in, so that the binary runs in an image that has nothing else.
-pub const STATIC_RUSTFLAGS: &str = "-C target-feature=+crt-static -C relocation-model=static";
+pub const STATIC_RUSTFLAGS: &str = "-C target-feature=+crt-static";
 
 /// Cargo, at the root of the checkout.
 pub fn cargo() -> Cmd {
