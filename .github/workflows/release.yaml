@@ -1,5 +1,5 @@
 # A tag vX.Y.Z publishes the image and the chart to this repository's package registry, and
-# makes a release with the CLI archives, the chart and install.yaml.
+# makes a release with the CLI archives, the chart and the manifests for kubectl.
 name: Release
 
 on:
@@ -131,6 +131,7 @@ jobs:
           helm package config/chart --destination dist
           sed -i "s|newName: regcred|newName: $IMAGE|" config/kustomization.yaml
           kubectl kustomize config > dist/install.yaml
+          cp config/prerequisites.yaml config/admission-policies.yaml dist
       - name: Push the chart
         run: |
           helm registry login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<< "$GH_TOKEN"

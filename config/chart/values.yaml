@@ -21,8 +21,8 @@ resources:
   limits:
     memory: 256Mi
 
-# Pulls stop when the operator is away for longer than a token lasts, so in production
-# give it a high class, such as system-cluster-critical.
+# Default: the chart's own class, regcred, which has the highest priority below the system's.
+# Name another class to use that one, and the chart makes none.
 priorityClassName: ""
 # With a system-*-critical class, add the ResourceQuota without which GKE admits no such
 # pod. It limits nothing.
@@ -65,8 +65,9 @@ log:
   # As in RUST_LOG, such as "debug" or "info,regcred=trace".
   level: info
 
-# Where the pods listen. On an IPv6 cluster: "[::]"
-bindAddress: 0.0.0.0
+# Where the pods listen. "[::]" is both address families, or IPv4 on a node without IPv6.
+# 0.0.0.0 is IPv4 alone.
+bindAddress: "[::]"
 # For probes and metrics.
 httpPort: 8080
 # Use the node's network, where the control plane cannot reach pods. Both ports must be
@@ -76,6 +77,11 @@ hostNetwork: false
 identity:
   # Let the operator request ServiceAccounts' tokens, which sources with a
   # serviceAccountName need. When off, a Role can grant that for single ones.
+  enabled: true
+
+admissionPolicies:
+  # On Kubernetes 1.30 and later, refuse the operator Secrets and tokens that would let it act as
+  # someone else in the cluster, and keep the chart's priority class to this namespace.
   enabled: true
 
 webhook:

@@ -14,7 +14,6 @@ spec:
       valuesObject:
         image:
           repository: registry.example.com/platform/regcred
-        priorityClassName: system-cluster-critical
   destination:
     server: https://kubernetes.default.svc
     namespace: regcred-system

@@ -23,11 +23,12 @@ spec:
   chart:
     spec:
       chart: config/chart
+      # Otherwise Flux takes a new chart from the branch only when its version changes.
+      reconcileStrategy: Revision
       sourceRef: {kind: GitRepository, name: regcred}
   values:
     image:
       repository: registry.example.com/platform/regcred
-    priorityClassName: system-cluster-critical
 ---
 # The RegistryCredentials, from the cluster's own repository. It is retried until the CRDs
 # exist, and is Ready once every credential is: name it in your applications' dependsOn.

@@ -30,6 +30,7 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: regcred
+      priorityClassName: {{ .Values.priorityClassName | default "regcred" | quote }}
       # A stop takes seconds, unless a rotation of an API token has to be seen through.
       terminationGracePeriodSeconds: 90
       # Service links would set REGCRED_* variables, which the operator reads as flags.
@@ -53,7 +54,7 @@ spec:
       dnsPolicy: ClusterFirstWithHostNet
       {{- end }}
       {{- end }}
-      {{- range $field := list "imagePullSecrets" "priorityClassName" "nodeSelector" "tolerations" "affinity" "hostAliases" "dnsPolicy" "dnsConfig" }}
+      {{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "hostAliases" "dnsPolicy" "dnsConfig" }}
       {{- with get $.Values $field }}
       {{- dict $field . | toYaml | nindent 6 }}
       {{- end }}

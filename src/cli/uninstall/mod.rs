@@ -188,7 +188,7 @@ fn say_what_stays(connection: &Connection, operator: &Liveness) -> anyhow::Resul
     let (kubectl, namespace) = (connection.kubectl(), &operator.namespace);
     output::say(format!(
         "\nWhat Helm or kubectl installed is left to them. If it is still there:\n  {} uninstall regcred -n {namespace}    # or kubectl \
-         delete -f, with the file that you applied\n  {kubectl} delete crd registrycredentials.regcred.dev \
+         delete, with the files that you applied\n  {kubectl} delete crd registrycredentials.regcred.dev \
          registryissuers.regcred.dev runnercredentials.regcred.dev\nSecrets with API tokens and other keys are yours, \
          and stay. Revoke those if nothing else uses them.",
         connection.helm()

@@ -1,5 +1,6 @@
 //! What was written against the last release keeps working, and what that release stored still opens.
 
+mod steps;
 mod surface;
 mod upgrade;
 
@@ -8,7 +9,7 @@ use std::path::PathBuf;
 use testbed::prelude::*;
 
 pub fn scenarios() -> Vec<Scenario> {
-    let scenarios = upgrade::scenarios().into_iter().chain(surface::scenarios());
+    let scenarios = [upgrade::scenarios(), steps::scenarios(), surface::scenarios()].into_iter().flatten();
     scenarios.map(|scenario| scenario.needs([Program::ReleasedRegcred])).collect()
 }
 

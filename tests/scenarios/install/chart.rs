@@ -30,6 +30,10 @@ async fn generated_manifests_are_current(site: Site) -> Result<()> {
 async fn carries_the_crates_version(site: Site) -> Result<()> {
     let (chart, version) = (files::read_yaml("config/chart/Chart.yaml")?, env!("CARGO_PKG_VERSION"));
     ensure!(chart["version"] == version && chart["appVersion"] == version, "Chart.yaml is not at {version}");
+    ensure!(
+        files::read("Dockerfile")?.contains(&format!("ARG VERSION={version}\n")),
+        "the Dockerfile is not at {version}"
+    );
     let lint = site.command(Program::Helm).args(["lint", "--strict", "--set=image.repository=regcred"]);
     lint.flag("kube-version", "1.29.0").arg(files::path("config/chart")).run().await?;
     Ok(())
@@ -90,15 +94,15 @@ async fn passes_settings_to_the_operator(site: Site) -> Result<()> {
         "caBundle": site.ca_pem(),
         "clusterId": "clone",
         "concurrency": 4,
-        "bindAddress": "[::]",
+        "bindAddress": "0.0.0.0",
         "log": {"format": "json", "level": "debug"},
         "proxy": {"url": "http://proxy.example.com:3128", "noProxy": [".internal", "10.0.0.0/8"]},
     });
     let container = container(&site, values).await?;
     let args = json!([
         "run",
-        "--http-addr=[::]:8080",
-        "--webhook-addr=[::]:9443",
+        "--http-addr=0.0.0.0:8080",
+        "--webhook-addr=0.0.0.0:9443",
         "--concurrency=4",
         "--log-format=json",
         "--protected-namespaces=openshift,gke-*",
@@ -161,7 +165,7 @@ async fn service_monitor_finds_the_metrics_port(site: Site) -> Result<()> {
         named(&service["spec"]["ports"], &monitor["spec"]["endpoints"][0]["port"]).context("no such port")?;
     let port =
         named(&pod["spec"]["containers"][0]["ports"], &port["targetPort"]).context("no such target port")?;
-    let flag = format!("--http-addr=0.0.0.0:{}", port["containerPort"]);
+    let flag = format!("--http-addr=[::]:{}", port["containerPort"]);
     ensure!(items(&pod["spec"]["containers"][0]["args"]).iter().any(|arg| *arg == flag), "no {flag}");
     Ok(())
 }

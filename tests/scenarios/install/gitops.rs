@@ -149,6 +149,8 @@ async fn examples_give_the_chart_valid_values(site: Site) -> Result<()> {
     let flux = files::documents(&files::read("config/gitops/flux.yaml")?)?;
     let source = &find(&argo, "Application", "regcred")?["spec"]["source"];
     let release = &find(&flux, "HelmRelease", "regcred")?["spec"];
+    // Flux would go on with the chart that it has until the version changed.
+    ensure!(release["chart"]["spec"]["reconcileStrategy"] == "Revision");
     for (chart, values) in [
         (&source["path"], &source["helm"]["valuesObject"]),
         (&release["chart"]["spec"]["chart"], &release["values"]),

@@ -61,7 +61,7 @@ async fn critical_pods_start_only_with_the_quota(w: &World) -> Result<()> {
         items(&spec["containers"][0]["ports"]).iter().map(|it| &it["hostPort"]).collect();
     ensure!(on_the_node == [10270, 10271] && spec["dnsPolicy"] == "ClusterFirstWithHostNet", "{spec}");
     let args = &spec["containers"][0]["args"];
-    ensure!(args[1] == "--http-addr=0.0.0.0:10270" && args[2] == "--webhook-addr=0.0.0.0:10271", "{args}");
+    ensure!(args[1] == "--http-addr=[::]:10270" && args[2] == "--webhook-addr=[::]:10271", "{args}");
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! The image, the chart and monitoring.
 
+mod admission;
 mod cargo;
 mod chart;
 mod dns;
@@ -21,6 +22,7 @@ pub fn scenarios() -> Vec<Scenario> {
         nodes::scenarios(),
         cargo::scenarios(),
         rights::scenarios(),
+        admission::scenarios(),
         lifecycle::scenarios(),
         managed::scenarios(),
         monitoring::scenarios(),

@@ -76,7 +76,6 @@ async fn install(w: &World) -> Result<()> {
     let values = json!({
         "image": {"repository": platform.prefix},
         "imagePullSecrets": [{"name": "regcred-image"}],
-        "priorityClassName": "system-cluster-critical",
         "caBundle": w.ca_pem(),
         "allowedHosts": [w.host()],
         "dnsPolicy": "None",

@@ -132,8 +132,10 @@ async fn install(w: &World) -> Result<()> {
         config.join("kustomization.yaml"),
         kustomization.replace("newName: regcred", &format!("newName: {image}")),
     )?;
-    let applied =
-        w.command(Program::Kubectl).args(["apply", "--server-side", "-k"]).arg(config).output().await?;
+    let built = w.command(Program::Kubectl).arg("kustomize").arg(config).run().await?;
+    let apply = w.command(Program::Kubectl).args(["apply", "--server-side"]);
+    let apply = apply.flag("filename", files::path("config/prerequisites.yaml")).flag("filename", "-");
+    let applied = apply.stdin(built).output().await?;
     ensure!(applied.code == 0 && applied.stderr.is_empty(), "kubectl says: {}", applied.stderr);
 
     eventually("Pod Security admits both replicas", async || {

@@ -6,9 +6,10 @@ use anyhow::{Context, Result};
 
 use crate::{Cmd, repository};
 
+const RENDERED: &str = "# Rendered from config/chart by `cargo xtask generate`.";
+
 /// Helm cannot make the namespace that it installs into, so the chart lacks it.
-const PREAMBLE: &str = r#"# Rendered from config/chart by `cargo xtask generate`. Set the image in kustomization.yaml.
----
+const NAMESPACE: &str = r#"---
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -21,7 +22,7 @@ metadata:
     kustomize.toolkit.fluxcd.io/prune: disabled
 "#;
 
-/// The chart's copies of `crds/`, and `install.yaml`, each with the text that it should have.
+/// The chart's copies of `crds/`, and the manifests for kubectl, each with the text that it should have.
 pub async fn render(helm: &Path) -> Result<Vec<(PathBuf, String)>> {
     let (root, scratch) = (repository(), tempfile::tempdir()?);
     // Rendered from a copy, so that the result has the new CRDs although nothing is written here.
@@ -41,10 +42,23 @@ pub async fn render(helm: &Path) -> Result<Vec<(PathBuf, String)>> {
     let template =
         Cmd::new(helm).args(["template", "regcred"]).arg(&chart).flag("namespace", "regcred-system");
     let rendered =
-        template.flag("kube-version", "1.29.0").flag("set", "image.repository=regcred").run().await?;
-    // Versions of Helm differ in the blank lines that they leave.
-    let lines = rendered.lines().filter(|line| !line.is_empty() && !line.starts_with("# Source: "));
-    let install = lines.fold(PREAMBLE.to_owned(), |text, line| text + line + "\n");
-    files.push((root.join("config/install.yaml"), install));
+        template.flag("kube-version", "1.30.0").flag("set", "image.repository=regcred").run().await?;
+    let mut prerequisites = format!("{RENDERED} Deleting these deletes every resource.\n{NAMESPACE}");
+    let mut policies = format!("{RENDERED} These need Kubernetes 1.30.\n");
+    let mut install = format!("{RENDERED} Set the image in kustomization.yaml.\n");
+    for document in format!("\n{rendered}").split("\n---\n") {
+        let file = match document.lines().find_map(|line| line.strip_prefix("kind: ")) {
+            None => continue,
+            Some("CustomResourceDefinition") => &mut prerequisites,
+            Some("ValidatingAdmissionPolicy" | "ValidatingAdmissionPolicyBinding") => &mut policies,
+            Some(_) => &mut install,
+        };
+        // Versions of Helm differ in the blank lines that they leave.
+        let lines = document.lines().filter(|line| !line.is_empty() && !line.starts_with("# Source: "));
+        file.extend(["---"].into_iter().chain(lines).flat_map(|line| [line, "\n"]));
+    }
+    let manifests =
+        [("prerequisites", prerequisites), ("admission-policies", policies), ("install", install)];
+    files.extend(manifests.map(|(name, text)| (root.join(format!("config/{name}.yaml")), text)));
     Ok(files)
 }

@@ -27,7 +27,7 @@ enum Task {
     Simulate(simulate::Args),
     /// Measure the release binary against a real API server
     Bench(bench::Args),
-    /// Rewrite the generated files: the CRDs and config/install.yaml
+    /// Rewrite the generated files: the CRDs and the manifests in config/
     Generate,
 }
 
