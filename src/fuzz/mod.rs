@@ -90,7 +90,10 @@ pub fn gitlab_reply(input: &[u8]) {
             check_expiry(runner.expires_at);
             check_word(runner.token.expose());
         }
-        if let Ok(settings) = replies::runner_settings(object) {
+        if let Ok(Some(short_sha)) = replies::runner_short_sha(object) {
+            assert!((1..256).contains(&short_sha.len()));
+        }
+        if let Ok(settings) = replies::runner(object).map(|runner| runner.settings) {
             let written = serde_json::to_vec(&settings).unwrap_or_default();
             assert_eq!(replies::runner_settings(&written), Ok(settings));
         }

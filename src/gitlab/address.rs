@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 use crate::{
-    api::{Failure, PathOrId, Reason},
+    api::{Failure, Reason},
     net,
     util::text::trim,
 };
@@ -50,6 +50,12 @@ impl BaseUrl {
     /// The URL of an API route. A `/` within a segment is escaped.
     pub fn api(&self, segments: &[&str]) -> Url {
         self.join(["api", "v4"].iter().chain(segments).copied())
+    }
+
+    pub(super) fn graphql(&self, query: &str) -> Url {
+        let mut url = self.join(["api", "graphql"].into_iter());
+        url.query_pairs_mut().append_pair("query", query);
+        url
     }
 
     /// What a Git client asks for first when it fetches from that project.
@@ -188,17 +194,6 @@ impl OwnerRef {
         let message =
             format!("the {kind} {cause}; give its full path as in its URL, such as {example}, or its id");
         Err(Failure::new(Reason::InvalidSpec, message))
-    }
-
-    /// What a spec's `project` or `group` names, if it has either.
-    pub fn of_spec(
-        project: Option<&PathOrId>,
-        group: Option<&PathOrId>,
-        base: &BaseUrl,
-    ) -> Result<Option<Self>, Failure> {
-        let named = project.map(|text| (OwnerKind::Project, text));
-        let named = named.or(group.map(|text| (OwnerKind::Group, text)));
-        named.map(|(kind, text)| Self::parse(kind, &text.to_string(), base)).transpose()
     }
 
     pub fn kind(&self) -> OwnerKind {

@@ -12,6 +12,7 @@ use url::Url;
 
 use super::{
     BaseUrl, PROVIDER,
+    paging::{PAGE_SIZE, Page},
     refusal::{Purpose, Refusal},
     replies,
 };
@@ -21,7 +22,6 @@ use crate::{
     util::token::Token,
 };
 
-const PAGE_SIZE: usize = 100;
 const MAX_PAGES: usize = 200;
 /// Rows that one listing may keep. A thousand resources in one project have about 2,000 tokens.
 const MAX_KEPT: usize = 5000;
@@ -137,8 +137,7 @@ impl GitLab {
             .map_err(|failure| CreateError { failure, maybe_created: Refusal::of(&reply).may_have_acted() })
     }
 
-    /// What `keep` makes of the rows of every page. The `Link` header is no guide, since it names
-    /// GitLab's own idea of its host.
+    /// What `keep` makes of every row, or an error. A row that moves between two pages comes twice.
     pub(super) async fn list<T>(
         &self,
         url: Url,
@@ -151,14 +150,16 @@ impl GitLab {
             Failure::new(Reason::LimitExceeded, format!("cannot {action}: there are more than {limit}"))
                 .with_advice("delete those that are not in use")
         };
-        let mut time_at_gitlab = Duration::ZERO;
-        for page in 1..=MAX_PAGES {
-            if started.elapsed() > LIST_DEADLINE {
+        let (mut next, mut time_at_gitlab) = (Some(Page::FIRST), Duration::ZERO);
+        while let Some(page) = next {
+            if page.number() > MAX_PAGES {
+                return Err(too_many((MAX_PAGES * PAGE_SIZE).to_string()));
+            } else if started.elapsed() > LIST_DEADLINE {
                 return Err(too_slow(action, time_at_gitlab));
             }
             let mut url = url.clone();
             url.query_pairs_mut()
-                .extend_pairs([("per_page", PAGE_SIZE.to_string()), ("page", page.to_string())]);
+                .extend_pairs([("per_page", PAGE_SIZE.to_string()), ("page", page.number().to_string())]);
             let call = self.http.admit(self.request_to(Method::GET, url).operation(operation)).await?;
             let sent = Instant::now();
             let reply = self.send_admitted(call).await?;
@@ -168,15 +169,15 @@ impl GitLab {
                 rows.iter().try_for_each(|row| keep(row).map(|row| kept.extend(row)))?;
                 Ok(rows.len())
             })?;
-            if kept.len() > MAX_KEPT {
+            next = page.next(&reply, rows);
+            if matches!(next, Some(Page::Ahead(_))) {
+                kept.clear();
+            } else if kept.len() > MAX_KEPT {
                 return Err(too_many(format!("{MAX_KEPT} of regcred's")));
             }
-            if !reply.header("x-next-page").map_or(rows == PAGE_SIZE, |next| !next.is_empty()) {
-                kept.shrink_to_fit();
-                return Ok(kept);
-            }
         }
-        Err(too_many((MAX_PAGES * PAGE_SIZE).to_string()))
+        kept.shrink_to_fit();
+        Ok(kept)
     }
 }
 

@@ -44,7 +44,10 @@ impl GitLab {
             Ok(replies::listed_deploy_token(row, &wanted)?
                 .map(|(name, token)| (digest(name.as_str()), token)))
         };
-        self.list(url, "list_deploy_tokens", &purpose, keep).await
+        let mut tokens = self.list(url, "list_deploy_tokens", &purpose, keep).await?;
+        tokens.sort_unstable_by_key(|(_, token)| token.id);
+        tokens.dedup();
+        Ok(tokens)
     }
 
     /// The `lifetime` starts when the call leaves our queue, and is counted on GitLab's clock.

@@ -3,7 +3,9 @@
 mod address;
 mod client;
 mod deploy_tokens;
+mod destination;
 mod owner;
+mod paging;
 pub mod refusal;
 pub mod replies;
 mod runners;
@@ -15,8 +17,9 @@ pub use self::{
     address::{BaseUrl, OwnerId, OwnerKind, OwnerRef},
     client::{ApiToken, CreateError, GitLab},
     deploy_tokens::{DeployToken, NewDeployToken},
+    destination::Destination,
     owner::Owner,
-    runners::{RunnerApi, RunnerSettings, RunnerToken, TokenCheck},
+    runners::{Runner, RunnerApi, RunnerSettings, RunnerToken, TokenCheck},
     self_rotation::{Inspection, ROTATION_TIMEOUT, RotateError, RotatedToken},
 };
 

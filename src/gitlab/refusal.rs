@@ -8,7 +8,7 @@ use url::Url;
 use super::{BaseUrl, OwnerKind};
 use crate::{
     api::{Failure, Reason},
-    net::{self, Reply},
+    net::{self, Reply, Service, Words},
 };
 
 /// What a call was for and what it takes, in words that complete a message.
@@ -37,14 +37,16 @@ pub fn role_to_write(kind: OwnerKind) -> &'static str {
     }
 }
 
-/// The parts of a reply that tell one cause from another. All of them are safe to show.
-#[derive(Debug, Default)]
+/// The parts of a reply that tell one cause from another.
+#[derive(Default)]
 pub struct Refusal {
     pub status: u16,
     /// The API answers with a JSON object. Anything else came from what stands in front of it.
     from_api: bool,
     /// The `error` field, which unlike the message is never translated.
     code: String,
+    words: Words,
+    /// The same, if the server has shown itself to be a GitLab.
     message: Option<String>,
     /// The scheme and host of a redirect.
     redirect: Option<String>,
@@ -63,7 +65,8 @@ impl Refusal {
             status,
             from_api: body.is_object(),
             code: reply.quote(body.get("error").and_then(Value::as_str).unwrap_or_default()),
-            message: reply.message(),
+            words: reply.words(),
+            message: reply.message(Service::GitLab),
             redirect: location
                 .map(|url| reply.quote(&format!("{}://{}", url.scheme(), net::authority(&url)))),
             retry_after: reply.retry_after(),
@@ -73,10 +76,7 @@ impl Refusal {
     /// Whether GitLab's own code answered with exactly these words. Capitals count: only they tell a
     /// missing token (`404 Not found`) from a missing route (`404 Not Found`).
     pub fn says(&self, status: u16, message: &str) -> bool {
-        self.status == status
-            && self.from_api
-            && self.code.is_empty()
-            && self.message.as_deref() == Some(message)
+        self.status == status && self.from_api && self.code.is_empty() && self.words.are(message)
     }
 
     pub fn lacks_fine_grained_permission(&self) -> bool {
@@ -98,7 +98,7 @@ impl Refusal {
     }
 
     fn by_gitlab(&self, Purpose { action, needs, scope }: &Purpose) -> Option<Failure> {
-        let (words, quoted) = (self.message.as_deref().unwrap_or_default(), self.quoted());
+        let (words, quoted) = (&self.words, self.quoted());
         let rejected = |cause: &str| {
             Failure::new(Reason::ApiTokenRejected, cause)
                 .with_advice(format!("store a new access token with the {scope} scope in its Secret"))
@@ -114,11 +114,11 @@ impl Refusal {
                 "{quoted}; add that permission to the fine-grained token, or if it is a classic one, use that \
                      of a project, group or service account"
             )),
-            403 if words.contains("read-only instance") => Failure::new(
+            403 if words.mentions("read-only instance") => Failure::new(
                 Reason::Unreachable,
                 format!("cannot {action}: GitLab is read-only; wait, or use the primary site"),
             ),
-            403 if words == "403 Forbidden" => forbidden(&format!("; that needs {needs}")),
+            403 if words.are("403 Forbidden") => forbidden(&format!("; that needs {needs}")),
             403 => forbidden(&format!("{quoted}; that needs an active user with {needs}")),
             404 if self.code.is_empty() => Failure::new(
                 Reason::NotFound,
@@ -168,7 +168,8 @@ impl Refusal {
         Failure::new(reason, format!("cannot {action}: {base} {cause}"))
     }
 
-    fn quoted(&self) -> String {
+    /// To follow a clause; empty if there is nothing that may be shown.
+    pub(super) fn quoted(&self) -> String {
         self.message.as_ref().map(|message| format!(" ({message})")).unwrap_or_default()
     }
 }
@@ -178,7 +179,10 @@ mod tests {
     use super::{Reason::*, *};
 
     fn api(status: u16, code: &str, message: &str) -> Refusal {
-        Refusal { from_api: true, code: code.to_owned(), message: Some(message.to_owned()), ..page(status) }
+        let mut reply =
+            Reply::sample(status, &serde_json::json!({"error": code, "message": message}).to_string());
+        reply.headers.insert("x-gitlab-meta", "{}".parse().unwrap());
+        Refusal::of(&reply)
     }
 
     fn page(status: u16) -> Refusal {
@@ -230,7 +234,7 @@ mod tests {
             (page(503), Unreachable, "answered 503; check that GitLab is up"),
         ] {
             let failure = explain(&refusal);
-            assert!(failure.reason == reason && failure.message.contains(words), "{refusal:?}: {failure:?}");
+            assert!(failure.reason == reason && failure.message.contains(words), "{words}: {failure:?}");
         }
     }
 
@@ -248,17 +252,17 @@ mod tests {
             api(404, "404 Not Found", "404 Not Found"),
             Refusal { from_api: false, ..api(404, "", "404 Not found") },
         ] {
-            assert!(!other.says(404, "404 Not found"), "{other:?}");
+            assert!(!other.says(404, "404 Not found"), "{}", explain(&other));
         }
     }
 
     #[test]
     fn an_outcome_is_unknown_unless_the_request_was_turned_away() {
         for unknown in [page(201), api(500, "", ""), page(502), page(503), page(504)] {
-            assert!(unknown.may_have_acted(), "{unknown:?}");
+            assert!(unknown.may_have_acted(), "{}", unknown.status);
         }
         for refused in [page(307), api(400, "", ""), api(403, "", ""), page(429), api(503, "", "")] {
-            assert!(!refused.may_have_acted(), "{refused:?}");
+            assert!(!refused.may_have_acted(), "{}", refused.status);
         }
     }
 }

@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use chrono::{DateTime, Utc};
 use serde::Deserialize;
 
-use super::{ApiToken, DeployToken, NewDeployToken, RotatedToken, RunnerSettings, RunnerToken};
+use super::{ApiToken, DeployToken, NewDeployToken, RotatedToken, Runner, RunnerSettings, RunnerToken};
 use crate::{
     net::{
         BadReply, Timestamp,
@@ -214,6 +214,26 @@ pub fn listed_runner(row: &[u8], mark: &str) -> Result<Option<u64>, BadReply> {
     let fields: Fields = object(row)?;
     let is_marked = fields.description.ok().flatten().is_some_and(|description| description.contains(mark));
     is_marked.then(|| Ok(fields.id.get("id")?.0)).transpose()
+}
+
+pub fn runner(json: &[u8]) -> Result<Runner, BadReply> {
+    #[derive(Deserialize)]
+    struct Fields {
+        online: Bounded<Option<bool>, 5>,
+    }
+    // It is null for a runner that never made contact.
+    let is_online = object::<Fields>(json)?.online.get("online")?.unwrap_or_default();
+    Ok(Runner { settings: runner_settings(json)?, is_online })
+}
+
+/// From GraphQL, which answers null for a runner that is gone or hidden.
+pub fn runner_short_sha(json: &[u8]) -> Result<Option<String>, BadReply> {
+    #[derive(Deserialize)]
+    struct Fields {
+        data: Bounded<Option<serde_json::Value>, 256>,
+    }
+    let data = object::<Fields>(json)?.data.get("runner")?.unwrap_or_default();
+    Ok(data["runner"]["shortSha"].as_str().filter(|sha| !sha.is_empty()).map(str::to_owned))
 }
 
 pub fn runner_settings(json: &[u8]) -> Result<RunnerSettings, BadReply> {

@@ -39,6 +39,13 @@ pub struct RunnerSettings {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Runner {
+    pub settings: RunnerSettings,
+    /// It has been in contact within the last two hours.
+    pub is_online: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RunnerToken {
     pub token: Token,
     pub expires_at: Option<DateTime<Utc>>,
@@ -77,16 +84,29 @@ impl GitLab {
     }
 
     /// None only if the runner is known to be gone.
-    pub async fn runner(&self, owner: Option<OwnerId>, id: u64) -> Result<Option<RunnerSettings>, Failure> {
+    pub async fn runner(&self, owner: Option<OwnerId>, id: u64) -> Result<Option<Runner>, Failure> {
         let reply = self
             .send(self.request(Method::GET, &["runners", &id.to_string()]).operation("get_runner"))
             .await?;
         let purpose = Purpose::new(format!("read runner {id}"), MAINTAINER, "api or read_api");
-        let (refusal, settings) =
-            (Refusal::of(&reply), read(&self.base, &reply, &purpose, replies::runner_settings));
+        let (refusal, runner) = (Refusal::of(&reply), read(&self.base, &reply, &purpose, replies::runner));
         // A tenant holds one large reply at a time, and a listing may follow.
         drop(reply);
-        if self.is_gone(&refusal, owner, id).await? { Ok(None) } else { settings.map(Some) }
+        if self.is_gone(&refusal, owner, id).await? { Ok(None) } else { runner.map(Some) }
+    }
+
+    /// Whether that is the runner's latest token, expired or not. Unlike [`RunnerApi::verify`], asking does not
+    /// count as contact from the runner. `None` if GitLab does not tell, as it may not to a fine-grained token.
+    pub async fn is_latest_runner_token(&self, id: u64, token: &Token) -> Option<bool> {
+        let url =
+            self.base.graphql(&format!(r#"{{ runner(id: "gid://gitlab/Ci::Runner/{id}") {{ shortSha }} }}"#));
+        let request = self.request_to(Method::GET, url).operation("get_runner_short_sha");
+        let purpose = Purpose::new(format!("read runner {id}"), MAINTAINER, "api or read_api");
+        let short_sha = self.fetch(request, &purpose, replies::runner_short_sha).await;
+        let short_sha =
+            short_sha.inspect_err(|failure| tracing::debug!(%failure, "GraphQL gave no answer")).ok()??;
+        // It is the first eight or nine characters after prefixes that differ from version to version.
+        Some(token.expose().contains(&short_sha))
     }
 
     /// Whether the answer to a call about the runner shows that it does not exist.

@@ -108,26 +108,21 @@ fn outcome(base: &BaseUrl, reply: &Reply) -> Result<RotatedToken, RotateError> {
     }
     let refusal = Refusal::of(reply);
     let purpose = Purpose::new("rotate itself", "an access token", "api or self_rotate");
-    let (failure, words) = (refusal.explain(base, &purpose), reply.message().unwrap_or_default());
+    let failure = refusal.explain(base, &purpose);
     let refused = |cause: String| RotateError::Refused(Failure::new(Reason::SelfRotationRefused, cause));
     Err(match refusal.status {
         // A proxy that has stopped waiting.
         408 | 499 => RotateError::Unknown(failure),
         _ if refusal.may_have_acted() => RotateError::Unknown(failure),
         400 => {
-            date_in(&words).map_or_else(|| refused(format!("GitLab refuses ({words})")), RotateError::TooLate)
+            let otherwise = || refused(format!("GitLab refuses{}", refusal.quoted()));
+            reply.words().date().map_or_else(otherwise, RotateError::TooLate)
         }
         404 => refused(format!("{base} has no such route; it takes GitLab 16.10 or later")),
         405 => refused("GitLab rotates only personal, project and group access tokens".to_owned()),
         _ if failure.reason == Reason::Forbidden => refused(failure.message),
         _ => RotateError::Failed(failure),
     })
-}
-
-/// The words around the date are translated.
-fn date_in(message: &str) -> Option<NaiveDate> {
-    let words = message.split(|c: char| !c.is_ascii_digit() && c != '-');
-    words.filter(|word| word.len() == "2030-01-01".len()).find_map(|word| word.parse().ok())
 }
 
 #[cfg(test)]

@@ -55,9 +55,29 @@ async fn a_listing_keeps_only_what_is_wanted_and_only_so_much() {
     let tokens = gitlab.deploy_tokens(PROJECT, |name| name != "too").await.unwrap();
     assert_eq!(tokens, [(digest("ours"), DeployToken { id: 2, expires_at: None })]);
 
-    let endless = answering(("x-next-page", "2"), vec![json!({"id": 1, "name": "ours"}); 100].into()).await;
-    let failure = endless.deploy_tokens(PROJECT, |name| name == "ours").await.unwrap_err();
-    assert!(failure.reason == Reason::LimitExceeded && failure.message.contains("5000"), "{failure}");
+    for (pages, limit) in [(51, "5000"), (201, "20000")] {
+        let page = async move |request: Request| {
+            let is_last = request.uri().query().unwrap().ends_with(&format!("&page={pages}"));
+            let next = if is_last { "" } else { "more" };
+            let headers = [("x-total-pages", pages.to_string()), ("x-next-page", next.to_owned())];
+            (headers, Json(vec![json!({"id": 1, "name": "ours"}); 100]))
+        };
+        let crowded = serve(Router::new().fallback(page)).await;
+        let failure = crowded.deploy_tokens(PROJECT, |name| name == "ours").await.unwrap_err();
+        assert!(failure.reason == Reason::LimitExceeded && failure.message.contains(limit), "{failure}");
+    }
+}
+
+#[tokio::test]
+async fn only_a_server_that_shows_itself_to_be_gitlab_is_quoted() {
+    for status in [400, 403, 418, 500, 503] {
+        for (header, is_quoted) in [("x-gitlab-meta", true), ("x-other", false)] {
+            let status = StatusCode::from_u16(status).unwrap();
+            let refuse = async move || (status, [(header, "{}")], Json(json!({"message": "internal"})));
+            let failure = serve(Router::new().fallback(refuse)).await.api_token().await.unwrap_err();
+            assert_eq!(failure.message.contains("internal"), is_quoted, "{failure}");
+        }
+    }
 }
 
 #[tokio::test]

@@ -50,6 +50,8 @@ impl Client {
         let deadline = now + timeout;
         let timed_out = |_| Error::timed_out(host, timeout);
         let failed = |error| Error::from_transport(host, error);
+        let check = self.shared.resolver.check_target(&request.url);
+        timeout_at(deadline, check).await.map_err(timed_out)?.map_err(Error::unsent)?;
         if !slot.tenant.keeps_alive(digest((self.pool, host)), IDLE_TIMEOUT, now.into()) {
             request = request.header("connection", "close");
         }

@@ -14,6 +14,7 @@ mod policy;
 mod reply;
 mod request;
 mod resolve;
+mod service;
 #[cfg(test)]
 mod tests;
 mod time;
@@ -33,8 +34,9 @@ pub use self::{
     json::BadReply,
     limit::RateClass,
     policy::Policy,
-    reply::Reply,
+    reply::{Reply, Words},
     request::Request,
+    service::Service,
     time::{ClockOffset, Timestamp},
     tls::provider as tls_provider,
 };
@@ -62,6 +64,7 @@ pub struct Net(Arc<Shared>);
 
 struct Shared {
     policy: Arc<Policy>,
+    resolver: Resolver,
     roots: Roots,
     limits: Limits,
     /// For every client without a CA bundle.
@@ -71,9 +74,17 @@ struct Shared {
 
 impl Net {
     pub fn new(policy: Policy, observer: impl Fn(Call) + Send + Sync + 'static) -> Result<Self, Failure> {
+        Self::with_resolver(Resolver::new(Arc::new(policy)), observer)
+    }
+
+    fn with_resolver(
+        resolver: Resolver,
+        observer: impl Fn(Call) + Send + Sync + 'static,
+    ) -> Result<Self, Failure> {
         Ok(Self(Arc::new(Shared {
-            roots: Roots::system().with(policy.extra_roots.as_deref())?,
-            policy: Arc::new(policy),
+            roots: Roots::system().with(resolver.policy.extra_roots.as_deref())?,
+            policy: resolver.policy.clone(),
+            resolver,
             limits: Limits::default(),
             default_pool: OnceLock::new(),
             observer: Box::new(observer),
@@ -96,7 +107,7 @@ impl Net {
         let tls = self.0.roots.clone().with(ca_pem)?.into_config().map_err(|error| failed(&error))?;
         reqwest::Client::builder()
             .tls_backend_preconfigured(tls)
-            .dns_resolver(Resolver::new(self.0.policy.clone()))
+            .dns_resolver(self.0.resolver.clone())
             .redirect(reqwest::redirect::Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
             .pool_idle_timeout(IDLE_TIMEOUT)

@@ -2,11 +2,11 @@
 
 use std::{fmt, time::Duration};
 
-use chrono::Utc;
+use chrono::{NaiveDate, Utc};
 use http::{HeaderMap, StatusCode};
 use serde_json::Value;
 
-use super::{BadReply, ClockOffset, limit::LargeReply, time::http_date};
+use super::{BadReply, ClockOffset, Service, limit::LargeReply, time::http_date};
 use crate::util::{text, token::Token};
 
 const MAX_MESSAGE: usize = 200;
@@ -24,6 +24,31 @@ pub struct Reply {
     pub(super) secrets: Vec<Token>,
     /// A tenant holds one large reply at a time, so drop a reply before making the next call.
     pub(super) _large: Option<LargeReply>,
+}
+
+/// What a server said. It can be compared, but not shown.
+#[derive(Default)]
+pub struct Words(String);
+
+impl Words {
+    pub fn are(&self, text: &str) -> bool {
+        self.0 == text
+    }
+
+    pub fn starts_with(&self, text: &str) -> bool {
+        self.0.starts_with(text)
+    }
+
+    /// In any case; `text` is in lower case.
+    pub fn mentions(&self, text: &str) -> bool {
+        self.0.to_lowercase().contains(text)
+    }
+
+    /// The first date among them, whatever their language.
+    pub fn date(&self) -> Option<NaiveDate> {
+        let parts = self.0.split(|c: char| !c.is_ascii_digit() && c != '-');
+        parts.filter(|part| part.len() == "2030-01-01".len()).find_map(|part| part.parse().ok())
+    }
 }
 
 impl Reply {
@@ -61,8 +86,19 @@ impl Reply {
         (self.body.len() <= MAX_ERROR_BODY).then(|| str::from_utf8(&self.body).ok()).flatten().map(str::trim)
     }
 
-    /// The server's own words for an error, fit for a status or a terminal. An HTML page has none.
-    pub fn message(&self) -> Option<String> {
+    /// The server's own words for an error, fit for a status or a terminal. None unless the reply shows that
+    /// it is the `expected` service's.
+    pub fn message(&self, expected: Service) -> Option<String> {
+        self.error_words().filter(|_| expected.has_sent(self))
+    }
+
+    /// The same words from any server, to tell one cause from another.
+    pub fn words(&self) -> Words {
+        Words(self.error_words().unwrap_or_default())
+    }
+
+    /// An HTML page has none.
+    fn error_words(&self) -> Option<String> {
         let body = self.error_text()?;
         let words = match self.error_json() {
             Some(json) => ["/message", "/error_description", "/error", "/errors/0/message", "/details"]
@@ -76,7 +112,7 @@ impl Reply {
         Some(self.quote(&words)).filter(|message| !message.is_empty())
     }
 
-    /// Makes any part of this reply fit to show.
+    /// Cleans any part of this reply. To show it, the caller must know that the expected service sent it.
     pub fn quote(&self, words: &str) -> String {
         // Secrets are blanked after cleaning, which can join two halves, and before cutting, which can split one.
         let mut words = text::clean(words, MAX_ERROR_BODY);
@@ -139,7 +175,7 @@ mod tests {
             ("<html>502</html>", None),
             ("", None),
         ] {
-            assert_eq!(reply(&[], body).message().as_deref(), expected, "{body}");
+            assert_eq!(reply(&[], body).message(Service::Cloud).as_deref(), expected, "{body}");
         }
     }
 
@@ -175,7 +211,7 @@ mod tests {
 
         #[test]
         fn no_part_of_an_echoed_credential_is_shown(before in "[a-f ]{0,220}", after in "[a-f\n]{0,20}") {
-            let message = reply(&[], &format!("{before}glpat-secret{after}")).message().unwrap();
+            let message = reply(&[], &format!("{before}glpat-secret{after}")).message(Service::Cloud).unwrap();
             prop_assert!(!message.contains("gl") && message.len() <= MAX_MESSAGE);
         }
     }

@@ -66,9 +66,9 @@ async fn a_redirect_is_returned_not_followed() {
 async fn an_echoed_credential_is_blanked() {
     let (url, secret) = (format!("http://{}/echo", serve_http().await), Token::new("hunter2"));
     let reply = client(None).send(request(&url).basic("me", &secret)).await.unwrap();
-    assert_eq!(reply.message().unwrap(), r#"refused Ok("Basic [redacted]")"#);
+    assert_eq!(reply.message(Service::Cloud).unwrap(), r#"refused Ok("Basic [redacted]")"#);
     let reply = client(None).send(request(&url).bearer(&secret)).await.unwrap();
-    assert_eq!(reply.message().unwrap(), r#"refused Ok("Bearer [redacted]")"#);
+    assert_eq!(reply.message(Service::Cloud).unwrap(), r#"refused Ok("Bearer [redacted]")"#);
 }
 
 #[tokio::test]

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::{Location, MintError, Minted, Opened, Provider, Scope};
 use crate::{
     api::{Failure, Reason},
-    net::{self, BadReply, Client, Reply, Request, json::Bounded},
+    net::{self, BadReply, Client, Reply, Request, Service, json::Bounded},
     registry::RegistryKey,
     util::{jwt, token::Token},
 };
@@ -50,11 +50,11 @@ impl Provider for Exchanger {
     }
 }
 
-/// A reply that either grants or refuses the request.
+/// A reply of one of a cloud's own hosts that either grants or refuses the request.
 pub async fn send(client: &Client, request: Request) -> Result<Reply, Failure> {
     let host = net::authority(request.url());
     let reply = client.send(request).await?;
-    unavailable(&host, &reply).map_or(Ok(reply), Err)
+    unavailable(Service::Cloud, &host, &reply).map_or(Ok(reply), Err)
 }
 
 /// The keys of the pull Secret: those that the resource lists, or else the source's own.
@@ -64,18 +64,20 @@ pub fn scope(own: RegistryKey, listed: &[RegistryKey]) -> Scope {
 }
 
 /// The failure for a reply that says nothing about the request, if it is one.
-pub fn unavailable(host: &str, reply: &Reply) -> Option<Failure> {
+pub fn unavailable(service: Service, host: &str, reply: &Reply) -> Option<Failure> {
     let (reason, fault) = match reply.status.as_u16() {
-        429 => return Some(throttled(host, reply)),
+        429 => return Some(throttled(service, host, reply)),
         300..=399 => (Reason::Unreachable, "answers with a redirect, which regcred does not follow".into()),
-        408 | 500.. => (Reason::Unreachable, format!("is failing ({}); it will be tried again", said(reply))),
+        408 | 500.. => {
+            (Reason::Unreachable, format!("is failing ({}); it will be tried again", said(service, reply)))
+        }
         _ => return None,
     };
     Some(Failure { retry_after: reply.retry_after(), ..Failure::new(reason, format!("{host} {fault}.")) })
 }
 
-pub fn throttled(host: &str, reply: &Reply) -> Failure {
-    let message = format!("{host} is limiting requests ({}); it will be tried again.", said(reply));
+pub fn throttled(service: Service, host: &str, reply: &Reply) -> Failure {
+    let message = format!("{host} is limiting requests ({}); it will be tried again.", said(service, reply));
     Failure { retry_after: reply.retry_after(), ..Failure::new(Reason::RateLimited, message) }
 }
 
@@ -96,10 +98,10 @@ pub fn invalid(host: &str, fault: BadReply) -> Failure {
     }
 }
 
-/// The status, and the server's own words.
-pub fn said(reply: &Reply) -> String {
+/// The status, and the server's own words if it is that service.
+pub fn said(service: Service, reply: &Reply) -> String {
     let status = reply.status;
-    reply.message().map_or_else(|| status.to_string(), |words| format!("{}: {words}", status.as_u16()))
+    reply.message(service).map_or_else(|| status.to_string(), |words| format!("{}: {words}", status.as_u16()))
 }
 
 /// A reply's field that holds a token.

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     api::{Failure, Reason, jfrog::JFrogSource},
     net::{
-        self, BadReply, Client, Reply,
+        self, BadReply, Client, Reply, Service,
         json::{self, Bounded},
     },
     registry::Login,
@@ -137,22 +137,20 @@ pub fn usable(host: &str, minted: Minted) -> Result<Minted, Failure> {
 
 /// JFrog does not publish these errors, so only their status and one known text are relied on.
 pub fn explain(host: &str, assertion: &Assertion, reply: &Reply) -> Failure {
-    if let Some(failure) = exchange::unavailable(host, reply) {
+    if let Some(failure) = exchange::unavailable(Service::JFrog, host, reply) {
         return failure;
     } else if reply.error_json().is_none_or(|body| body.get("errors").is_none()) {
         return exchange::foreign(host, reply);
     }
     let cure = match reply.status.as_u16() {
-        _ if reply.message().is_some_and(|words| words.to_lowercase().contains("audience")) => {
-            "set the integration's audience to this one"
-        }
+        _ if reply.words().mentions("audience") => "set the integration's audience to this one",
         404 => "check that an OpenID Connect integration has the source's providerName",
         _ => {
             "check that the integration in providerName has this issuer and audience, and an identity mapping \
              whose claims match this subject"
         }
     };
-    assertion.rejected(host, &exchange::said(reply), &format!("{WHERE}, {cure}."))
+    assertion.rejected(host, &exchange::said(Service::JFrog, reply), &format!("{WHERE}, {cure}."))
 }
 
 #[cfg(test)]

@@ -65,9 +65,9 @@ impl Location {
         std::ptr::addr_eq(&**self, &**other) || self.place() == other.place()
     }
 
-    /// For a provider that was handed another's location.
-    pub(super) fn is_not(&self, provider: &str) -> Failure {
-        Failure::new(Reason::InvalidSpec, format!("The {self} is not in {provider}."))
+    /// For a provider that was handed a location on another server.
+    pub(super) fn is_not_at(&self, url: &impl fmt::Display) -> Failure {
+        Failure::new(Reason::Progressing, format!("The source has moved from the {self} to {url}."))
     }
 
     #[cfg(test)]

@@ -35,6 +35,7 @@ pub use self::{
 };
 use crate::{
     api::{CaBundleRef, Failure, SourceId, SourceSpec, TokenRef, credential::RegistryCredentialSpec},
+    gitlab::Destination,
     net::Client,
     registry::{Logins, RegistryKey, docker_config::Stored},
     util::token::Token,
@@ -57,6 +58,11 @@ pub fn of<'a>(spec: &SourceSpec<'a>) -> Option<&'a dyn Source> {
 
 pub fn all(spec: &RegistryCredentialSpec) -> impl Iterator<Item = &dyn Source> {
     spec.sources().filter_map(|source| of(&source))
+}
+
+/// The Secrets whose log-ins a spec hands on.
+pub fn copied_secrets(spec: &RegistryCredentialSpec) -> impl Iterator<Item = &str> {
+    all(spec).filter(|source| source.kind() == SourceKind::Copied).filter_map(Source::secret)
 }
 
 pub fn mints(spec: &RegistryCredentialSpec) -> bool {
@@ -120,8 +126,8 @@ pub trait Source: Sync {
     /// The Secret that it reads, which no resource may adopt.
     fn secret(&self) -> Option<&str>;
 
-    /// The GitLab API token of its own that it mints with, and the URL that this is sent to.
-    fn api_token(&self) -> Option<(&TokenRef, &str)> {
+    /// The GitLab API token of its own that it mints with, and where the spec points it.
+    fn api_token(&self) -> Option<(&TokenRef, Result<Destination, Failure>)> {
         None
     }
 

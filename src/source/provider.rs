@@ -46,8 +46,9 @@ pub trait Revoker: Send + Sync {
     /// Of its API token.
     fn fingerprint(&self) -> &str;
 
-    /// The tokens there that any resource of the location's cluster minted.
-    async fn list(&self, location: &Location) -> Result<Listing, RevokeError>;
+    /// The tokens there that any resource of the location's cluster minted, or `only` those of one name.
+    /// It is all of them or an error, which is `LimitExceeded` if there are too many.
+    async fn list(&self, location: &Location, only: Option<&str>) -> Result<Listing, RevokeError>;
 
     /// Succeeds only if the token is known to be gone.
     async fn revoke(&self, location: &Location, id: &TokenId) -> Result<(), RevokeError>;

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     api::{Failure, Reason, quay::QuaySource},
-    net::{self, BadReply, Client, Reply, json},
+    net::{self, BadReply, Client, Reply, Service, json},
     registry::Login,
 };
 
@@ -86,7 +86,7 @@ pub fn read(robot: &str, reply: &Reply) -> Result<Minted, BadReply> {
 }
 
 pub fn explain(host: &str, assertion: &Assertion, reply: &Reply) -> Failure {
-    if let Some(mut failure) = exchange::unavailable(host, reply) {
+    if let Some(mut failure) = exchange::unavailable(Service::Quay, host, reply) {
         // Quay does not catch a failure to fetch the issuer's keys.
         if reply.status == 500 {
             failure.message +=
@@ -94,7 +94,7 @@ pub fn explain(host: &str, assertion: &Assertion, reply: &Reply) -> Failure {
         }
         return failure;
     }
-    let words = reply.message().unwrap_or_default();
+    let words = reply.words();
     let cure = match reply.status.as_u16() {
         404 => {
             let message =
@@ -102,7 +102,7 @@ pub fn explain(host: &str, assertion: &Assertion, reply: &Reply) -> Failure {
             return Failure::new(Reason::Unreachable, message);
         }
         400 | 401 if reply.error_json().is_none() => return exchange::foreign(host, reply),
-        400 | 401 if words.contains("find robot") || words == "Invalid robot" => {
+        400 | 401 if words.mentions("find robot") || words.are("Invalid robot") => {
             "Correct the source's robot, or create it in the organization's Robot accounts."
         }
         400 if words.starts_with("Invalid token") => {
@@ -115,7 +115,7 @@ pub fn explain(host: &str, assertion: &Assertion, reply: &Reply) -> Failure {
         }
         _ => return exchange::foreign(host, reply),
     };
-    assertion.rejected(host, &exchange::said(reply), cure)
+    assertion.rejected(host, &exchange::said(Service::Quay, reply), cure)
 }
 
 #[cfg(test)]
@@ -151,6 +151,14 @@ mod tests {
         ] {
             let failure = explain("quay.test", &Assertion::sample(), &Reply::sample(status, body));
             assert!(failure.reason == reason && failure.message.contains(cure), "{body}: {failure:?}");
+        }
+    }
+
+    #[test]
+    fn another_service_is_not_quoted() {
+        for status in [400, 401, 429, 500] {
+            let reply = Reply::sample(status, r#"{"message":"db-7"}"#);
+            assert!(!explain("quay.test", &Assertion::sample(), &reply).message.contains("db-7"), "{status}");
         }
     }
 

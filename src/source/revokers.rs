@@ -92,7 +92,7 @@ mod tests {
             self.fingerprint
         }
 
-        async fn list(&self, _: &Location) -> Result<Listing, RevokeError> {
+        async fn list(&self, _: &Location, _: Option<&str>) -> Result<Listing, RevokeError> {
             Ok(Listing::default())
         }
 

@@ -73,7 +73,7 @@ impl OwnTokens {
     }
 
     async fn list(&self) -> Result<BTreeSet<TokenId>, Failure> {
-        let listing = retrying(|| self.revoker.list(&self.location)).await?;
+        let listing = retrying(|| self.revoker.list(&self.location, Some(&self.name))).await?;
         Ok(listing.named(&self.name).map(|token| token.id.clone()).collect())
     }
 

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     api::{Failure, Reason, condition::API_TOKEN_NOTICE, human_duration},
-    gitlab::{ApiToken, BaseUrl, GitLab, Owner, OwnerId, OwnerKind, OwnerRef},
+    gitlab::{ApiToken, BaseUrl, Destination, GitLab, Owner, OwnerId, OwnerKind, OwnerRef},
 };
 
 const MAINTAINER: u8 = 40;
@@ -45,9 +45,8 @@ pub struct Checked {
 
 impl Job {
     pub fn of(kind: Kind, gitlab: &GitLabUse) -> Result<Self, Failure> {
-        let base = BaseUrl::parse(gitlab.url)?;
-        let owner = OwnerRef::of_spec(gitlab.project, gitlab.group, &base)?;
-        Ok(Self { kind, base, owner })
+        let to = Destination::parse(gitlab.url, gitlab.project, gitlab.group)?;
+        Ok(Self { kind, base: to.base().clone(), owner: to.owner().cloned() })
     }
 
     /// Completes "a token with ...".

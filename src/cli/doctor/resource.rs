@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::{
     api::{ConditionStatus, ConditionType, Reason, RegistryCredential, SourceSpec},
     diagnosis::Obstacle,
-    gitlab::{BaseUrl, OwnerRef},
+    gitlab::Destination,
     index::{caches::CachedCredential, objects::CachedNamespace, targeting::Reach},
     registry::{Image, RegistryKey},
 };
@@ -120,8 +120,9 @@ impl KnownSource {
             .filter_map(|key| RegistryKey::as_typed(key).ok())
             .collect();
         let path = source.gitlab.as_ref().filter(|_| keys.is_empty()).and_then(|gitlab| {
-            let base = BaseUrl::parse(&gitlab.url).ok()?;
-            let owner = OwnerRef::of_spec(gitlab.project.as_ref(), gitlab.group.as_ref(), &base).ok()??;
+            let place =
+                Destination::parse(&gitlab.url, gitlab.project.as_ref(), gitlab.group.as_ref()).ok()?;
+            let owner = place.owner()?;
             owner.id().is_none().then(|| owner.to_string().to_ascii_lowercase())
         });
         Self { name: spec.name.map(str::to_owned), keys, path }

@@ -129,8 +129,8 @@ async fn revoke_source(
     };
     let location = provider.resolve(None).await?.location;
     let (revoker, location) = provider.revoker().zip(location).context("its tokens cannot be listed")?;
-    let listing = revoker.list(&location).await.map_err(|error| error.failure)?;
     let (name, mut revoked) = (location.token_name(id), 0);
+    let listing = revoker.list(&location, Some(&name)).await.map_err(|error| error.failure)?;
     for token in listing.named(&name) {
         revoker.revoke(&location, &token.id).await.map_err(|error| error.failure)?;
         revoked += 1;

@@ -20,7 +20,7 @@ use crate::{
         resource::{Kind, Resource},
     },
     controller::runner,
-    gitlab::{BaseUrl, GitLab},
+    gitlab::{Destination, GitLab},
     net::Net,
     registry::RegistryKey,
     rotation::state::State,
@@ -151,9 +151,10 @@ impl Cleaner<'_> {
         let provider = self.provider(resource, id).await?;
         let scope = provider.resolve(None).await?;
         let Some((revoker, location)) = provider.revoker().zip(scope.location) else { return Ok(()) };
-        let listing = revoker.list(&location).await?;
+        let name = location.token_name(id);
+        let listing = revoker.list(&location, Some(&name)).await?;
         let found: BTreeSet<String> =
-            listing.named(&location.token_name(id)).map(|token| location.username(&token.id)).collect();
+            listing.named(&name).map(|token| location.username(&token.id)).collect();
         if !self.id_was_given
             && !found.is_empty()
             && found.is_disjoint(&inventory.delivered_users(&id.resource))
@@ -192,10 +193,10 @@ impl Cleaner<'_> {
         let http = inputs.client(spec.ca_bundle_ref.as_ref()).await?;
         // Without an API token, the runner's own token still removes it.
         let token = inputs.token(&spec.gitlab.api_token_secret_ref).await.ok();
-        let gitlab = BaseUrl::parse(&spec.gitlab.url)
+        let gitlab = Destination::of_runner(&spec.gitlab)
             .ok()
             .zip(token)
-            .map(|(url, token)| GitLab::new(http.clone(), url, token));
+            .map(|(to, token)| GitLab::new(http.clone(), to.base().clone(), token));
         Ok(runner::remove(&self.connection.client, &http, gitlab.as_ref(), self.cluster_id, &whole).await?)
     }
 
@@ -221,7 +222,8 @@ async fn sweep(
     id: &SourceId,
     spared: &BTreeSet<String>,
 ) -> Result<(), RevokeError> {
-    for token in revoker.list(location).await?.named(&location.token_name(id)) {
+    let name = location.token_name(id);
+    for token in revoker.list(location, Some(&name)).await?.named(&name) {
         if !spared.contains(&location.username(&token.id)) {
             revoker.revoke(location, &token.id).await?;
         }

@@ -15,7 +15,7 @@ use crate::{
         CaBundleRef, Failure, Reason, ResourceKey, TokenHealth, TokenRef,
         issuer::{RegistryIssuer, RegistryIssuerSpec},
     },
-    gitlab::BaseUrl,
+    gitlab::{BaseUrl, Destination},
     runtime::{Cache, ChangeSender, Changes, Trigger},
     util::{hash::digest, token::Token},
 };
@@ -62,20 +62,16 @@ pub struct TokenKey {
 }
 
 impl TokenUse {
-    /// `None` if the URL is invalid, which the resource reports itself.
-    pub fn new(
-        namespace: &str,
-        token: &TokenRef,
-        url: &str,
-        ca_bundle: Option<&CaBundleRef>,
-    ) -> Option<Self> {
-        let (secret, url) = (ResourceKey::new(namespace, &token.name), BaseUrl::parse(url).ok()?);
-        Some(Self { token: TokenKey { secret, key: token.key.clone(), url }, ca_bundle: ca_bundle.cloned() })
+    pub fn new(namespace: &str, token: &TokenRef, to: &Destination, ca_bundle: Option<&CaBundleRef>) -> Self {
+        let (secret, url) = (ResourceKey::new(namespace, &token.name), to.base().clone());
+        Self { token: TokenKey { secret, key: token.key.clone(), url }, ca_bundle: ca_bundle.cloned() }
     }
 
+    /// `None` if the spec is invalid, which the issuer reports itself.
     pub fn of_issuer(issuer: &RegistryIssuer, operator_namespace: &str) -> Option<Self> {
         let RegistryIssuerSpec { gitlab, ca_bundle_ref, .. } = &issuer.spec;
-        Self::new(operator_namespace, &gitlab.api_token_secret_ref, &gitlab.url, ca_bundle_ref.as_ref())
+        let to = Destination::parse(&gitlab.url, None, None).ok()?;
+        Some(Self::new(operator_namespace, &gitlab.api_token_secret_ref, &to, ca_bundle_ref.as_ref()))
     }
 }
 
@@ -327,10 +323,11 @@ mod tests {
 
     fn register(tokens: &ApiTokens, name: &str, uses: &[(&str, &str)]) {
         let used = |(secret, url): &(&str, &str)| {
-            TokenUse::new("shop", &TokenRef { name: (*secret).into(), key: "token".into() }, url, None)
+            let to = Destination::parse(url, None, None).unwrap();
+            TokenUse::new("shop", &TokenRef { name: (*secret).into(), key: "token".into() }, &to, None)
         };
         let reference = ObjectReference { name: Some(name.into()), ..Default::default() };
-        let user = TokenUser::new(reference, uses.iter().filter_map(used));
+        let user = TokenUser::new(reference, uses.iter().map(used));
         tokens.register((UserKind::RunnerCredential, ResourceKey::new("shop", name)), Some(user));
     }
 

@@ -2,18 +2,23 @@
 
 use kube::Resource;
 
-use super::{Shared, overview::Overview};
+use super::{Shared, overview::Overview, settings::Settings};
 use crate::{
     api::{ConditionStatus, Reason, RegistryCredential, ResourceKey, SourceSpec, TokenHealth},
     controller::channels::{TokenUse, TokenUser},
-    index::caches::CachedCredential,
+    index::{caches::CachedCredential, template::Template},
     source,
 };
 
-/// An issuer's token is not among a resource's own.
+/// An issuer's token is not among a resource's own. Nor is that of a source whose spec is invalid in any part:
+/// a token that is in use is sent to be checked.
 pub fn user(cached: &CachedCredential) -> Option<TokenUser> {
     let resource = &cached.resource;
-    let tokens = resource.spec.sources().filter_map(|source| own_token(resource, &source));
+    let is_valid = |source: &SourceSpec| {
+        Settings::new(source, &resource.spec.verify, cached.targeting.is_tenant()).is_ok()
+            && Template::parse(&resource.spec).is_ok()
+    };
+    let tokens = resource.spec.sources().filter_map(|it| own_token(resource, &it).filter(|_| is_valid(&it)));
     Some(TokenUser::new(resource.object_ref(&()), tokens))
 }
 
@@ -47,6 +52,6 @@ pub fn doubt_issuers(shared: &Shared, resource: &RegistryCredential, overview: &
 }
 
 fn own_token(resource: &RegistryCredential, source: &SourceSpec) -> Option<TokenUse> {
-    let (token, url) = source::of(source)?.api_token()?;
-    TokenUse::new(resource.metadata.namespace.as_deref()?, token, url, source.ca_bundle)
+    let (token, to) = source::of(source)?.api_token()?;
+    Some(TokenUse::new(resource.metadata.namespace.as_deref()?, token, &to.ok()?, source.ca_bundle))
 }

@@ -144,15 +144,15 @@ impl Executor<'_> {
         since: Time,
         priority: Priority,
     ) -> Result<Vec<Listed>, RevokeError> {
-        let listings = &self.shared.listings;
+        let (listings, name) = (&self.shared.listings, &location.token_name(self.id));
         let list = |revoker: Arc<dyn Revoker>| async move {
             match priority {
                 // A shared listing may be waiting in the queue as a routine call.
-                Priority::Leak => revoker.list(location).await.map(Arc::new),
-                _ => listings.get(&*revoker, location, since).await,
+                Priority::Leak => revoker.list(location, Some(name)).await.map(Arc::new),
+                _ => listings.get(&*revoker, location, name, since).await,
             }
         };
         let listing = self.spec.revokers.call(location, &mut self.spec.inputs, list).await?;
-        Ok(listing.named(&location.token_name(self.id)).cloned().collect())
+        Ok(listing.named(name).cloned().collect())
     }
 }

@@ -6,6 +6,7 @@ use chrono::{TimeDelta, Utc};
 use parking_lot::Mutex;
 
 use crate::{
+    api::Reason,
     rotation::state::Time,
     source::{Listing, Location, RevokeError, Revoker},
 };
@@ -22,8 +23,24 @@ type Slot = Arc<tokio::sync::Mutex<Option<(Time, Arc<Listing>)>>>;
 pub struct Listings(Mutex<HashMap<String, Slot>>);
 
 impl Listings {
-    /// A listing that was begun at `since` or later.
+    /// A listing that was begun at `since` or later, and has every token of that `name`.
     pub async fn get(
+        &self,
+        revoker: &dyn Revoker,
+        location: &Location,
+        name: &str,
+        since: Time,
+    ) -> Result<Arc<Listing>, RevokeError> {
+        match self.shared(revoker, location, since).await {
+            // What other resources have left there must not hide this one's.
+            Err(error) if error.failure.reason == Reason::LimitExceeded => {
+                revoker.list(location, Some(name)).await.map(Arc::new)
+            }
+            result => result,
+        }
+    }
+
+    async fn shared(
         &self,
         revoker: &dyn Revoker,
         location: &Location,
@@ -35,7 +52,7 @@ impl Listings {
             return Ok(listing.clone());
         }
         let begun = Utc::now();
-        let listing = revoker.list(location).await.map(Arc::new);
+        let listing = revoker.list(location, None).await.map(Arc::new);
         *last = listing.as_ref().ok().map(|listing| (begun, listing.clone()));
         drop(last);
         self.evict();

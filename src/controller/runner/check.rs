@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     api::{ConditionType, DeletionPolicy, Failure, Reason, runner::RunnerCredential},
-    gitlab::{BaseUrl, GitLab, OwnerRef, RunnerApi, RunnerSettings, RunnerToken, TokenCheck},
+    gitlab::{Destination, GitLab, RunnerApi, RunnerSettings, RunnerToken, TokenCheck},
     net,
     runtime::Custom,
     util::recent_writes::RecentWrites,
@@ -136,8 +136,8 @@ impl Check<'_> {
         issued: Option<&IssuedToken>,
     ) -> Result<Assessment, Failure> {
         let spec = self.resource.latest.spec.clone();
-        let url = BaseUrl::parse(&spec.gitlab.url)?;
-        let owner = OwnerRef::of_spec(spec.gitlab.project.as_ref(), spec.gitlab.group.as_ref(), &url)?;
+        let destination = Destination::of_runner(&spec.gitlab)?;
+        let (url, owner) = (destination.base().clone(), destination.owner().cloned());
         let http = inputs.ca_bundle.clone()?.client(&self.resource.context.net)?;
 
         // Verifying needs no API token, so it comes first and Ready stays truthful without one.
@@ -160,17 +160,20 @@ impl Check<'_> {
         let issued = issued.filter(|issued| issued.is_at(self.resource.cluster_id(), &scope));
         let mut runner = None;
         for id in candidates(issued.map(|issued| issued.record.id), &marked) {
-            if let Some(settings) = api.runner(owner, id).await? {
-                runner = Some((id, settings));
+            if let Some(found) = api.runner(owner, id).await? {
+                runner = Some((id, found));
                 break;
             }
         }
-        let runner = runner.as_ref().map(|(id, settings)| (*id, settings));
-        let mut token = None;
+        let runner = runner.as_ref().map(|(id, found)| (*id, found));
+        let (mut token, mut is_latest) = (None, None);
         if let Some(issued) = issued {
-            let presumed = runner
-                .filter(|(id, _)| *id == issued.record.id)
-                .map(|(runner, _)| TokenCheck::Accepted { runner });
+            let own = runner.map(|(id, _)| id).filter(|id| *id == issued.record.id);
+            if let Some(id) = own.filter(|id| !verdict.is_some_and(|verdict| verdict.accepts(*id))) {
+                is_latest = api.is_latest_runner_token(id, &issued.token).await;
+            }
+            let presumed =
+                own.filter(|_| is_latest != Some(false)).map(|runner| TokenCheck::Accepted { runner });
             token = Some(match verdict.or(presumed) {
                 Some(verdict) => (&issued.record, verdict),
                 None => (&issued.record, self.verify(&http, issued).await?),
@@ -178,7 +181,8 @@ impl Check<'_> {
         }
 
         let wanted = wanted_settings(&spec.runner, &mark);
-        let plan = plan(&Observations { token, marked: &marked, runner }, &wanted);
+        let now = Utc::now() + api.clock_offset().unwrap_or_default();
+        let plan = plan(&Observations { token, marked: &marked, runner, is_latest, now }, &wanted);
         Ok(Assessment { http, api, scope, wanted, plan })
     }
 
@@ -287,8 +291,8 @@ impl Check<'_> {
         }
         let TokenStep::LeaveToRunner(id) = plan.token else { return Ok(()) };
         let message = format!(
-            "The token in the Secret has expired, or runner {id} has replaced it by itself; a pod that starts now \
-             cannot connect. Delete Secret {} to get a new token, then restart the runner's pods.",
+            "GitLab refuses the token in the Secret, and runner {id} may be at work with a newer one; a pod that starts \
+             now cannot connect. Delete Secret {} to get a new token, then restart the runner's pods.",
             self.resource.latest.secret_name()
         );
         Err(Failure::new(Reason::RunnerTokenRotated, message))

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     api::{DeletionPolicy, Failure, Reason},
-    gitlab::{BaseUrl, GitLab},
+    gitlab::{Destination, GitLab},
     runtime::{References, sleep_until},
     util::backoff::Backoff,
 };
@@ -62,10 +62,10 @@ impl Cleanup<'_> {
         let ca_bundle = self.references.ca_bundle(spec.ca_bundle_ref.as_ref()).await.unwrap_or_default();
         let http = ca_bundle.client(net).or_else(|_| net.client(None))?;
         let token = self.references.token(&spec.gitlab.api_token_secret_ref).await.ok();
-        let api = BaseUrl::parse(&spec.gitlab.url)
+        let api = Destination::of_runner(&spec.gitlab)
             .ok()
             .zip(token)
-            .map(|(url, token)| GitLab::new(http.clone(), url, token));
+            .map(|(to, token)| GitLab::new(http.clone(), to.base().clone(), token));
         let mut result = Ok(());
         for scope in self.registrations.scopes().to_vec() {
             result =

@@ -3,7 +3,7 @@
 use super::scope::RunnerScope;
 use crate::{
     api::{ConditionStatus, ConditionType, Failure, runner::RunnerCredential},
-    gitlab::{BaseUrl, GitLab, OwnerId, OwnerRef},
+    gitlab::{BaseUrl, Destination, GitLab, OwnerId, OwnerRef},
 };
 
 /// The id that a name last led to. It counts for that name alone, so a mistyped one is not taken for a rename.
@@ -20,7 +20,7 @@ impl KnownOwner {
             })?;
             let [location] = status.locations.as_slice() else { return None };
             let RunnerScope { url, owner } = RunnerScope::of(location)?;
-            let named = OwnerRef::of_spec(spec.project.as_ref(), spec.group.as_ref(), &url).ok()??;
+            let named = Destination::of_runner(spec).ok()?.owner()?.clone();
             Some((url, named, owner?))
         };
         Self(recorded())

@@ -30,6 +30,7 @@ pub use self::{
 use crate::{
     api::runner::RunnerCredential,
     controller::channels::{Channels, TokenUse, TokenUser, UserKind},
+    gitlab::Destination,
     net::Net,
     runtime::{Cache, LeaderClient, WatchConfig, supervise},
 };
@@ -66,5 +67,6 @@ pub async fn run(leader: Arc<LeaderClient>, channels: Arc<Channels>, net: Net) {
 
 fn token_use(resource: &RunnerCredential) -> Option<TokenUse> {
     let (spec, namespace) = (&resource.spec, resource.metadata.namespace.as_deref()?);
-    TokenUse::new(namespace, &spec.gitlab.api_token_secret_ref, &spec.gitlab.url, spec.ca_bundle_ref.as_ref())
+    let to = Destination::of_runner(&spec.gitlab).ok()?;
+    Some(TokenUse::new(namespace, &spec.gitlab.api_token_secret_ref, &to, spec.ca_bundle_ref.as_ref()))
 }

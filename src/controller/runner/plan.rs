@@ -1,9 +1,11 @@
 //! What to do about one resource's runner, given what GitLab has said.
 
+use chrono::{DateTime, Utc};
+
 use super::scope::TokenRecord;
 use crate::{
     api::runner::RunnerOptions,
-    gitlab::{RunnerSettings, TokenCheck},
+    gitlab::{Runner, RunnerSettings, TokenCheck},
     util::text,
 };
 
@@ -15,7 +17,11 @@ pub struct Observations<'a> {
     /// The runners that carry the mark, oldest first.
     pub marked: &'a [u64],
     /// The first of the [`candidates`] that exists.
-    pub runner: Option<(u64, &'a RunnerSettings)>,
+    pub runner: Option<(u64, &'a Runner)>,
+    /// Whether the Secret's token is the last that this runner was given, if GitLab has said.
+    pub is_latest: Option<bool>,
+    /// By GitLab's clock.
+    pub now: DateTime<Utc>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,7 +53,9 @@ pub fn plan(facts: &Observations, wanted: &RunnerSettings) -> Plan {
     let existing = facts.runner.map(|(id, _)| id);
     let (token, kept) = match (facts.token, existing) {
         (Some((record, verdict)), _) if verdict.accepts(record.id) => (TokenStep::Keep, Some(record.id)),
-        (Some((record, TokenCheck::Refused)), Some(id)) if id == record.id && record.expires_at.is_some() => {
+        (Some((record, TokenCheck::Refused)), Some(id))
+            if id == record.id && may_use_a_successor(record, facts) =>
+        {
             (TokenStep::LeaveToRunner(id), existing)
         }
         (_, Some(id)) => (TokenStep::Reset(id), existing),
@@ -57,10 +65,17 @@ pub fn plan(facts: &Observations, wanted: &RunnerSettings) -> Plan {
         token,
         update: facts
             .runner
-            .filter(|(id, settings)| Some(*id) == kept && *settings != wanted)
+            .filter(|(id, runner)| Some(*id) == kept && runner.settings != *wanted)
             .map(|(id, _)| id),
         surplus: facts.marked.iter().copied().filter(|id| Some(*id) != kept).collect(),
     }
+}
+
+/// Whether the runner may be at work with a token that it got in exchange for the Secret's.
+fn may_use_a_successor(record: &TokenRecord, facts: &Observations) -> bool {
+    let is_online = facts.runner.is_some_and(|(_, runner)| runner.is_online);
+    // A runner replaces only a token that expires.
+    record.expires_at.is_some_and(|expiry| facts.is_latest != Some(true) && (is_online || facts.now < expiry))
 }
 
 /// The settings as GitLab will store them, so that they compare equal afterwards.

@@ -15,6 +15,9 @@ use crate::{
 /// How often GitLab is asked when nothing in the cluster changes.
 pub const RECHECK: TimeDelta = TimeDelta::minutes(5);
 
+/// If GitLab's clock is further behind ours, the next routine check finds that a token has expired.
+const CLOCKS_DIFFER_BY: TimeDelta = TimeDelta::seconds(2);
+
 /// All that a check depends on. While none of it changes, an event costs no call to GitLab.
 #[derive(PartialEq)]
 pub struct CheckInputs {
@@ -57,7 +60,10 @@ impl CheckSchedule {
             self.due = self.backoff.delay(now);
         } else {
             self.backoff.reset();
-            self.due = now + scale(RECHECK, 1.0 - jitter / 4.0);
+            let routine = now + scale(RECHECK, 1.0 - jitter / 4.0);
+            let expiry = result.readiness().ok().and_then(|record| record.expires_at);
+            let expired = expiry.map(|expiry| expiry + CLOCKS_DIFFER_BY).filter(|expired| *expired > now);
+            self.due = expired.map_or(routine, |expired| expired.min(routine));
         }
     }
 }

@@ -61,7 +61,7 @@ impl Endpoint {
         };
         let is_web_page = reply.header("content-type").is_some_and(|kind| kind.starts_with("text/html"));
         // Git's denials are plain text, like the ban, and say what is "not allowed".
-        let is_ban = refusal::is_ban(reply) && !said.contains("not allowed");
+        let is_ban = refusal::is_ban(reply) && !reply.words().mentions("not allowed");
         let (reason, message) = match reply.status.as_u16() {
             200 if !is_web_page => return Verdict::Accepted,
             404 if !is_web_page && !self.exists => return Verdict::Accepted,

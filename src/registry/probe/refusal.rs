@@ -60,7 +60,7 @@ const WRONG: &str = "the password is wrong, expired or revoked";
 
 /// GitLab's 403 for a good token that has no scope for the registry.
 pub(super) fn knows_the_login(reply: &Reply) -> bool {
-    reply.message().as_deref() == Some("access forbidden")
+    reply.words().are("access forbidden")
 }
 
 /// A denial is JSON. GitLab's ban is plain text in some versions, and in others JSON that says so.
@@ -79,6 +79,6 @@ fn is_registry_error(reply: &Reply) -> bool {
 }
 
 fn says(reply: &Reply, signs: &[&str]) -> bool {
-    let words = reply.message().unwrap_or_default().to_lowercase();
-    signs.iter().any(|sign| words.contains(sign))
+    let words = reply.words();
+    signs.iter().any(|sign| words.mentions(sign))
 }

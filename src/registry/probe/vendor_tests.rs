@@ -226,6 +226,19 @@ async fn a_web_page_is_no_registry_and_gets_no_password() {
 }
 
 #[tokio::test]
+async fn another_service_is_not_quoted_as_a_registry_nor_as_its_log_in() {
+    for status in [401, 403, 404, 429, 500] {
+        let (other, _) = serve(move |_| with(status, "server", "other", r#"{"message":"db-7"}"#)).await;
+        let realm = format!(r#"Bearer realm="http://{other}/token""#);
+        let (registry, _) = serve(move |_| with(401, "www-authenticate", &realm, "")).await;
+        for host in [other, registry] {
+            let verdict = format!("{:?}", verdict(&host, "app", "good").await);
+            assert!(verdict.contains("127.0.0.1") && !verdict.contains("db-7"), "{verdict}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_firewall_is_no_refusal() {
     let rows = [("", "good", UNREACHABLE), ("app:1", "good", UNREACHABLE), ("app:1", "", UNREACHABLE)];
     judge(|_| with(403, "content-type", "text/html", "<h1>Forbidden</h1>"), &rows).await;

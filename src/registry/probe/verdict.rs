@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{ProbeTarget, challenge::Challenge, refusal};
 use crate::{
     api::{Failure, Reason},
-    net::{self, Reply},
+    net::{self, Reply, Service},
     registry::Login,
 };
 
@@ -172,9 +172,9 @@ fn trouble(host: &str, reply: &Reply) -> Verdict {
     Verdict::Unknown(Failure { retry_after: reply.retry_after(), ..Failure::new(reason, message) })
 }
 
-/// The status, and the first sentence of the server's message: GitLab's goes on for a paragraph.
+/// The status, and the first sentence of a registry's message: GitLab's goes on for a paragraph.
 pub(super) fn said(reply: &Reply) -> String {
-    match reply.message() {
+    match reply.message(Service::Registry) {
         Some(message) => {
             format!("{}: {}", reply.status.as_u16(), message.split(". ").next().unwrap_or_default())
         }

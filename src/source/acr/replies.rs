@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use crate::{
     api::{Failure, Reason},
-    net::{BadReply, Reply, json},
+    net::{BadReply, Reply, Service, json},
     registry::Login,
     source::{
         Minted,
@@ -37,7 +37,7 @@ pub fn refresh_token(reply: &Reply) -> Result<Minted, BadReply> {
 
 /// Without the request's ids, which would change the status at every try.
 fn said(reply: &Reply) -> String {
-    let said = exchange::said(reply);
+    let said = exchange::said(Service::Cloud, reply);
     let end = [" Trace ID", " CorrelationId"].iter().filter_map(|id| said.find(id)).min();
     said[..end.unwrap_or(said.len())].to_owned()
 }

@@ -7,7 +7,7 @@ use super::Keys;
 use crate::{
     api::{Failure, Reason},
     net::{
-        BadReply, Reply,
+        BadReply, Reply, Service,
         json::{self, Bounded},
     },
     registry::Login,
@@ -75,7 +75,7 @@ impl Refusal {
         let code = code.ok_or_else(|| exchange::foreign(host, reply))?;
         let code = code.rsplit('#').next().unwrap_or_default().trim_end_matches("Exception").to_owned();
         if code.starts_with("Throttl") || matches!(&*code, "RequestLimitExceeded" | "TooManyRequests") {
-            return Err(exchange::throttled(host, reply));
+            return Err(exchange::throttled(Service::Cloud, host, reply));
         }
         // After its first line, the message for a wrong signature quotes the whole request.
         let message = message.as_deref().and_then(|message| message.lines().next()).unwrap_or_default();

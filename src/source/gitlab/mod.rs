@@ -16,7 +16,7 @@ use self::{permit::Permit, provider::GitLabProvider, revoker::Session};
 use super::{Inputs, Issuer, Opened, Request, Source, SourceKind};
 use crate::{
     api::{Failure, PathOrId, Reason, TokenRef, credential::GitLabSource},
-    gitlab::{BaseUrl, OwnerRef},
+    gitlab::{BaseUrl, Destination, OwnerRef},
 };
 
 #[async_trait]
@@ -46,8 +46,11 @@ impl Source for GitLabSource {
         Some(&self.api_token_secret_ref.as_ref()?.name)
     }
 
-    fn api_token(&self) -> Option<(&TokenRef, &str)> {
-        Some((self.api_token_secret_ref.as_ref().filter(|_| self.issuer.is_none())?, &self.url))
+    fn api_token(&self) -> Option<(&TokenRef, Result<Destination, Failure>)> {
+        Some((
+            self.api_token_secret_ref.as_ref().filter(|_| self.issuer.is_none())?,
+            destination(self, &self.url),
+        ))
     }
 
     fn may_push(&self) -> bool {
@@ -69,13 +72,11 @@ impl Source for GitLabSource {
                 let permit = Permit { issuer: name.clone(), grants, revision, scopes: scopes(self) };
                 // First, so that a namespace without any grant learns nothing more about the issuer.
                 permit.check(None, None)?;
-                let url = BaseUrl::parse(&url)?;
-                let (owner, (token, client)) = (owner(self, &url)?, api?);
+                let ((url, owner), (token, client)) = (place(self, &url)?, api?);
                 (owner, Session::of_issuer(client, url, token), Some(permit))
             }
             (None, Some(reference)) => {
-                let url = BaseUrl::parse(&self.url)?;
-                let (owner, token) = (owner(self, &url)?, inputs.token(reference).await?);
+                let ((url, owner), token) = (place(self, &self.url)?, inputs.token(reference).await?);
                 (owner, Session::new(inputs.client(request.ca_bundle).await?, url, token), None)
             }
             (None, None) => {
@@ -98,10 +99,15 @@ impl Source for GitLabSource {
     }
 }
 
-fn owner(source: &GitLabSource, url: &BaseUrl) -> Result<OwnerRef, Failure> {
-    let (project, group) = (source.project.as_ref(), source.group.as_ref());
-    let owner = OwnerRef::of_spec(project, group, url)?.filter(|_| project.is_none() || group.is_none());
-    owner.ok_or_else(|| Failure::new(Reason::InvalidSpec, "Set exactly one of project and group."))
+/// `url` is the source's own, or its issuer's.
+fn destination(source: &GitLabSource, url: &str) -> Result<Destination, Failure> {
+    Destination::parse(url, source.project.as_ref(), source.group.as_ref())
+}
+
+fn place(source: &GitLabSource, url: &str) -> Result<(BaseUrl, OwnerRef), Failure> {
+    let destination = destination(source, url)?;
+    let unnamed = || Failure::new(Reason::InvalidSpec, "Set exactly one of project and group.");
+    Ok((destination.base().clone(), destination.owner().ok_or_else(unnamed)?.clone()))
 }
 
 /// A place in GitLab as a spec names it. With neither a project nor a group, it is a runner's instance.

@@ -43,10 +43,11 @@ pub fn origin(url: &BaseUrl, token: &Token) -> String {
 }
 
 impl Project {
-    pub(super) fn of(location: &Location) -> Result<&Self, Failure> {
+    /// The only way from a location to its ids, which on any other GitLab are someone else's.
+    pub(super) fn at<'a>(location: &'a Location, url: &BaseUrl) -> Result<&'a Self, Failure> {
         match location {
-            Location::GitLab(project) => Ok(project),
-            other => Err(other.is_not("GitLab")),
+            Location::GitLab(project) if project.url == *url => Ok(project),
+            other => Err(other.is_not_at(url)),
         }
     }
 

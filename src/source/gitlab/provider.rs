@@ -59,8 +59,9 @@ impl Provider for GitLabProvider {
             permit.check(Some(&location.access().ok_or_else(unresolved)?.path), Some(lifetime))?;
         }
         let (api, name) = (&self.session.api, location.token_name(&self.id));
-        let created =
-            api.create_deploy_token(Project::of(location)?.owner, &name, &self.scopes, lifetime).await;
+        let created = api
+            .create_deploy_token(Project::at(location, api.base())?.owner, &name, &self.scopes, lifetime)
+            .await;
         let created = created.map_err(|CreateError { failure, maybe_created }| MintError {
             failure: self.permit.iter().fold(failure, |failure, permit| permit.explain(failure)),
             maybe_created,
@@ -79,11 +80,13 @@ impl Provider for GitLabProvider {
 
 impl GitLabProvider {
     async fn find_owner(&self, previous: Option<&Location>) -> Result<(Owner, Option<Access>), Failure> {
-        let known = previous.map(Project::of).transpose()?.map(|project| project.owner);
-        let look_up = Box::pin(self.session.api.owner(&self.owner, known));
+        let api = &self.session.api;
+        // An issuer's url can change under a spec that stays the same.
+        let known = previous.and_then(|location| Some(Project::at(location, api.base()).ok()?.owner));
+        let look_up = Box::pin(api.owner(&self.owner, known));
         let (owner, access) = match &self.permit {
             Some(permit) => {
-                let (owner, access) = permit.look_up(&self.owner, previous.is_some(), look_up).await?;
+                let (owner, access) = permit.look_up(&self.owner, known.is_some(), look_up).await?;
                 (owner, Some(access))
             }
             None => (look_up.await?, None),

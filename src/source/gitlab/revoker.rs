@@ -41,18 +41,18 @@ impl Session {
 impl Revoker for Session {
     fn reaches(&self, location: &Location) -> bool {
         // A tenant could make calls with its own API token fail, and so put off a withdrawal.
-        Project::of(location).is_ok_and(|project| project.url == *self.api.base())
-            && (self.is_issuers || location.access().is_none())
+        Project::at(location, self.api.base()).is_ok() && (self.is_issuers || location.access().is_none())
     }
 
     fn fingerprint(&self) -> &str {
         &self.fingerprint
     }
 
-    async fn list(&self, location: &Location) -> Result<Listing, RevokeError> {
-        let project = Project::of(location)?;
+    async fn list(&self, location: &Location, only: Option<&str>) -> Result<Listing, RevokeError> {
+        let project = Project::at(location, self.api.base())?;
         let prefix = project.token_prefix();
-        let tokens = self.api.deploy_tokens(project.owner, |name| name.starts_with(&prefix)).await;
+        let is_wanted = |name: &str| only.map_or(name.starts_with(&prefix), |only| name == only);
+        let tokens = self.api.deploy_tokens(project.owner, is_wanted).await;
         let listed = tokens.map_err(RevokeError::classify)?.into_iter().map(|(name, token)| {
             let expires_at = token.expires_at.map(|expiry| self.by_our_clock(expiry));
             (name, Listed { id: token.id.into(), expires_at })
@@ -63,11 +63,14 @@ impl Revoker for Session {
     async fn revoke(&self, location: &Location, id: &TokenId) -> Result<(), RevokeError> {
         // GitLab's ids are numbers, so it holds no token with any other.
         let Some(id) = id.number() else { return Ok(()) };
-        self.api.delete_deploy_token(Project::of(location)?.owner, id).await.map_err(RevokeError::classify)
+        self.api
+            .delete_deploy_token(Project::at(location, self.api.base())?.owner, id)
+            .await
+            .map_err(RevokeError::classify)
     }
 
     async fn path(&self, location: &Location) -> Result<Option<String>, RevokeError> {
-        let owner = Project::of(location)?.owner.into();
+        let owner = Project::at(location, self.api.base())?.owner.into();
         Ok(self.api.owner(&owner, None).await.map_err(RevokeError::classify)?.path)
     }
 }

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use crate::{
     api::{Failure, Reason},
     net::{
-        BadReply, Reply, Timestamp,
+        BadReply, Reply, Service, Timestamp,
         json::{self, Bounded},
     },
     source::{
@@ -51,7 +51,7 @@ pub fn sts_failure(reply: &Reply, assertion: &Assertion) -> Failure {
     let json = reply.error_json().unwrap_or_default();
     let cure = match json["error"].as_str() {
         None if !json["error"].is_object() => return exchange::foreign(STS, reply),
-        Some("quota_exceeded") => return exchange::throttled(STS, reply),
+        Some("quota_exceeded") => return exchange::throttled(Service::Cloud, STS, reply),
         Some("invalid_target") => {
             "Under IAM > Workload Identity Federation, check that the pool and provider exist and are enabled. For \
              gke, check the cluster's project, location and name."
@@ -62,7 +62,7 @@ pub fn sts_failure(reply: &Reply, assertion: &Assertion) -> Failure {
              map google.subject to assertion.sub, which may have 127 bytes at most."
         }
     };
-    assertion.rejected(STS, &exchange::said(reply), cure)
+    assertion.rejected(STS, &exchange::said(Service::Cloud, reply), cure)
 }
 
 pub fn iam_failure(reply: &Reply, assertion: &Assertion, email: &str) -> Failure {

@@ -35,10 +35,11 @@ pub struct Project {
 }
 
 impl Project {
-    pub(super) fn of(location: &Location) -> Result<&Self, Failure> {
+    /// The only way from a location to its id, which on any other Harbor is someone else's.
+    pub(super) fn at<'a>(location: &'a Location, url: &ServiceUrl) -> Result<&'a Self, Failure> {
         match location {
-            Location::Harbor(project) => Ok(project),
-            other => Err(other.is_not("Harbor")),
+            Location::Harbor(project) if project.url == *url => Ok(project),
+            other => Err(other.is_not_at(url)),
         }
     }
 
@@ -142,8 +143,10 @@ mod tests {
         });
         let location: Location = serde_json::from_value(stored.clone()).unwrap();
         assert_eq!(serde_json::to_value(&location).unwrap(), stored);
+        let at = |url| Project::at(&location, &ServiceUrl::parse(url).unwrap());
+        assert!(at("other.test").is_err());
         let (project, name) = (
-            Project::of(&location).unwrap(),
+            at("harbor.test").unwrap(),
             location.token_name(&SourceId::new(&ResourceKey::new("shop", "app"), None)),
         );
         assert_eq!(name, "regcred-fcec91509759-87bf3caf70ce3a93");

@@ -54,7 +54,7 @@ impl Provider for HarborProvider {
         let description = format!("Made by regcred for {} in cluster {}", self.id, self.cluster);
         let (Robot { name: username, expires_at, .. }, password) = self
             .harbor
-            .create_robot(Project::of(location)?, &name, &description, whole_days(lifetime))
+            .create_robot(Project::at(location, &self.harbor.url)?, &name, &description, whole_days(lifetime))
             .await?;
         Ok(Minted { id: Some(username.as_str().into()), expires_at, login: Login { username, password } })
     }
@@ -76,16 +76,17 @@ fn whole_days(lifetime: TimeDelta) -> i64 {
 #[async_trait]
 impl Revoker for Harbor {
     fn reaches(&self, location: &Location) -> bool {
-        Project::of(location).is_ok_and(|project| project.url == self.url)
+        Project::at(location, &self.url).is_ok()
     }
 
     fn fingerprint(&self) -> &str {
         &self.fingerprint
     }
 
-    async fn list(&self, location: &Location) -> Result<Listing, RevokeError> {
-        let project = Project::of(location)?;
-        let robots = self.robots(project, &project.robot_prefix()).await.map_err(RevokeError::classify)?;
+    async fn list(&self, location: &Location, only: Option<&str>) -> Result<Listing, RevokeError> {
+        let project = Project::at(location, &self.url)?;
+        let prefix = project.robot_prefix();
+        let robots = self.robots(project, only.unwrap_or(&prefix)).await.map_err(RevokeError::classify)?;
         let listed = robots.iter().filter_map(|Robot { name, expires_at, .. }| {
             Some((
                 digest(project.owner_of(name)?),
@@ -96,7 +97,7 @@ impl Revoker for Harbor {
     }
 
     async fn revoke(&self, location: &Location, id: &TokenId) -> Result<(), RevokeError> {
-        let (project, username) = (Project::of(location)?, id.to_string());
+        let (project, username) = (Project::at(location, &self.url)?, id.to_string());
         let name = short_name(&username);
         let robots = self.robots(project, name).await.map_err(RevokeError::classify)?;
         if let Some(robot) = robots.iter().find(|robot| short_name(&robot.name) == name) {

@@ -2,7 +2,7 @@
 
 use crate::{
     api::{Failure, Reason},
-    net::Reply,
+    net::{Reply, Service},
     source::exchange,
 };
 
@@ -42,11 +42,11 @@ pub fn code(reply: &Reply) -> Option<String> {
 }
 
 pub fn explain(host: &str, operation: Operation, project: &str, reply: &Reply) -> Failure {
-    if let Some(failure) = exchange::unavailable(host, reply) {
+    if let Some(failure) = exchange::unavailable(Service::Harbor, host, reply) {
         return failure;
     }
     let Some(code) = code(reply) else { return exchange::foreign(host, reply) };
-    let ((action, permission), said) = (operation.words(), exchange::said(reply));
+    let ((action, permission), said) = (operation.words(), exchange::said(Service::Harbor, reply));
     let may_not = |cure: &str| {
         format!("The account in robotSecretRef may not {action} project {project} on {host}{cure}")
     };
@@ -58,7 +58,7 @@ pub fn explain(host: &str, operation: Operation, project: &str, reply: &Reply) -
                  it is active and has not expired, and store its secret and its whole name, as in robot${project}+NAME."
             ),
         ),
-        (403, _) if said.contains("read only") => {
+        (403, _) if reply.words().mentions("read only") => {
             (Reason::Unreachable, format!("{host} is in read-only mode; it will be tried again."))
         }
         (403, "DENIED") => (

@@ -1,5 +1,6 @@
 //! The API token: its warnings, and its self-rotation.
 
+mod destinations;
 mod losses;
 mod refusals;
 mod rotations;
@@ -12,7 +13,13 @@ use testbed::prelude::*;
 const SELF_ROTATE: &str = "regcred.dev/self-rotate";
 
 pub fn scenarios() -> Vec<Scenario> {
-    let themes = [rotations::scenarios(), losses::scenarios(), refusals::scenarios(), warnings::scenarios()];
+    let themes = [
+        destinations::scenarios(),
+        rotations::scenarios(),
+        losses::scenarios(),
+        refusals::scenarios(),
+        warnings::scenarios(),
+    ];
     themes.into_iter().flatten().collect()
 }
 

@@ -91,7 +91,7 @@ async fn compare(reply: reqwest::Response, recorded: &RecordedReply, exact: bool
         let expected = recorded.headers.get(name).map(|values| values[0].as_str());
         ensure!(header(name) == expected, "{name} is {:?}, not {expected:?}", header(name));
     }
-    for name in ["Date", "Link"] {
+    for name in ["Date", "Link", "X-Gitlab-Meta"] {
         ensure!(header(name).is_some() == recorded.headers.contains_key(name), "only one side has {name}");
     }
     let parse = |body: &str| if body.is_empty() { Ok(Value::Null) } else { serde_json::from_str(body) };

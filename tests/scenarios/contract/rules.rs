@@ -10,6 +10,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::alone(roles_and_scopes_decide_who_may_mint),
         Scenario::alone(a_moved_project_redirects_reads_and_refuses_writes),
         Scenario::alone(maintenance_and_rate_limits_say_how_long_to_wait),
+        Scenario::alone(graphql_shows_the_start_of_a_runners_token_to_its_maintainers),
         Scenario::alone(failed_logins_get_an_address_banned),
         Scenario::alone(the_dependency_proxy_checks_a_group_token_at_each_request),
     ]
@@ -47,6 +48,23 @@ async fn expect(call: RequestBuilder, status: u16, words: &str) -> Result<()> {
     let (code, headers) = (reply.status(), format!("{:?}", reply.headers()));
     let all = format!("{headers} {}", reply.text().await?);
     ensure!(code == status && all.contains(words), "expected {status} with {words:?}, got {code} {all}");
+    Ok(())
+}
+
+async fn graphql_shows_the_start_of_a_runners_token_to_its_maintainers(site: Site) -> Result<()> {
+    let caller = Caller::new(site).await?;
+    let runner = caller.gitlab.add_runner("team/app", "");
+    let query = format!(r#"query {{ runner(id: "gid://gitlab/Ci::Runner/{}") {{ shortSha }} }}"#, runner.id);
+    let shown = format!(r#""shortSha":"{}""#, &runner.token["glrt-".len()..][..8]);
+    for (role, scope, status, words) in [
+        (Role::Maintainer, "read_api", 200, &*shown),
+        (Role::Developer, "api", 200, r#""runner":null"#),
+        (Role::Maintainer, "manage_runner", 401, "Invalid token"),
+    ] {
+        let token = caller.gitlab.api_token("team/app", role, &[scope]);
+        let call = caller.call(Method::POST, "/api/graphql").bearer_auth(token);
+        expect(call.json(&json!({"query": query})), status, words).await?;
+    }
     Ok(())
 }
 

@@ -13,6 +13,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::shared(each_new_value_rotates_once),
         Scenario::shared(a_value_that_came_with_the_resource_mints_nothing_more),
         Scenario::shared(revoke_deletes_every_older_token),
+        Scenario::shared(a_lost_token_is_found_among_thousands_that_others_retained),
         Scenario::shared(revoke_works_while_minting_fails),
         Scenario::shared(revoke_works_while_delivery_hangs),
     ]
@@ -55,6 +56,28 @@ async fn revoke_deletes_every_older_token(w: World) -> Result<()> {
     .await?;
     status_shows(&app.resource, "lastHandledRotate", json!("revoke:leak")).await?;
     app.resource.ready().await
+}
+
+async fn a_lost_token_is_found_among_thousands_that_others_retained(w: World) -> Result<()> {
+    w.excuse(Invariant::NotRevokedEarly);
+    let (app, _registry) = App::prepare_apart(&w).await?;
+    app.start(json!({})).await?;
+    let name = app.token().await?.name;
+    for _ in 0..5001 {
+        app.gitlab.add_deploy_token(&app.project, &format!("{name}-other"), &["read_registry"], None);
+    }
+    // What a mint leaves whose reply was lost.
+    let lose_one = || app.gitlab.add_deploy_token(&app.project, &name, &["read_registry"], None);
+    let lost = lose_one();
+    app.ask_to_rotate("revoke:1").await?;
+    app.deleted(&lost).await?;
+
+    // A routine sweep begins with the listing that all resources share.
+    let is_mint = |request: &testbed::gitlab::Request| request.operation == Operation::CreateDeployToken;
+    let (lost, _unknown) = (lose_one(), app.gitlab.inject_once(is_mint, Fault::LoseReply));
+    app.ask_to_rotate("again").await?;
+    app.deleted(&lost).await?;
+    same(app.gitlab.live_tokens(&app.project).iter().filter(|token| token.name != name).count(), 5001)
 }
 
 async fn revoke_works_while_minting_fails(w: World) -> Result<()> {

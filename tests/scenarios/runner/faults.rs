@@ -10,7 +10,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::shared(a_lost_reply_leaves_one_runner),
         Scenario::shared(a_runner_whose_token_never_arrived_is_deleted_too),
         Scenario::shared(an_outage_changes_nothing),
-        Scenario::shared(a_routine_check_finds_a_deleted_runner_without_posing_as_it),
+        Scenario::shared(a_routine_check_finds_a_reset_or_a_deletion_without_posing_as_the_runner),
         Scenario::shared(a_refused_write_costs_no_second_token),
         Scenario::shared(a_secret_that_keeps_being_deleted_is_contested),
         Scenario::shared(the_finalizer_goes_even_if_gitlab_stays_down).full_only(),
@@ -82,7 +82,7 @@ async fn an_outage_changes_nothing(w: World) -> Result<()> {
 }
 
 /// A retry stands in for the check that comes every five minutes.
-async fn a_routine_check_finds_a_deleted_runner_without_posing_as_it(w: World) -> Result<()> {
+async fn a_routine_check_finds_a_reset_or_a_deletion_without_posing_as_the_runner(w: World) -> Result<()> {
     let ci = Ci::new(&w).await?;
     let (resource, first) = ci.ready(json!({})).await?;
     let count = |operation| w.gitlab().count(&ci.project.group, operation);
@@ -97,6 +97,12 @@ async fn a_routine_check_finds_a_deleted_runner_without_posing_as_it(w: World) -
     drop(outage);
     resource.wait_for("Issued", "True", "").await?;
     ensure!(count(Operation::VerifyRunner) == verifications);
+
+    let outage = fail_a_check().await?;
+    w.gitlab().reset_runner_token(first.id);
+    drop(outage);
+    ci.settles("the token is reset", |runner| runner.id == first.id && runner.token != first.token).await?;
+    has_event(&resource, "TokenReplaced", "restart").await?;
 
     let outage = fail_a_check().await?;
     w.gitlab().remove_runner(first.id);

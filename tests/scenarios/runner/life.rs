@@ -15,6 +15,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::shared(a_move_between_equal_ids_warns_of_the_runner_that_it_leaves),
         Scenario::shared(what_is_lost_is_replaced),
         Scenario::shared(a_runner_that_rotates_its_own_token_is_not_fought),
+        Scenario::shared(an_idle_runners_token_is_reset_when_it_expires),
         Scenario::shared(retain_keeps_the_runner_and_the_secret),
         Scenario::shared(deleting_the_namespace_removes_the_runner),
         Scenario::shared(a_resource_removed_by_force_leaves_nothing),
@@ -232,6 +233,16 @@ async fn a_runner_that_rotates_its_own_token_is_not_fought(w: World) -> Result<(
     resource.ready().await?;
     ensure!(ci.only_runner("runner").await?.id == first.id);
     Ok(())
+}
+
+async fn an_idle_runners_token_is_reset_when_it_expires(w: World) -> Result<()> {
+    let ci = Ci::new(&w).await?;
+    w.gitlab().set_runner_token_lifetime(&ci.project.path, TimeDelta::seconds(8));
+    let (resource, first) = ci.ready(json!({})).await?;
+    w.gitlab().set_runner_token_lifetime(&ci.project.path, TimeDelta::hours(2));
+    ci.settles("the token is reset", |runner| runner.id == first.id && runner.token != first.token).await?;
+    has_event(&resource, "TokenReplaced", "restart").await?;
+    resource.ready().await
 }
 
 async fn retain_keeps_the_runner_and_the_secret(w: World) -> Result<()> {

@@ -26,6 +26,36 @@ fn wanted() -> RunnerSettings {
     wanted_settings(&RunnerOptions::default(), "[mark]")
 }
 
+fn online() -> Runner {
+    Runner { settings: wanted(), is_online: true }
+}
+
+fn observed<'a>(
+    token: Option<(&'a TokenRecord, TokenCheck)>,
+    marked: &'a [u64],
+    runner: Option<(u64, &'a Runner)>,
+) -> Observations<'a> {
+    Observations { token, marked, runner, is_latest: None, now: DateTime::UNIX_EPOCH }
+}
+
+#[test]
+fn an_expiring_token_is_reset_unless_that_could_cut_a_runner_off() {
+    for (situation, is_latest, is_online, seconds_left, step) in [
+        ("it expired unused", Some(true), false, 0, Reset(2)),
+        ("the pod stopped just before", Some(true), true, 0, Reset(2)),
+        ("it expired unused, and GraphQL does not tell", None, false, 0, Reset(2)),
+        ("the pod with its successor is gone", Some(false), false, 0, Reset(2)),
+        ("a pod works with its successor", Some(false), true, 0, LeaveToRunner(2)),
+        ("a pod may work with its successor", None, true, 0, LeaveToRunner(2)),
+        ("it has just been replaced", Some(false), false, 1, LeaveToRunner(2)),
+    ] {
+        let record = TokenRecord { expires_at: DateTime::from_timestamp(seconds_left, 0), ..record(2) };
+        let runner = Runner { is_online, ..online() };
+        let facts = observed(Some((&record, TokenCheck::Refused)), &[2], Some((2, &runner)));
+        assert_eq!(plan(&Observations { is_latest, ..facts }, &wanted()).token, step, "{situation}");
+    }
+}
+
 #[test]
 fn each_situation_gets_its_step() {
     let (plain, expiring) = (record(2), TokenRecord { expires_at: Some(DateTime::UNIX_EPOCH), ..record(2) });
@@ -50,16 +80,17 @@ fn each_situation_gets_its_step() {
         ("expiring and deleted", Some((&expiring, TokenCheck::Refused)), vec![], None, CreateRunner, vec![]),
         ("then a lost reply", Some((&expiring, TokenCheck::Refused)), vec![3], Some(3), Reset(3), vec![]),
     ] {
-        let settings = wanted();
-        let facts = Observations { token, marked: &marked, runner: existing.map(|id| (id, &settings)) };
+        let runner = online();
+        let facts = observed(token, &marked, existing.map(|id| (id, &runner)));
         assert_eq!(plan(&facts, &wanted()), Plan { token: step, update: None, surplus }, "{situation}");
     }
 }
 
 #[test]
 fn changed_settings_update_the_runner_and_keep_its_token() {
-    let (record, stale) = (record(2), RunnerSettings { locked: true, ..wanted() });
-    let facts = Observations { token: Some((&record, accepted(2))), marked: &[2], runner: Some((2, &stale)) };
+    let (record, stale) =
+        (record(2), Runner { settings: RunnerSettings { locked: true, ..wanted() }, ..online() });
+    let facts = observed(Some((&record, accepted(2))), &[2], Some((2, &stale)));
     assert_eq!(plan(&facts, &wanted()), Plan { token: Keep, update: Some(2), surplus: vec![] });
 }
 
@@ -92,11 +123,8 @@ impl World {
             (record, holder.map_or(TokenCheck::Refused, |(id, _)| accepted(*id)))
         });
         let existing = candidates(token.map(|(record, _)| record.id), &marked).find(|id| marked.contains(id));
-        let settings = wanted();
-        let plan = plan(
-            &Observations { token, marked: &marked, runner: existing.map(|id| (id, &settings)) },
-            &settings,
-        );
+        let runner = online();
+        let plan = plan(&observed(token, &marked, existing.map(|id| (id, &runner))), &wanted());
         self.issued += 1;
         let renewed = match plan.token {
             CreateRunner => Some(self.issued),

@@ -38,6 +38,7 @@ impl State {
             DeleteRunner | UnregisterRunner => self.delete_runner(call, route),
             ResetRunnerToken | RotateOwnRunnerToken => self.reset_runner_token(call, route),
             VerifyRunner => self.verify_runner(call, route),
+            GraphQl => self.graphql(call, route),
         }
     }
 
@@ -196,6 +197,7 @@ fn scopes_for(call: &Call, operation: Operation) -> Option<&'static [&'static st
         GetApiToken => return None,
         RotateApiToken => &["api", "self_rotate"],
         GetUser => &["read_user", "api", "read_api"],
+        GraphQl => &["api", "read_api"],
         CreateRunner => &["create_runner", "api"],
         // GitLab matches the routes of `manage_runner` against the whole path, relative root included.
         GetRunner if !call.path.starts_with("/api/") => &["api", "read_api"],

@@ -36,6 +36,7 @@ pub enum Operation {
     VerifyRunner,
     RotateOwnRunnerToken,
     UnregisterRunner,
+    GraphQl,
     NoSuchApi,
     NoSuchPage,
 }

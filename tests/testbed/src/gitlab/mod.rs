@@ -8,6 +8,7 @@ mod api;
 mod content;
 mod deploy_tokens;
 mod faults;
+mod graphql;
 mod inspect;
 mod login;
 mod model;

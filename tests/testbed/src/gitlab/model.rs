@@ -101,6 +101,7 @@ pub struct RunnerRow {
     pub locked: bool,
     pub protected: bool,
     pub paused: bool,
+    pub contacted_at: Option<DateTime<Utc>>,
     pub deleted: bool,
 }
 

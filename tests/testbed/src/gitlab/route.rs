@@ -25,6 +25,7 @@ impl Route {
         let segments: Vec<&str> = segments.iter().map(String::as_str).collect();
         let route = match (call.method.as_str(), segments.as_slice()) {
             ("GET", ["jwt", "auth"]) => Some(plain(Operation::Login)),
+            ("GET" | "POST", ["api", "graphql"]) => Some(plain(Operation::GraphQl)),
             (method, ["api", "v4", rest @ ..]) => {
                 Self::of_api(method, rest).or(Some(plain(Operation::NoSuchApi)))
             }

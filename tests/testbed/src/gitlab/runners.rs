@@ -1,5 +1,6 @@
 //! The runner routes.
 
+use chrono::TimeDelta;
 use serde_json::{Value, json};
 
 use super::{
@@ -8,6 +9,8 @@ use super::{
     route::Route,
     wire::{Answer, Call, Reply, timestamp},
 };
+
+const ONLINE_FOR: TimeDelta = TimeDelta::hours(2);
 
 impl State {
     pub fn create_runner(&mut self, call: &Call, route: &Route) -> Answer {
@@ -93,6 +96,7 @@ impl State {
             locked: false,
             protected: false,
             paused: false,
+            contacted_at: None,
             deleted: false,
         }
     }
@@ -126,10 +130,14 @@ impl State {
         let index = index.ok_or_else(|| self.no_such_runner(user))?;
         let place = self.runners[index].place;
         let allowed = match route.operation {
-            GetRunner => place.is_none_or(|place| self.role(user, place) >= Some(Role::Maintainer)),
+            GetRunner => self.may_read_runner(user, &self.runners[index]),
             _ => self.may_manage_runners(user, place),
         };
         if allowed { Ok(index) } else { Err(Reply::message(403, "403 Forbidden - No access granted")) }
+    }
+
+    pub fn may_read_runner(&self, user: &User, runner: &RunnerRow) -> bool {
+        runner.place.is_none_or(|place| self.role(user, place) >= Some(Role::Maintainer))
     }
 
     fn may_manage_runners(&self, user: &User, place: Option<PlaceKey>) -> bool {
@@ -148,10 +156,12 @@ impl State {
     }
 
     fn runner_json(&self, runner: &RunnerRow) -> Value {
+        let online = runner.contacted_at.map(|at| self.now(runner.place) - at < ONLINE_FOR);
+        let status = online.map_or("never_contacted", |online| if online { "online" } else { "offline" });
         json!({
             "id": runner.id, "description": runner.description, "active": !runner.paused,
             "paused": runner.paused, "is_shared": runner.place.is_none(),
-            "runner_type": self.runner_type(runner), "name": null, "online": false, "status": "never_contacted",
+            "runner_type": self.runner_type(runner), "name": null, "online": online, "status": status,
         })
     }
 

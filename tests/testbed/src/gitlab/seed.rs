@@ -142,6 +142,13 @@ impl GitLab {
 
     /// Replaces a runner's token, as the runner itself does before an expiry.
     pub fn rotate_runner_token(&self, id: u64) {
+        let (mut state, index) = (self.state.lock(), id as usize - 1);
+        state.runners[index].contacted_at = Some(state.now(state.runners[index].place));
+        state.renew_runner_token(index);
+    }
+
+    /// Replaces a runner's token, as a person does.
+    pub fn reset_runner_token(&self, id: u64) {
         self.state.lock().renew_runner_token(id as usize - 1);
     }
 

@@ -160,7 +160,11 @@ impl State {
             }
             _ => self.throttle(entry).and_then(|()| self.answer(call, route)),
         };
-        let (Ok(reply) | Err(reply)) = answer;
+        let (Ok(mut reply) | Err(mut reply)) = answer;
+        // A middleware marks all that GitLab itself sends. These stand for what is in front of it.
+        if !matches!(fault, Some(Fault::Html(_) | Fault::Redirect(_))) && reply.status != 411 {
+            reply = reply.with("x-gitlab-meta", format!(r#"{{"correlation_id":"{entry}","version":"1"}}"#));
+        }
         self.log[entry].status = Some(reply.status);
         match fault {
             Some(Fault::Date(date)) => reply.with("date", date),
