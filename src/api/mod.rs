@@ -10,6 +10,7 @@ pub mod google;
 pub mod harbor;
 pub mod issuer;
 pub mod jfrog;
+pub mod lineage;
 pub mod names;
 pub mod quay;
 mod reference;

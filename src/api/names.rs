@@ -39,6 +39,10 @@ pub const SELF_ROTATE: &str = "regcred.dev/self-rotate";
 pub const SELF_ROTATION_STATE: &str = "regcred.dev/self-rotation-state";
 /// The key in an API token's Secret that shows which GitLab made the token, if a rotation did.
 pub const ORIGIN_KEY: &str = "regcred.origin";
+/// The key in an API token's Secret with a second copy of the token that the last rotation made.
+pub const LATEST_KEY: &str = "regcred.latest";
+/// The key in an API token's Secret with hashes of the tokens that [`LATEST_KEY`]'s has replaced.
+pub const REPLACED_KEY: &str = "regcred.replaced";
 
 pub const PULL_SECRET_TYPE: &str = "kubernetes.io/dockerconfigjson";
 pub const PULL_SECRET_KEY: &str = ".dockerconfigjson";

@@ -1,7 +1,7 @@
 //! `regcred set-token`
 
 use anyhow::{Context, bail};
-use k8s_openapi::{ByteString, api::core::v1::Secret};
+use k8s_openapi::api::core::v1::Secret;
 use kube::api::ObjectMeta;
 
 use super::{
@@ -69,10 +69,12 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
     let net = args.check.access.net()?;
     let at = format!("Secret {}/{}", connection.namespace, gitlab.api_token.name);
     let existing = connection.within::<Secret>(&connection.namespace).get_opt(&gitlab.api_token.name).await;
-    let is_rotated =
-        args.rotation.applies_to(existing.with_context(|| format!("cannot read {at}"))?.as_ref())?;
+    let existing = existing.with_context(|| format!("cannot read {at}"))?;
+    let is_rotated = args.rotation.applies_to(gitlab.api_token, existing.as_ref())?;
 
     let token = token_input::read(&job)?;
+    let is_rotated =
+        is_rotated && args.rotation.applies_to_token(&connection, resource, gitlab.api_token, &token).await?;
     if !args.check.skip_check {
         let (mut checks, mut groups) = (Vec::new(), GroupRoles::default());
         let progress = Progress::start(format!("Checking the API token at {}", job.base));
@@ -113,7 +115,7 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
     if is_rotated {
         self_rotate::announce(&gitlab.api_token.name);
     }
-    if let Some(manager) = manager(&stored) {
+    if let Some(manager) = manager(&stored, &gitlab.api_token.key) {
         output::warn(format!(
             "{manager} manages that Secret and may put the old token back; change it there too"
         ));
@@ -165,7 +167,7 @@ fn users_of<'a>(at: &TokenRef, job: &Job, resources: &'a [Resource]) -> anyhow::
     Ok(users)
 }
 
-/// Sets the one key, and leaves the rest of the Secret as it is.
+/// Leaves other people's keys as they are.
 async fn store(
     connection: &Connection,
     at: &TokenRef,
@@ -180,7 +182,7 @@ async fn store(
         metadata: ObjectMeta { name: Some(at.name.clone()), ..Default::default() },
         ..Default::default()
     });
-    secret.data.get_or_insert_default().insert(at.key.clone(), ByteString(token.expose().into()));
+    self_rotate::put(&mut secret, &at.key, token);
     rotation.annotate(&mut secret);
     if exists { api.replace(&at.name, &params, &secret).await } else { api.create(&params, &secret).await }
 }

@@ -88,7 +88,8 @@ impl Controllers {
         let runners = runner::run(leader.clone(), channels.clone(), self.net.clone());
         tasks.spawn(after_metadata_watch(leader.clone(), runners));
         let (net, unstored) = (self.net.clone(), self.unstored.clone());
-        let api_tokens = api_token::run(leader.clone(), channels, news.api_token, net, unstored);
+        let api_tokens =
+            api_token::run(leader.clone(), caches.clone(), channels, news.api_token, net, unstored);
         tasks.spawn(after_metadata_watch(leader.clone(), api_tokens));
         tasks
     }

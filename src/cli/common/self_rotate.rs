@@ -1,11 +1,24 @@
 //! `--self-rotate`, for the commands that store an API token.
 
-use anyhow::bail;
-use k8s_openapi::api::core::v1::Secret;
+use std::collections::BTreeSet;
+
+use anyhow::{Context, bail};
+use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::ResourceExt;
 
-use super::{access, output, token_check::Checked};
-use crate::api::{names, self_rotation};
+use super::{
+    access,
+    connection::Connection,
+    output,
+    resource::{self, Resource, Spec},
+    token_check::Checked,
+};
+use crate::{
+    api::{TokenRef, lineage, names, self_rotation},
+    registry::docker_config,
+    source,
+    util::{data::Data, token::Token},
+};
 
 #[derive(clap::Args)]
 pub struct SelfRotateArgs {
@@ -29,15 +42,47 @@ impl SelfRotateArgs {
         self.self_rotate.is_some()
     }
 
-    /// Whether the token will be rotated once it is in that Secret. It fails if the flag cannot be obeyed.
-    pub fn applies_to(&self, secret: Option<&Secret>) -> anyhow::Result<bool> {
+    /// Whether a token will be rotated once it is stored `at`, as far as that Secret tells. It fails if the flag
+    /// cannot be obeyed.
+    pub fn applies_to(&self, at: &TokenRef, secret: Option<&Secret>) -> anyhow::Result<bool> {
         let is_asked = secret.is_some_and(|secret| secret.annotations().contains_key(names::SELF_ROTATE));
-        match secret.and_then(|secret| Some((secret.name_any(), self_rotation::obstacle(secret)?))) {
-            Some((name, why)) if self.is_given() => {
-                bail!("--self-rotate cannot work for Secret {name}: {why}")
+        let obstacle = secret.and_then(|secret| self_rotation::obstacle(secret, &at.key));
+        Ok(self.passes(at, obstacle)? && (is_asked || self.is_given()))
+    }
+
+    /// The same, as far as the token tells. `user` is the resource that it is for, which may not exist yet. The
+    /// operator looks into other namespaces too.
+    pub async fn applies_to_token(
+        &self,
+        connection: &Connection,
+        user: &Resource,
+        at: &TokenRef,
+        token: &Token,
+    ) -> anyhow::Result<bool> {
+        let (namespace, resources) = (&connection.namespace, resource::list(connection).await?);
+        let specs = resources.iter().chain([user]).filter_map(|resource| match &resource.spec {
+            Spec::Registry(spec) => Some(&**spec),
+            _ => None,
+        });
+        for name in specs.flat_map(source::copied_secrets).collect::<BTreeSet<_>>() {
+            let shown = format!("Secret {namespace}/{name}");
+            let secret = connection.within::<Secret>(namespace).get_opt(name).await;
+            let mut secret = secret.with_context(|| format!("cannot read {shown}"))?.unwrap_or_default();
+            if name == at.name {
+                put(&mut secret, &at.key, token);
             }
-            Some(_) => Ok(false),
-            None => Ok(is_asked || self.is_given()),
+            let stored = docker_config::read(Data::of_secret(&mut secret).expose());
+            if stored.is_ok_and(|stored| stored.has_password(token)) {
+                return self.passes(at, Some(self_rotation::copied_from(&shown)));
+            }
+        }
+        Ok(true)
+    }
+
+    fn passes(&self, at: &TokenRef, obstacle: Option<String>) -> anyhow::Result<bool> {
+        match obstacle {
+            Some(why) if self.is_given() => bail!("--self-rotate cannot work for Secret {}: {why}", at.name),
+            obstacle => Ok(obstacle.is_none()),
         }
     }
 
@@ -53,6 +98,16 @@ impl SelfRotateArgs {
             .annotations_mut()
             .extend(self.self_rotate.clone().map(|life| (names::SELF_ROTATE.into(), life)));
     }
+}
+
+/// Sets the token's own key. The second copy of a token that this one supplants goes, since it may still work.
+pub fn put(secret: &mut Secret, key: &str, token: &Token) {
+    let (_, lineage) = lineage::resolve(token.clone(), &Data::of_secret(&mut secret.clone()));
+    let data = secret.data.get_or_insert_default();
+    if lineage == Default::default() {
+        data.retain(|key, _| key != names::LATEST_KEY && key != names::REPLACED_KEY);
+    }
+    data.insert(key.to_owned(), ByteString(token.expose().into()));
 }
 
 pub fn announce(secret: &str) {

@@ -35,12 +35,13 @@ use super::{
     },
 };
 use crate::{
-    api::{Failure, SourceId, TokenRef, names},
+    api::{Failure, ResourceKey, SourceId, TokenRef, names},
     gitlab::GitLab,
     net::Net,
     registry::RegistryKey,
+    runtime::references::parse,
     source::{self, Request},
-    util::token::Token,
+    util::{data::Data, token::Token},
 };
 use manifest::{Manifest, SpecArgs};
 
@@ -118,12 +119,14 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
     let (namespace, secret_name) = (&connection.namespace, gitlab.api_token.name.clone());
     let existing = connection.within::<Secret>(namespace).get_opt(&secret_name).await;
     let existing = existing.with_context(|| format!("cannot look for Secret {namespace}/{secret_name}"))?;
-    let is_rotated = args.rotation.applies_to(existing.as_ref())?;
+    let is_rotated = args.rotation.applies_to(gitlab.api_token, existing.as_ref())?;
 
     let token = match args.spec.sources.api_token_secret {
         Some(_) => access::stored_token(&connection, &connection.namespace, gitlab.api_token).await?,
         None => token_input::read(job)?,
     };
+    let is_rotated = is_rotated
+        && args.rotation.applies_to_token(&connection, &resource, gitlab.api_token, &token).await?;
     let mut secret = new_secret(&connection, gitlab.api_token, existing, &token)?;
     secret.iter_mut().for_each(|secret| args.rotation.annotate(secret));
     for (index, job) in jobs.iter().enumerate().filter(|_| !args.check.skip_check) {
@@ -263,15 +266,15 @@ fn new_secret(
     token: &Token,
 ) -> anyhow::Result<Option<Secret>> {
     let (namespace, name) = (&connection.namespace, &at.name);
-    let Some(existing) = existing else {
+    let Some(mut existing) = existing else {
         return Ok(Some(Secret {
             metadata: ObjectMeta { name: Some(name.clone()), ..Default::default() },
             data: Some([(at.key.clone(), ByteString(token.expose().into()))].into()),
             ..Default::default()
         }));
     };
-    if access::secret_value(existing, &at.key).is_some_and(|bytes| Token::parse(&bytes).as_ref() == Ok(token))
-    {
+    let held = parse::token(&ResourceKey::new(namespace, name), &Data::of_secret(&mut existing), &at.key);
+    if held.as_ref() == Ok(token) {
         return Ok(None);
     }
     bail!(

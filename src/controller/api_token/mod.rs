@@ -4,6 +4,7 @@
 //! GitLab gives no overlap, a lost reply loses the new token, and a second try with the old token ends the
 //! new one. [`planner`] has the rules that follow from that.
 
+mod copies;
 mod health;
 mod planner;
 mod reconciler;
@@ -26,6 +27,7 @@ use super::channels::{Channels, UsedToken};
 use crate::{
     api::{Reason, TokenHealth},
     gitlab::ROTATION_TIMEOUT,
+    index::caches::Caches,
     net::Net,
     runtime::{LeaderClient, ShutdownLatch},
     util::pruned_map::{Prunable, PrunedMap},
@@ -41,6 +43,7 @@ const TOKENS_PER_TENANT: usize = 256;
 /// What the tasks of all tokens share.
 struct Shared {
     leader: Arc<LeaderClient>,
+    caches: Arc<Caches>,
     channels: Arc<Channels>,
     net: Net,
     /// Held from a rotate call until the new token is stored. It outlives the term.
@@ -56,6 +59,7 @@ struct TenantPlaces(Semaphore);
 /// Serves every API token until it is dropped. The watch of Secrets' metadata must have started.
 pub async fn run(
     leader: Arc<LeaderClient>,
+    caches: Arc<Caches>,
     channels: Arc<Channels>,
     new_tokens: impl Stream<Item = Arc<UsedToken>>,
     net: Net,
@@ -63,7 +67,7 @@ pub async fn run(
 ) {
     let ((_in_term, term), listed_by) = (watch::channel(()), Instant::now() + LISTING_TAKES);
     let places = PrunedMap::default();
-    let shared = Arc::new(Shared { leader, channels, net, unstored, term, listed_by, places });
+    let shared = Arc::new(Shared { leader, caches, channels, net, unstored, term, listed_by, places });
     // Not cancelled with the term, as other tasks are: one may hold the only copy of a new token.
     let start = |token: Arc<UsedToken>| {
         let span = tracing::error_span!("api_token", secret = %token.key.secret);

@@ -10,14 +10,14 @@ use kube::{
 };
 
 use super::{
-    Shared,
+    Shared, copies,
     health::health,
     planner::{Action, Outcome, Planner, Step, Time},
     reporter::Reporter,
-    secret::{Change, Policy, StoredToken, fingerprint_of},
+    secret::{Change, Policy, StoredToken},
 };
 use crate::{
-    api::{CaBundleRef, Failure, Reason},
+    api::{CaBundleRef, Failure, Reason, lineage::fingerprint_of},
     controller::channels::{TokenKey, UsedToken},
     gitlab::{GitLab, Inspection, RotateError, RotatedToken},
     net::{Caller, Client, Priority},
@@ -39,6 +39,8 @@ pub struct Reconciler<'a> {
     route: (Vec<Option<CaBundleRef>>, u64),
     /// The client that last reached GitLab.
     client: Option<Client>,
+    /// What [`copies::obstacle`] found when GitLab last accepted the token, as it must right before a rotation.
+    copied: Result<Option<String>, Failure>,
     succession: Arc<Succession>,
     /// The token that `succession` leads to.
     successor: Option<Token>,
@@ -57,6 +59,7 @@ impl<'a> Reconciler<'a> {
             references,
             route: Default::default(),
             client: None,
+            copied: Ok(None),
             successor: None,
             awaits_successor: false,
             shared,
@@ -119,8 +122,8 @@ impl<'a> Reconciler<'a> {
             self.planner.route_changed();
         }
         tokens.set_value(self.token, self.planner.stored().map(|stored| &stored.token));
-        self.planner
-            .set_shared_with(tokens.other_use(self.token).map(|other| clash(&self.token.key, &other)));
+        let other_use = tokens.other_use(self.token).map(|other| clash(&self.token.key, &other));
+        self.planner.set_shared_with(other_use.or_else(|| self.copied.clone().ok()?));
     }
 
     fn publish(&mut self) {
@@ -146,7 +149,13 @@ impl<'a> Reconciler<'a> {
                 let read = leader.read_live::<Secret>(&at.secret).await;
                 Outcome::Read(read.map(|secret| StoredToken::of(at, secret)))
             }
-            Action::Inspect(token) => Outcome::Inspected(caller.scope(self.inspect(token)).await),
+            Action::Inspect(token) => {
+                let result = caller.scope(self.inspect(token.clone())).await;
+                if result.is_ok() && !is_routine {
+                    self.copied = copies::obstacle(self.shared, &at.secret.namespace, &token).await;
+                }
+                Outcome::Inspected(result)
+            }
             Action::Rehearse(change) => {
                 Outcome::Rehearsed(self.write(&change, Write::DryRun).await.map(drop))
             }
@@ -160,6 +169,14 @@ impl<'a> Reconciler<'a> {
             Action::Store(change) => {
                 let result = self.write(&change, Write::Regardless).await;
                 match &result {
+                    Ok(_) if self.planner.unstored.as_ref().is_some_and(|it| it.was_lost) => {
+                        let note = format!(
+                            "Secret {} was replaced by one with an API token that a rotation had ended, and the \
+                             latest was stored again. Take the token out of the manifest or backup that it came from.",
+                            at.secret
+                        );
+                        self.reporter.event(Severity::Warning, "ApiTokenRestored", &note);
+                    }
                     Ok(_) => {
                         let note = format!("The API token in Secret {} was rotated.", at.secret);
                         self.reporter.event(Severity::Normal, "ApiTokenRotated", &note);
@@ -211,6 +228,7 @@ impl<'a> Reconciler<'a> {
         by: Time,
     ) -> Result<RotatedToken, RotateError> {
         let (shared, url) = (self.shared, &self.token.key.url);
+        self.copied.clone().map_err(RotateError::Failed)?;
         let late = || Failure::new(Reason::RateLimited, "the call waited too long in regcred's own queue");
         let client = self.client.clone().ok_or_else(|| RotateError::Failed(late()))?;
         let permit = || {
@@ -249,7 +267,8 @@ impl<'a> Reconciler<'a> {
             written.map(|secret| secret.resource_version().unwrap_or_default())
         };
         leader.limiters.tokens.run(&at.secret.namespace, write).await.map_err(|mut error| {
-            error.hide(change.token.iter().chain(self.planner.stored().map(|stored| &stored.token)));
+            let new = change.token.iter().map(|(token, _)| token);
+            error.hide(new.chain(self.planner.stored().map(|stored| &stored.token)));
             error
         })
     }

@@ -8,12 +8,16 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
-    api::{CaBundleKind, Failure, names, self_rotation},
+    api::{
+        CaBundleKind, Failure,
+        lineage::{Lineage, fingerprint_of},
+        names, self_rotation,
+    },
     controller::channels::TokenKey,
     net::Timestamp,
     runtime::references::parse,
     source::gitlab::origin,
-    util::{data::Data, hash::fingerprint, token::Token},
+    util::{data::Data, token::Token},
 };
 
 const LONGEST_RECORD: usize = 1024;
@@ -21,6 +25,7 @@ const LONGEST_RECORD: usize = 1024;
 #[derive(Clone, Debug, PartialEq)]
 pub struct StoredToken {
     pub token: Token,
+    pub lineage: Lineage,
     /// The Secret's resourceVersion.
     pub version: String,
     pub policy: Policy,
@@ -76,24 +81,22 @@ fn plausible_or_none<'de, D: serde::Deserializer<'de>>(field: D) -> Result<Optio
 pub struct Change {
     pub version: String,
     pub record: Record,
-    pub token: Option<Token>,
-}
-
-pub fn fingerprint_of(token: &Token) -> String {
-    fingerprint(token.expose().as_bytes())
+    pub token: Option<(Token, Lineage)>,
 }
 
 impl StoredToken {
     pub fn of(at: &TokenKey, secret: Option<Secret>) -> Result<Self, Failure> {
         let mut secret = secret.ok_or_else(|| parse::not_found(CaBundleKind::Secret, &at.secret))?;
-        let token = parse::token(&at.secret, &Data::of_secret(&mut secret), &at.key)?;
+        let (token, lineage) = parse::token_and_lineage(&at.secret, &Data::of_secret(&mut secret), &at.key)?;
         let policy = match secret.annotations().get(names::SELF_ROTATE).map(|text| self_rotation::life(text))
         {
             None => Policy::Off,
             Some(Err(cure)) => {
                 Policy::Refused(format!("the annotation {} is invalid; {cure}", names::SELF_ROTATE))
             }
-            Some(Ok(life)) => self_rotation::obstacle(&secret).map_or(Policy::Rotate(life), Policy::Refused),
+            Some(Ok(life)) => {
+                self_rotation::obstacle(&secret, &at.key).map_or(Policy::Rotate(life), Policy::Refused)
+            }
         };
         let record = secret.annotations().get(names::SELF_ROTATION_STATE).map(|text| {
             let record = Some(text).filter(|text| text.len() <= LONGEST_RECORD);
@@ -102,7 +105,7 @@ impl StoredToken {
             record.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(doubtful)
         });
         let version = secret.resource_version().unwrap_or_default();
-        Ok(Self { token, version, policy, record: record.unwrap_or_default() })
+        Ok(Self { token, lineage, version, policy, record: record.unwrap_or_default() })
     }
 }
 
@@ -112,11 +115,12 @@ impl Change {
         let record = (self.record != Record::default()).then(|| json!(self.record).to_string());
         let annotations = json!({names::SELF_ROTATION_STATE: record});
         let mut patch = json!({"metadata": {"resourceVersion": self.version, "annotations": annotations}});
-        if let Some(token) = &self.token {
-            patch["data"] = json!({
-                names::ORIGIN_KEY: BASE64_STANDARD.encode(origin(&at.url, token)),
-                &at.key: BASE64_STANDARD.encode(token.expose()),
-            });
+        if let Some((token, lineage)) = &self.token {
+            let own =
+                [(names::ORIGIN_KEY, Token::new(origin(&at.url, token))), (at.key.as_str(), token.clone())];
+            for (key, value) in lineage.entries(token).into_iter().chain(own) {
+                patch["data"][key] = BASE64_STANDARD.encode(value.expose()).into();
+            }
         }
         patch
     }
@@ -125,7 +129,7 @@ impl Change {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{api::ResourceKey, gitlab::BaseUrl};
+    use crate::{api::ResourceKey, gitlab::BaseUrl, util::hash::fingerprint};
 
     fn stored(annotations: Value) -> StoredToken {
         let url = BaseUrl::parse("gitlab.test").unwrap();

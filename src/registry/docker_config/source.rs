@@ -24,6 +24,15 @@ pub enum Stored {
     Bare(Login),
 }
 
+impl Stored {
+    pub fn has_password(&self, password: &Token) -> bool {
+        match self {
+            Self::Config(logins) => logins.values().any(|login| login.password == *password),
+            Self::Bare(login) => login.password == *password,
+        }
+    }
+}
+
 pub fn read(data: &BTreeMap<String, Vec<u8>>) -> Result<Stored, BadConfig> {
     let find =
         |name: &str| data.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value);

@@ -2,7 +2,10 @@
 
 use super::CaBundle;
 use crate::{
-    api::{CaBundleKind, Failure, Reason, ResourceKey},
+    api::{
+        CaBundleKind, Failure, Reason, ResourceKey,
+        lineage::{self, Lineage},
+    },
     registry::docker_config::{self, Stored},
     util::{data::Data, text::clean, token::Token},
 };
@@ -11,7 +14,12 @@ use crate::{
 const KEYS_SHOWN: usize = 200;
 
 pub fn token(secret: &ResourceKey, data: &Data, key: &str) -> Result<Token, Failure> {
-    Token::parse(value(CaBundleKind::Secret, secret, data, key)?).map_err(|error| {
+    token_and_lineage(secret, data, key).map(|(token, _)| token)
+}
+
+pub fn token_and_lineage(secret: &ResourceKey, data: &Data, key: &str) -> Result<(Token, Lineage), Failure> {
+    let found = Token::parse(value(CaBundleKind::Secret, secret, data, key)?);
+    found.map(|found| lineage::resolve(found, data)).map_err(|error| {
         Failure::new(
             Reason::SecretInvalid,
             format!("Key {key} of Secret {secret} holds no usable token: {error}"),

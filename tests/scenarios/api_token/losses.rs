@@ -10,7 +10,7 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::shared(a_lost_reply_is_reported_at_once_and_never_repeated),
         Scenario::shared(an_issuers_loss_is_told_on_the_issuer),
-        Scenario::shared(a_reverted_secret_causes_no_call),
+        Scenario::shared(a_revert_loses_nothing),
     ]
 }
 
@@ -67,23 +67,44 @@ async fn an_issuers_loss_is_told_on_the_issuer(w: World) -> Result<()> {
     same((warning_events(&[resource]).await?.len(), account.rotate_calls()), (0, 1))
 }
 
-async fn a_reverted_secret_causes_no_call(w: World) -> Result<()> {
+async fn a_revert_loses_nothing(w: World) -> Result<()> {
     let account = Account::of_a_tenant(&w, "shop").await?;
     let resource = account.credential("app", json!({})).await?;
     account.reach_day(17).await?;
-    let new = account.has_rotated(1).await?;
+    account.has_rotated(1).await?;
+    account.reach_day(34).await?;
+    let (first, latest) = (&account.home.api_token, account.has_rotated(2).await?);
+    let mints_with_the_latest = async |request: &str| {
+        let before = w.gitlab().minted(&account.project.path).len();
+        resource.annotate("regcred.dev/rotate", request).await?;
+        eventually("a token is minted", async || {
+            let minted = w.gitlab().minted(&account.project.path);
+            same(minted.get(before).and_then(|token| token.created_by.as_ref()), Some(&latest))
+        })
+        .await?;
+        resource.wait_for("Issued", "True", "").await
+    };
 
-    // As a restore leaves it: with the old token, and no record of its rotation.
-    let annotations = json!({"regcred.dev/self-rotation-state": null});
-    let old = json!({"token": account.home.api_token});
-    account.secret.patch(json!({"metadata": {"annotations": annotations}, "stringData": old})).await?;
-    reports(&resource, "ApiTokenFresh", "ApiTokenLost", &["put back"]).await?;
-    resource.annotate("regcred.dev/rotate", "now").await?;
-    resource.wait_for("Issued", "False", "ApiTokenRejected").await?;
+    // As an applied manifest leaves it. Nothing is written back, and a command reads it as the operator does.
+    account.store(first).await?;
+    mints_with_the_latest("after-apply").await?;
+    let check = w.regcred().args(["check", resource.name(), "-n", account.secret.namespace()]);
+    let check = check.flag("ca-file", w.ca_file()).output().await?;
+    ensure!(check.code == 0, "{}{}", check.stdout, check.stderr);
+    same(&account.stored().await?, first)?;
 
-    account.store(&new).await?;
-    for type_ in ["ApiTokenFresh", "Issued"] {
-        resource.wait_for(type_, "True", "").await?;
-    }
-    same(account.rotate_calls(), 1)
+    // As `kubectl replace` or a restore leaves it, with nothing of regcred's.
+    let (data, annotations) = (
+        json!({"regcred.latest": null, "regcred.replaced": null, "regcred.origin": null}),
+        json!({"regcred.dev/self-rotation-state": null}),
+    );
+    account.secret.patch(json!({"metadata": {"annotations": annotations}, "data": data})).await?;
+    account.has_rotated(2).await?;
+    mints_with_the_latest("after-replace").await?;
+    resource.wait_for("ApiTokenFresh", "True", "").await?;
+    eventually("the replacement is told of", async || {
+        same(warning_events(std::slice::from_ref(&resource)).await?, ["ApiTokenRestored"])
+    })
+    .await?;
+    same(account.rotate_calls(), 2)
 }

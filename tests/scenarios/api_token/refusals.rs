@@ -5,11 +5,11 @@ use testbed::gitlab::{self, Permission, Role};
 use testbed::prelude::*;
 
 use super::{Account, SELF_ROTATE};
-use crate::credential::app::{each, refuse_writes, reports, same};
+use crate::credential::app::{each, manifest, refuse_writes, reports, same};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
-        Scenario::shared(a_rotation_that_could_not_last_is_refused),
+        Scenario::shared(a_rotation_that_could_not_last_is_refused).needs([Program::Kubectl]),
         Scenario::shared(a_shorter_life_counts_and_a_fine_grained_token_will_do),
     ]
 }
@@ -20,6 +20,11 @@ enum Obstacle {
     Unwritable,
     OtherGitLab,
     SecondSecret,
+    Applied(&'static str),
+    /// By a `secret` source of this namespace, or of another.
+    Copied {
+        elsewhere: bool,
+    },
     Scopes,
     OldGitLab,
     ShortLimit,
@@ -27,9 +32,15 @@ enum Obstacle {
 
 async fn a_rotation_that_could_not_last_is_refused(w: World) -> Result<()> {
     let by_flux = json!({"metadata": {"labels": {"kustomize.toolkit.fluxcd.io/name": "apps"}}});
+    let by_label = json!({"metadata": {"labels": {"app.kubernetes.io/instance": "apps"}}});
     let rows = [
         ("immutable", (Obstacle::Secret(json!({"immutable": true})), "is immutable")),
         ("flux", (Obstacle::Secret(by_flux), "Flux manages")),
+        ("argo", (Obstacle::Secret(by_label), "Argo CD")),
+        ("applied", (Obstacle::Applied("--server-side=false"), "kubectl apply")),
+        ("ssa", (Obstacle::Applied("--server-side=true"), "kubectl apply")),
+        ("password", (Obstacle::Copied { elsewhere: false }, "/login, which a RegistryCredential copies")),
+        ("afar", (Obstacle::Copied { elsewhere: true }, "a password in a Secret of another namespace")),
         ("policy", (Obstacle::Unwritable, "cannot be written")),
         ("urls", (Obstacle::OtherGitLab, "different GitLabs")),
         ("copy", (Obstacle::SecondSecret, "holds the same token")),
@@ -58,6 +69,21 @@ async fn a_rotation_that_could_not_last_is_refused(w: World) -> Result<()> {
                 w.secret_with(namespace, "copy", json!({"token": home.api_token})).await?;
                 let other = other_user(json!({"apiTokenSecretRef": {"name": "copy"}})).await?;
                 other.wait_for("ApiTokenFresh", "True", "").await?;
+            }
+            Obstacle::Applied(side) => {
+                let (metadata, data) =
+                    (json!({"name": account.secret.name()}), json!({"token": home.api_token}));
+                let secret =
+                    json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": data});
+                let apply = w.command(Program::Kubectl).args(["apply", side, "-n", namespace, "-f", "-"]);
+                apply.stdin(secret.to_string()).run().await?;
+            }
+            Obstacle::Copied { elsewhere } => {
+                let namespace = if *elsewhere { &w.namespace("other").await? } else { namespace };
+                w.pull_secret(namespace, "login", w.registry().host(), &Login::new("me", &home.api_token))
+                    .await?;
+                let spec = json!({"source": {"secret": {"name": "login"}}});
+                w.apply(manifest(namespace, "copy", spec)).await?.ready().await?;
             }
             Obstacle::Scopes => {
                 let scopes = ["read_api", "create_runner", "manage_runner"];

@@ -85,6 +85,18 @@ async fn create_and_set_token_turn_on_self_rotation(w: World) -> Result<()> {
     expect(run(&sharing, ""), 0, &["Ready"]).await?;
     is_rotated(&w, &secret, &second, "97h").await?;
 
+    let copied = w.gitlab().api_token(&project.path, Role::Maintainer, &["api"]);
+    w.pull_secret(&shop, "login", w.registry().host(), &Login::new("me", &copied)).await?;
+    w.apply(crate::credential::app::manifest(
+        &shop,
+        "copy",
+        json!({"source": {"secret": {"name": "login"}}}),
+    ))
+    .await?;
+    for command in ["set-token app".to_owned(), create("wiki")] {
+        expect(run(&format!("{command} --self-rotate 96h"), &copied), 1, &["cannot work", "/login"]).await?;
+    }
+
     secret.annotate("meta.helm.sh/release-name", "shop").await?;
     expect(run("set-token app --self-rotate 96h", ""), 1, &["cannot work", "Helm manages"]).await.map(drop)
 }

@@ -16,10 +16,10 @@ use chrono::{DateTime, NaiveDate, TimeDelta, Utc};
 
 use super::{
     schedule::Schedule,
-    secret::{Change, Policy, Rotation, StoredToken, fingerprint_of},
+    secret::{Change, Policy, Rotation, StoredToken},
 };
 use crate::{
-    api::{Failure, Reason, condition::API_TOKEN_NOTICE},
+    api::{Failure, Reason, condition::API_TOKEN_NOTICE, lineage::fingerprint_of},
     gitlab::{Inspection, RotateError, RotatedToken},
     runtime::ApiError,
     util::{backoff::doubling_delta, token::Token},
@@ -83,6 +83,8 @@ pub struct Planner {
     is_read: bool,
     read_at: Time,
     recent_reads: u32,
+    /// What the Secret held before that, the last time that it held a token.
+    earlier: Option<StoredToken>,
     /// Why the token's other users rule out a rotation.
     shared_with: Option<String>,
 
@@ -200,6 +202,8 @@ impl Planner {
         let before = before.and_then(Result::ok);
         let token = |stored: Option<&StoredToken>| stored.map(|stored| stored.token.clone());
         self.has_been_replaced |= !is_first && token(before.as_ref()) != token(self.stored());
+        self.earlier = before.clone().or(self.earlier.take());
+        self.restore_lost_token(now);
         self.compare(before, now);
         let intent = self.stored().and_then(|stored| stored.record.rotating.clone());
         if let Some(token) = intent.filter(|token| self.is_stored(token) && !self.is_in_doubt())

@@ -4,10 +4,10 @@ use chrono::{NaiveDate, SubsecRound, TimeDelta};
 
 use super::{Action, Planner, Step, Time, Unstored};
 use crate::{
-    api::{Failure, Reason},
+    api::{Failure, Reason, lineage::fingerprint_of},
     controller::api_token::{
         schedule::{SHORTEST_GRANT, expiry_date, start_of},
-        secret::{Change, Policy, Record, Rotation, StoredToken, fingerprint_of},
+        secret::{Change, Policy, Record, Rotation, StoredToken},
     },
     gitlab::{RotateError, RotatedToken},
     runtime::ApiError,
@@ -79,7 +79,10 @@ impl Planner {
         };
         Step::Act(match attempt.stage {
             // An admission policy may let the annotations change, and not the data.
-            Stage::Idle => Action::Rehearse(change(intent, Some(Token::new("glpat-rehearsal")))),
+            Stage::Idle => {
+                let stand_in = (Token::new("glpat-rehearsal"), stored.lineage.after(&stored.token));
+                Action::Rehearse(change(intent, Some(stand_in)))
+            }
             Stage::Rehearsed => Action::Record(change(intent, None)),
             Stage::Recorded => {
                 let wanted = expiry_date(attempt.life, now + offset);
@@ -138,7 +141,8 @@ impl Planner {
     }
 
     pub(super) fn rotated(&mut self, result: Result<RotatedToken, RotateError>, now: Time) {
-        let Some(from) = self.stored().map(|stored| fingerprint_of(&stored.token)) else { return };
+        let Some(StoredToken { token, lineage, .. }) = self.stored() else { return };
+        let (from, lineage) = (fingerprint_of(token), lineage.after(token));
         let at = (self.began_at + self.clock_offset()).trunc_subsecs(0);
         let refusal = match result {
             Ok(new) => {
@@ -150,7 +154,8 @@ impl Planner {
                     expires_at: new.expires_at,
                     shortened,
                 };
-                self.unstored = Some(Unstored::new(new.token, rotation.clone(), self.clock_offset(), now));
+                self.unstored =
+                    Some(Unstored::new(new.token, lineage, rotation.clone(), self.clock_offset(), now));
                 (self.last, self.idle_intent) = (Some(rotation), None);
                 (self.attempt, self.setback) = Default::default();
                 return;

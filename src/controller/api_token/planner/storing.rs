@@ -1,9 +1,10 @@
-//! From the reply of the rotate call until the Secret holds the new token.
+//! From the reply of the rotate call, or from a Secret that has lost the new token, until the Secret holds it.
 
 use chrono::TimeDelta;
 
 use super::{Action, INSPECT_EVERY, Planner, Time};
 use crate::{
+    api::lineage::{Lineage, fingerprint_of},
     controller::api_token::secret::{Change, Record, Rotation},
     gitlab::Inspection,
     runtime::ApiError,
@@ -16,7 +17,10 @@ const SECRET_RETURNS_WITHIN: TimeDelta = TimeDelta::hours(1);
 /// The only copy of a new token.
 pub struct Unstored {
     pub token: Token,
+    lineage: Lineage,
     pub rotation: Rotation,
+    /// The Secret has held it before.
+    pub was_lost: bool,
     pub since: Time,
     /// Why the last write failed.
     pub error: Option<ApiError>,
@@ -26,8 +30,23 @@ pub struct Unstored {
 }
 
 impl Unstored {
-    pub fn new(token: Token, rotation: Rotation, clock_offset: TimeDelta, now: Time) -> Self {
-        Self { token, rotation, since: now, error: None, clock_offset, secret_seen_at: now }
+    pub fn new(
+        token: Token,
+        lineage: Lineage,
+        rotation: Rotation,
+        clock_offset: TimeDelta,
+        now: Time,
+    ) -> Self {
+        Self {
+            token,
+            lineage,
+            rotation,
+            was_lost: false,
+            since: now,
+            error: None,
+            clock_offset,
+            secret_seen_at: now,
+        }
     }
 }
 
@@ -35,6 +54,23 @@ impl Planner {
     /// The new token, while it is held only here. Until then the caller must not stop, leader or not.
     pub fn unstored_token(&self) -> Option<&Token> {
         self.unstored.as_ref().map(|unstored| &unstored.token)
+    }
+
+    /// Takes up the latest token again if the whole Secret was replaced by one with a token that it had ended.
+    pub(super) fn restore_lost_token(&mut self, now: Time) {
+        let Some((earlier, stored)) = self.earlier.as_ref().zip(self.stored()) else { return };
+        let latest = fingerprint_of(&earlier.token);
+        // The intent went with the Secret, so a later leader would not know of a call that may be under way.
+        let is_in_doubt = self.doubt.as_ref().is_some_and(|(token, _)| *token == latest);
+        if self.unstored.is_none()
+            && !is_in_doubt
+            && earlier.lineage.has(&stored.token)
+            && let Some(rotation) = earlier.record.last.iter().chain(&self.last).find(|it| it.to == latest)
+        {
+            let (token, lineage) = (earlier.token.clone(), earlier.lineage.clone());
+            let unstored = Unstored::new(token, lineage, rotation.clone(), self.clock_offset(), now);
+            self.unstored = Some(Unstored { was_lost: true, ..unstored });
+        }
     }
 
     /// Lets go of the new token once the Secret holds it or one that a person chose, or is gone for good.
@@ -46,9 +82,9 @@ impl Planner {
                 self.take_new_token(&unstored, now);
                 false
             }
-            Some(_) => {
+            Some(stored) => {
                 unstored.secret_seen_at = now;
-                self.is_stored(&unstored.rotation.from) || self.is_reverted()
+                unstored.lineage.has(&stored.token) || self.is_reverted()
             }
             None => {
                 // It is polled, since the watch ends with the term.
@@ -65,7 +101,7 @@ impl Planner {
         Action::Store(Change {
             version: stored.version.clone(),
             record: Record { last: Some(unstored.rotation.clone()), ..Record::default() },
-            token: Some(unstored.token.clone()),
+            token: Some((unstored.token.clone(), unstored.lineage.clone())),
         })
     }
 
@@ -73,8 +109,8 @@ impl Planner {
         let (Some(mut unstored), Some(Ok(stored))) = (self.unstored.take(), &mut self.secret) else { return };
         match result {
             Ok(version) => {
-                (stored.token, stored.version, stored.record) =
-                    (unstored.token.clone(), version, change.record);
+                (stored.token, stored.lineage) = (unstored.token.clone(), unstored.lineage.clone());
+                (stored.version, stored.record) = (version, change.record);
                 self.take_new_token(&unstored, now);
             }
             Err(error) => {
@@ -85,7 +121,12 @@ impl Planner {
     }
 
     /// The reply has said all that there is to ask, and GitLab's replicas may not know the token yet.
-    fn take_new_token(&mut self, Unstored { rotation, clock_offset, .. }: &Unstored, now: Time) {
+    /// A token that was lost is older than that, and is asked about.
+    fn take_new_token(&mut self, Unstored { rotation, clock_offset, was_lost, .. }: &Unstored, now: Time) {
+        if *was_lost {
+            (self.answer, self.inspect_at) = (None, now);
+            return;
+        }
         let expires_at = Ok(rotation.expires_at);
         self.answer = Some(Ok(Inspection { expires_at, lacks_scope: false, clock_offset: *clock_offset }));
         self.outage = None;
@@ -99,7 +140,7 @@ mod tests {
     use crate::{
         controller::api_token::{
             planner::{Outcome, Step},
-            secret::{Policy, StoredToken, fingerprint_of},
+            secret::{Policy, StoredToken},
         },
         gitlab::RotatedToken,
     };
@@ -110,7 +151,13 @@ mod tests {
         let read = |rotating| {
             let (policy, record) =
                 (Policy::Rotate(TimeDelta::days(30)), Record { rotating, ..Record::default() });
-            Outcome::Read(Ok(Ok(StoredToken { token: old.clone(), version: "1".into(), policy, record })))
+            Outcome::Read(Ok(Ok(StoredToken {
+                token: old.clone(),
+                lineage: Lineage::default(),
+                version: "1".into(),
+                policy,
+                record,
+            })))
         };
         let mut other = Planner::default();
         other.take(read(Some(fingerprint_of(&old))), now);

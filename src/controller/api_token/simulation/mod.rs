@@ -73,6 +73,25 @@ fn left_alone_a_token_is_rotated_at_half_of_the_life_that_counts() {
 }
 
 #[test]
+fn a_secret_that_is_made_anew_with_the_first_token_gets_the_latest_back() {
+    for is_deleted_first in [false, true] {
+        let mut run = story(30, 365, &[], 0);
+        let first = run.world.secret.clone();
+        run.run_for(days(40));
+        let latest = run.world.secret.clone();
+        run.world.secret_exists = !is_deleted_first;
+        run.run_for(days(1));
+        run.world.secret_exists = true;
+        run.world.edit(|secret| *secret = first);
+        run.run_for(days(1));
+        run.judge();
+        assert_sound(&run, 0);
+        assert_eq!(run.world.tokens.len(), 4);
+        assert_eq!((run.world.secret.token, run.world.secret.lineage), (latest.token, latest.lineage));
+    }
+}
+
+#[test]
 fn a_limit_too_short_to_live_with_is_refused_and_costs_no_token() {
     let mut run = story(30, 2, &[], 0);
     run.run_for(days(2));

@@ -6,11 +6,14 @@ use chrono::TimeDelta;
 
 use super::world::{World, failure, index};
 use crate::{
-    api::{Reason, ResourceKey, TokenHealth},
+    api::{
+        Reason, ResourceKey, TokenHealth,
+        lineage::{Lineage, fingerprint_of},
+    },
     controller::api_token::{
         health::health,
         planner::{Action, Outcome, Planner, Step, Time},
-        secret::{Record, fingerprint_of},
+        secret::Record,
     },
 };
 
@@ -107,6 +110,9 @@ impl Run {
 
     pub fn run_for(&mut self, duration: TimeDelta) {
         let end = self.now + duration;
+        if !self.tasks.is_empty() {
+            self.wake_watchers();
+        }
         for _ in 0..100_000 {
             let first = (0..self.events.len()).min_by_key(|&event| self.events[event].0);
             let Some(first) = first.filter(|&first| self.events[first].0 <= end) else {
@@ -271,15 +277,17 @@ impl Run {
             Fault::Revert => {
                 let rotated = world.history.iter().filter(|old| world.was_rotated(index(&old.token)));
                 let Some(old) = self.rng.choice(rotated.cloned().collect::<Vec<_>>()) else { return };
-                // `kubectl apply` puts back only the data; a restore brings the old annotations too.
+                // All of the data is replaced, and the annotations may be too.
                 let record =
                     self.rng.choice([world.secret.record.clone(), old.record, Record::default()]).unwrap();
-                self.world.edit(|secret| (secret.token, secret.record) = (old.token, record));
+                self.world.edit(|secret| {
+                    (secret.token, secret.lineage, secret.record) = (old.token, old.lineage, record)
+                });
                 self.loss_is_excused = true;
             }
             Fault::NewToken => {
                 let token = self.world.issue(None, None);
-                self.world.edit(|secret| secret.token = token);
+                self.world.edit(|secret| (secret.token, secret.lineage) = (token, Lineage::default()));
             }
             Fault::DeleteAndApply if world.secret_exists => {
                 self.world.secret_exists = false;

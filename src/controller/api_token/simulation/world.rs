@@ -3,7 +3,7 @@
 use chrono::{NaiveDate, TimeDelta};
 
 use crate::{
-    api::{Failure, Reason},
+    api::{Failure, Reason, lineage::Lineage},
     controller::api_token::{
         planner::{Action, Outcome, Time},
         schedule::start_of,
@@ -51,7 +51,13 @@ impl World {
         let (token, policy) = (Token::new("0"), Policy::Rotate(life));
         Self {
             tokens: vec![Row { expires_at, is_revoked: false, parent: None }],
-            secret: StoredToken { token, version: "0".into(), policy, record: Record::default() },
+            secret: StoredToken {
+                token,
+                lineage: Lineage::default(),
+                version: "0".into(),
+                policy,
+                record: Record::default(),
+            },
             secret_exists: true,
             history: Vec::new(),
             broken: Vec::new(),
@@ -135,13 +141,16 @@ impl World {
 
     fn write(&mut self, change: &Change, now: Time) -> Result<String, ApiError> {
         self.check_version(change)?;
-        let token = change.token.clone().unwrap_or(self.secret.token.clone());
+        let (token, lineage) =
+            change.token.clone().unwrap_or((self.secret.token.clone(), self.secret.lineage.clone()));
         if token != self.secret.token && self.works(index(&self.secret.token), now) {
             self.broken.push(format!("token {} was overwritten while it worked", index(&self.secret.token)));
         }
         // A write that changes nothing leaves the resourceVersion as it is.
         if token != self.secret.token || change.record != self.secret.record {
-            self.edit(|secret| (secret.token, secret.record) = (token, change.record.clone()));
+            self.edit(|secret| {
+                (secret.token, secret.lineage, secret.record) = (token, lineage, change.record.clone())
+            });
         }
         Ok(self.secret.version.clone())
     }

@@ -1,0 +1,64 @@
+//! Whether an API token is also a password that a `secret` source hands on. A rotation would end every copy.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::future::join_all;
+
+use super::Shared;
+use crate::{
+    api::{Failure, Reason, ResourceKey, self_rotation::copied_from},
+    runtime::{References, Trigger},
+    source,
+    util::token::Token,
+};
+
+/// The sources have read these Secrets already, unless the term has just begun.
+const READS_TAKE: Duration = Duration::from_secs(10);
+
+/// Why `token`, which is stored in the namespace `home`, must not be rotated. It fails if a Secret of that
+/// namespace cannot be read. One of another namespace is then passed over, so that no team can stop another's
+/// rotation.
+pub async fn obstacle(shared: &Shared, home: &str, token: &Token) -> Result<Option<String>, Failure> {
+    let mut copied = BTreeMap::<Arc<str>, BTreeSet<String>>::new();
+    for cached in shared.caches.resources.collect(|_, cached| Some(cached.clone())) {
+        for secret in source::copied_secrets(&cached.resource.spec) {
+            let namespace = ResourceKey::of(&cached.resource).namespace;
+            copied.entry(namespace).or_default().insert(secret.to_owned());
+        }
+    }
+    let searches = copied.iter().map(|(namespace, secrets)| async move {
+        let found = tokio::time::timeout(READS_TAKE, holder(shared, namespace, secrets, token)).await;
+        let slow =
+            || Failure::new(Reason::Unreachable, "the Secrets that its namespace copies cannot be read");
+        match found.unwrap_or_else(|_| Err(slow())) {
+            found if **namespace == *home => {
+                found.map(|found| found.map(|name| format!("Secret {home}/{name}")))
+            }
+            found => Ok(found.ok().flatten().map(|_| "a Secret of another namespace".to_owned())),
+        }
+    });
+    let found = join_all(searches).await.into_iter().collect::<Result<Vec<_>, _>>()?;
+    Ok(found.into_iter().flatten().next().map(|secret| copied_from(&secret)))
+}
+
+/// The first of those Secrets that has `token` for a password.
+async fn holder(
+    shared: &Shared,
+    namespace: &Arc<str>,
+    secrets: &BTreeSet<String>,
+    token: &Token,
+) -> Result<Option<String>, Failure> {
+    let mut references = References::new(shared.leader.clone(), namespace.clone(), Trigger::default());
+    for name in secrets {
+        match references.stored_logins(name).await {
+            Ok(stored) if stored.has_password(token) => return Ok(Some(name.clone())),
+            Err(failure) if failure.reason == Reason::Unreachable => return Err(failure),
+            _ => {}
+        }
+    }
+    Ok(None)
+}
