@@ -12,10 +12,13 @@ use crate::{
 
 /// Between a group's path and an image's name, in the names of GitLab's dependency proxy.
 pub const DEPENDENCY_PROXY: &str = "/dependency_proxy/containers/";
+const TOKEN_SERVICE: &str = "/jwt/auth";
 
-/// The GitLab that a token service is part of.
+/// The GitLab whose own token service this is. Any registry may name any address, and one further down in a
+/// GitLab, such as a job's artifact below `/api/v4`, serves what a project's members put there.
 pub fn behind(service: &TokenService) -> Option<BaseUrl> {
-    BaseUrl::parse(service.realm.as_str().strip_suffix("/jwt/auth")?).ok()
+    let base = BaseUrl::parse(service.realm.as_str().strip_suffix(TOKEN_SERVICE)?).ok()?;
+    (service.realm.as_str() == format!("{base}{TOKEN_SERVICE}")).then_some(base)
 }
 
 pub struct Api<'a> {

@@ -171,7 +171,7 @@ impl<'a> Inspector<'a> {
         }
         if question.credential.facts.works == Some(Ok(())) {
             let grant = self.grant(visit, question).await.unwrap_or_default();
-            self.ask_gitlab(visit, question.credential, &grant).await;
+            self.ask_gitlab(visit, question, &grant).await;
         }
         self.done.set(self.done.get() + 1);
     }
@@ -226,7 +226,6 @@ impl<'a> Inspector<'a> {
                 == Verdict::Accepted
         {
             visit.existing.borrow_mut().insert(image.repository().to_owned());
-            facts.pulls.insert(image.repository().to_owned());
         }
         let repositories: Vec<(String, bool)> = match (images.as_slice(), &*visit.existing.borrow()) {
             ([], existing) => {
@@ -240,10 +239,17 @@ impl<'a> Inspector<'a> {
 
         let mut grant = Grant::default();
         for asked in repositories.chunks(MAX_REPOSITORIES).take_while(|_| self.has_time_for(Duration::ZERO)) {
-            let asked: Vec<(&str, bool)> = asked.iter().map(|(name, push)| (name.as_str(), *push)).collect();
-            let Some(part) = self.prober.grant(self.client, service, login, &asked).await else {
-                // Each refusal counts as a failed log-in. GitLab refuses only for a protected repository.
-                visit.lists_rights.set(visit.host.borrow().gitlab.is_some());
+            let mut asked: Vec<(&str, bool)> =
+                asked.iter().map(|(name, push)| (name.as_str(), *push)).collect();
+            let mut part = self.prober.grant(self.client, service, login, &asked).await;
+            // Each refusal counts as a failed log-in. GitLab refuses only a push to a protected repository.
+            let is_gitlab = visit.host.borrow().gitlab.is_some();
+            if part.is_none() && is_gitlab && asked.iter().any(|(_, push)| *push) {
+                asked.iter_mut().for_each(|(_, push)| *push = false);
+                part = self.prober.grant(self.client, service, login, &asked).await;
+            }
+            let Some(part) = part else {
+                visit.lists_rights.set(is_gitlab);
                 return None;
             };
             if !images.is_empty() && asked.iter().any(|(_, push)| *push) {
@@ -254,9 +260,10 @@ impl<'a> Inspector<'a> {
                 ..part
             };
         }
+        let may_pull = |image: &&&Image| grant.repositories.get(image.repository()).is_some_and(|it| it.pull);
+        facts.pulls.extend(images.iter().filter(may_pull).map(|image| image.name().to_owned()));
         for (repository, rights) in &grant.repositories {
             facts.may_push = rights.push.then_some(true).or(facts.may_push);
-            facts.pulls.extend(rights.pull.then(|| repository.clone()));
             let project = rights
                 .project
                 .as_ref()
@@ -271,19 +278,19 @@ impl<'a> Inspector<'a> {
     }
 
     /// An access token tells its own expiry. A deploy token's takes an API token.
-    async fn ask_gitlab(&self, visit: &Visit, credential: &mut Credential, grant: &Grant) {
+    async fn ask_gitlab(&self, visit: &Visit, question: &mut Question<'_>, grant: &Grant) {
         let Some(base) = visit.host.borrow().gitlab.clone() else { return };
-        let Credential { login, facts, .. } = credential;
+        let Credential { login, facts, .. } = &mut *question.credential;
         if let Some(id) = grant.deploy_token_id.or(kind::deploy_token_id(login)) {
             facts.kind = Kind::DeployToken;
             let api = self.api_of(&visit.host.borrow()).filter(|_| facts.expiry.is_none());
             let projects: BTreeSet<String> = {
                 let known = &visit.host.borrow().projects;
-                facts
-                    .pulls
-                    .iter()
-                    .map(|repository| known.get(repository).unwrap_or(repository).clone())
-                    .collect()
+                let granted =
+                    grant.repositories.iter().filter(|(_, it)| it.pull).map(|(name, _)| name.as_str());
+                // The dependency proxy's token lists no rights.
+                let repositories = granted.chain(question.images.first().map(|image| image.repository()));
+                repositories.map(|it| known.get(it).map_or(it, String::as_str).to_owned()).collect()
             };
             if let Some(api) = api {
                 facts.expiry = api.expiry_of(id, &projects).await;

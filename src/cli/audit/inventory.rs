@@ -75,7 +75,8 @@ pub struct Facts {
     pub expiry: Option<Expiry>,
     /// A GitLab access token's.
     pub scopes: Vec<String>,
-    /// The repositories that it was seen to open.
+    /// The [names](Image::name) of the images that their own registry's token service lets it pull. That a registry
+    /// serves an image does not count: it may be a tenant's, which names GitLab's token service and ignores its answer.
     pub pulls: BTreeSet<String>,
 }
 

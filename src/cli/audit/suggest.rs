@@ -1,14 +1,13 @@
 //! The resources that would replace hand-made GitLab log-ins. Pure.
 //!
 //! No object has the name of one that exists, so applying them withdraws nothing. Anyone can name any image in
-//! a workload, so a namespace is granted only the projects that its log-ins were seen to open.
+//! a workload, so a namespace is granted only the projects that GitLab itself lets its log-ins pull.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     sync::Arc,
 };
 
-use chrono::TimeDelta;
 use kube::{ResourceExt, api::ObjectMeta};
 use serde_json::{Value, json};
 
@@ -28,7 +27,6 @@ use crate::{
     source::{Ask, Grants},
 };
 
-const LIFETIME_HOURS: i64 = 24;
 /// The bounds of the CRDs.
 const MAX_SOURCES: usize = 32;
 const MAX_GRANTS: usize = 32;
@@ -145,9 +143,9 @@ impl<'a> Planner<'a> {
             return Err("A dependency proxy needs a group's token: see `regcred create --dependency-proxy`.");
         }
         match facts {
-            Some(facts) if facts.pulls.contains(image.repository()) => {}
+            Some(facts) if facts.pulls.contains(image.name()) => {}
             Some(facts) if facts.works == Some(Ok(())) => {
-                return Err("A workload names an image that the log-in was not seen to open.");
+                return Err("A workload names an image that GitLab does not let the log-in pull.");
             }
             _ if self.options.include_dead => {}
             _ => {
@@ -184,7 +182,7 @@ impl<'a> Planner<'a> {
                 self.taken.insert(ResourceKey::new(&key.namespace, name))
             }),
         };
-        let mut spec = json!({"sources": sources, "rotation": {"lifetime": format!("{LIFETIME_HOURS}h")}});
+        let mut spec = json!({"sources": sources});
         if secret.adoptable {
             spec["target"] = json!({"secret": {"name": key.name, "adopt": true}});
         } else {
@@ -244,8 +242,8 @@ impl<'a> Planner<'a> {
             namespace: self.existing.namespaces.get(namespace).cloned().unwrap_or_default(),
             is_operators: namespace == self.options.operator_namespace,
         };
-        let (scopes, lifetime) = (&["read_registry".to_owned()], Some(TimeDelta::hours(LIFETIME_HOURS)));
-        paths.iter().all(|path| applicant.check(&Ask { path: Some(path), scopes, lifetime }).is_ok())
+        let scopes = &["read_registry".to_owned()];
+        paths.iter().all(|path| applicant.check(&Ask { path: Some(path), scopes, lifetime: None }).is_ok())
     }
 
     fn finish(mut self) -> anyhow::Result<Suggestion> {

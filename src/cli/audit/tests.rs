@@ -16,7 +16,7 @@ use crate::{
     diagnosis::{Subject, Workload},
     gitlab::BaseUrl,
     index::grants::CachedIssuer,
-    registry::Login,
+    registry::{Login, probe::grant::TokenService},
     util::token::Token,
 };
 
@@ -39,7 +39,7 @@ fn add(inventory: &mut Inventory, namespace: &str, password: &str, projects: &[&
     }
     let facts = &mut inventory.credentials.last_mut().unwrap().facts;
     facts.works = Some(Ok(()));
-    facts.pulls.extend(projects.iter().map(ToString::to_string));
+    facts.pulls.extend(projects.iter().map(|project| format!("reg.test/{project}")));
 }
 
 fn suggest(inventory: &Inventory, issuers: &[Value], include_dead: bool) -> Suggestion {
@@ -101,7 +101,10 @@ fn a_password_in_many_namespaces_is_tried_once_and_said_once() {
 fn a_namespace_is_granted_only_what_its_log_in_opens() {
     let mut inventory = Inventory::default();
     add(&mut inventory, "shop", "secret", &["team/app", "bank/vault"]);
-    inventory.credentials[0].facts.pulls.remove("bank/vault");
+    // Under a key such as `*.test`, one log-in also meets a tenant's registry, which grants what it likes.
+    let pulls = &mut inventory.credentials[0].facts.pulls;
+    pulls.remove("reg.test/bank/vault");
+    pulls.insert("own.test/bank/vault".into());
     for include_dead in [false, true] {
         let Suggestion { objects, left, .. } = suggest(&inventory, &[], include_dead);
         assert_eq!(
@@ -118,6 +121,20 @@ fn a_namespace_is_granted_only_what_its_log_in_opens() {
         suggest(&inventory, &[], true).objects[0]["spec"]["grants"][0]["paths"],
         json!(["bank/vault", "team/app"])
     );
+}
+
+#[test]
+fn only_its_own_token_service_speaks_for_a_gitlab() {
+    for (realm, gitlab) in [
+        ("https://git.test/jwt/auth", Some("https://git.test")),
+        ("https://git.test:8443/gitlab/jwt/auth", Some("https://git.test:8443/gitlab")),
+        ("https://git.test/api/v4/projects/7/jobs/9/artifacts/jwt/auth", None),
+        ("https://git.test/api/v4/snippets/7/raw?/jwt/auth", None),
+        ("https://git.test/token", None),
+    ] {
+        let found = super::gitlab::behind(&TokenService { realm: realm.parse().unwrap(), service: None });
+        assert_eq!(found.map(String::from).as_deref(), gitlab, "{realm}");
+    }
 }
 
 #[test]

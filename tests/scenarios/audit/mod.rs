@@ -2,11 +2,17 @@
 
 use std::collections::BTreeSet;
 
+use axum::{
+    Router,
+    http::{HeaderMap, StatusCode},
+    response::IntoResponse,
+};
 use chrono::{TimeDelta, Utc};
 use futures::future::try_join_all;
 use testbed::{
     gitlab::{DeployToken, Role},
     prelude::*,
+    vendors::Endpoint,
 };
 
 const SECRET: &str = "registry";
@@ -17,6 +23,7 @@ pub fn scenarios() -> Vec<Scenario> {
             .with_nodes()
             .needs([Program::Kubectl]),
         Scenario::shared(a_dead_job_token_is_replaced_only_on_request),
+        Scenario::shared(a_teams_own_registry_gets_it_no_grant),
         Scenario::shared(what_cannot_be_checked_is_said),
     ]
 }
@@ -188,6 +195,29 @@ async fn a_dead_job_token_is_replaced_only_on_request(w: World) -> Result<()> {
         report(1, audit_as(&w, &app.api_token, &format!("-n {shop} --suggest --include-dead"))).await?;
     let resource = items(&list["items"]).last().context("nothing is suggested")?;
     ensure!(resource["spec"]["sources"][0]["gitlab"]["project"] == app.path, "{list:#}");
+    Ok(())
+}
+
+async fn a_teams_own_registry_gets_it_no_grant(w: World) -> Result<()> {
+    let (shop, app, vault) = (w.namespace("shop").await?, w.project("app"), w.project("vault"));
+    // It sends clients to the real GitLab to log in, and then has every image, whatever their token allows.
+    let challenge = format!(r#"Bearer realm="{}/jwt/auth",service="container_registry""#, w.gitlab().url());
+    let answer = move |headers: HeaderMap| async move {
+        match headers.contains_key("authorization") {
+            true => [("content-type", "application/vnd.oci.image.manifest.v1+json")].into_response(),
+            false => (StatusCode::UNAUTHORIZED, [("www-authenticate", challenge)]).into_response(),
+        }
+    };
+    let endpoint = Endpoint::any(&w)?;
+    let (host, server) = (endpoint.host().to_owned(), endpoint.serve(Router::new().fallback(answer))?);
+    let own = w.gitlab().add_deploy_token(&app.path, "by hand", &["read_registry"], None);
+    w.pull_secret(&shop, SECRET, &host, &login_of(&own)).await?;
+    workload(&w, &shop, &format!("{host}/{}:1", vault.path), naming_the_secret()).await?;
+
+    let output = audit_as(&w, &vault.api_token, &format!("-n {shop} --suggest")).output().await?;
+    ensure!(server.calls().iter().any(|path| path.contains(&vault.path)), "the image was not asked for");
+    ensure!(output.stdout.is_empty(), "{}", output.stdout);
+    ensure!(output.stderr.contains("GitLab does not let the log-in pull"), "{}", output.stderr);
     Ok(())
 }
 
