@@ -1102,9 +1102,9 @@ spec:
                           registries. Needs the webhook.
                         type: boolean
                       replaceStuck:
-                        default: false
+                        default: true
                         description: Evict pods that were created without the Secret
-                          and cannot start.
+                          and cannot start, so that their controller makes them again.
                         type: boolean
                     type: object
                   secret:

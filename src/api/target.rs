@@ -180,13 +180,13 @@ pub struct PodTarget {
     /// Add the Secret to new pods that pull from these registries. Needs the webhook.
     #[serde(default = "yes")]
     pub inject: bool,
-    /// Evict pods that were created without the Secret and cannot start.
-    #[serde(default)]
+    /// Evict pods that were created without the Secret and cannot start, so that their controller makes them again.
+    #[serde(default = "yes")]
     pub replace_stuck: bool,
 }
 
 impl Default for PodTarget {
     fn default() -> Self {
-        Self { inject: true, replace_stuck: false }
+        Self { inject: true, replace_stuck: true }
     }
 }

@@ -44,7 +44,7 @@ pub struct SpecArgs {
     /// Namespaces to leave out: names or globs
     #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = trimmed, help_heading = REGISTRY)]
     exclude: Vec<String>,
-    /// How long a token lives if it cannot be replaced; 24h rides out a day's outage. Harbor has 48h [default: 15m]
+    /// How long a token lives if it cannot be replaced. Harbor has 48h, and an issuer may have less [default: 24h]
     #[arg(long, value_name = "DURATION", value_parser = go_duration, help_heading = REGISTRY)]
     lifetime: Option<String>,
     /// The registry, as HOST[:PORT][/PATH] [default: what GitLab reports]

@@ -31,10 +31,11 @@ use tokio::time::{sleep, timeout_at};
 use self::{
     cause::{PodContext, StuckPod},
     pending::PendingPod,
-    replacement::{History, Hold, Next},
+    replacement::{History, Next},
     survey::Survey,
     watched::WatchedPod,
 };
+pub use self::{job::survives_eviction, replacement::Hold};
 use super::channels::Channels;
 use crate::{
     api::{ResourceKey, names},

@@ -19,8 +19,8 @@ pub const MEMORY: Duration = Duration::from_secs(600);
 /// Why a pod is not evicted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Hold {
-    #[error("replaceStuck is off")]
-    NotAsked,
+    #[error("target.pods.replaceStuck is false")]
+    TurnedOff,
     #[error("the resource is suspended")]
     Suspended,
     #[error("the Secret would not help it")]
@@ -99,7 +99,7 @@ impl History {
         // A workflow engine fails its run when a pod goes, where a Job or a ReplicaSet makes another.
         let is_replaced = pod.controller.as_ref().is_some_and(|owner| owner.is_job || pod.always_restarts);
         let guards = [
-            (!spec.target.pods.replace_stuck, Hold::NotAsked),
+            (!spec.target.pods.replace_stuck, Hold::TurnedOff),
             (spec.suspend, Hold::Suspended),
             (!stuck.lacks_only_the_name(), Hold::OtherCause),
             (!is_replaced, Hold::NoSuccessor),

@@ -85,9 +85,6 @@ fn cure(stuck: &StuckPod, hold: Option<Hold>) -> String {
             context.resource.secret()
         ),
         (_, None) => "It is about to be replaced.".to_owned(),
-        (_, Some(Hold::NotAsked)) => {
-            "Create it again, or set target.pods.replaceStuck: a pod's pull Secrets cannot change.".to_owned()
-        }
         (_, Some(hold)) => format!("Create it again; regcred does not replace it, because {hold}."),
     }
 }

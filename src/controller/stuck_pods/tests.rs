@@ -26,7 +26,7 @@ fn context(change: &Value) -> PodContext {
         secret_created: change["secretCreated"].as_str().map(|time| time.parse().unwrap()),
         key: ResourceKey::of(&pod),
         pod: Arc::new(PendingPod::new(pod, None, 1).unwrap()),
-        resource: resource(merged(json!({"target": {"pods": {"replaceStuck": true}}}), &part("spec"))),
+        resource: resource(part("spec")),
         account: Arc::new(CachedAccount {
             pull_secrets: flag("listed", true).then(|| "pull".into()).into_iter().collect(),
             enforces_mountable_secrets: flag("enforces", false),
@@ -90,6 +90,7 @@ fn names_the_cause() {
         (json!({"pod": waiting("ContainerCreating", "")}), None),
         (json!({"pod": {"spec": {"containers": [{"name": "app", "image": "registry.test/else"}]}}}), None),
         (json!({"spec": {"target": {"serviceAccounts": {"exclude": ["default"]}}}}), None),
+        (json!({"spec": {"target": {"secret": {"type": "Opaque"}}}}), None),
     ] {
         assert_eq!(examine(&change).map(|found| found.reason), expected, "{change}");
     }
@@ -132,11 +133,12 @@ fn every_guard_holds_a_pod_back() {
     for (change, expected) in [
         (json!({}), None),
         (json!({"webhook": false}), None),
+        (json!({"spec": {"target": {"pods": {"inject": false}}}}), None),
         (json!({"webhook": false, "pod": inheriting("other")}), None),
         (json!({"listed": false, "pod": naming("other")}), None),
         (json!({"pod": merged(controlled_by("batch/v1", "Job", "job"), &never)}), None),
         (json!({"pod": after_init(json!({"state": {"waiting": {"reason": "PodInitializing"}}}))}), None),
-        (json!({"spec": {"target": {"pods": {"replaceStuck": false}}}}), Some(NotAsked)),
+        (json!({"spec": {"target": {"pods": {"replaceStuck": false}}}}), Some(TurnedOff)),
         (json!({"spec": {"suspend": true}}), Some(Suspended)),
         (json!({"pod": naming("pull")}), Some(OtherCause)),
         (json!({"delivered": false}), Some(OtherCause)),

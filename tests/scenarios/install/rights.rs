@@ -187,7 +187,7 @@ async fn use_every_feature(w: &World, operator: &Operator) -> Result<()> {
     let metadata = |name: &str| json!({"name": name, "namespace": shop});
     let ca = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata("ca"), "data": {"ca.crt": w.ca_pem()}});
     w.apply(ca).await?;
-    let spec = json!({"caBundleRef": {"name": "ca"}, "target": {"pods": {"replaceStuck": true}}});
+    let spec = json!({"caBundleRef": {"name": "ca"}});
     let credential = w.credential(&shop, "gitlab", &project, spec).await?;
     let gitlab = json!({"url": w.gitlab().url(), "project": project.path, "apiTokenSecretRef": {"name": "gitlab-api"}});
     let runner = json!({

@@ -25,8 +25,8 @@ fn evicted(operator: &Operator, namespace: &str) -> usize {
     operator.proxy().count(|request| evictions_in(namespace)(request) && request.status == 201)
 }
 
-async fn set_replace_stuck(resource: &Object) -> Result<()> {
-    resource.patch(json!({"spec": {"target": {"pods": {"replaceStuck": true}}}})).await
+async fn restore_the_default(resource: &Object) -> Result<()> {
+    resource.patch(json!({"spec": {"target": {"pods": {"replaceStuck": null}}}})).await
 }
 
 /// Waits until `status.problems` names these pods and no others, each with that phrase.
@@ -67,7 +67,7 @@ fn always(image: &str) -> Value {
 
 async fn pods_are_admitted_without_the_operator_and_cured_after(w: World) -> Result<()> {
     let (operator, shop) = (w.start_operator().await?, Shop::new(&w).await?);
-    let resource = shop.serve(&w, json!({})).await?;
+    let resource = shop.serve(&w, json!({"pods": {"replaceStuck": false}})).await?;
     resource.wait_for("PodsPulling", "True", "").await?;
     shop.is_injected(&w).await?;
     operator.pause();
@@ -112,9 +112,9 @@ async fn pods_are_admitted_without_the_operator_and_cured_after(w: World) -> Res
         Ok(())
     })
     .await?;
-    ensure!(operator.proxy().count(evictions_in(&shop.namespace)) == 0, "replaceStuck is off by default");
+    ensure!(operator.proxy().count(evictions_in(&shop.namespace)) == 0, "it evicts with replaceStuck: false");
 
-    set_replace_stuck(&resource).await?;
+    restore_the_default(&resource).await?;
     ensure!(secrets_of(&shop.runs(&w, "web").await?) == ["own", "pull"]);
     resource.wait_for("PodsPulling", "True", "").await?;
     ensure!(operator.metric("regcred_evictions_total", &[("outcome", "success")]).await? == Some(1.0));
@@ -161,7 +161,7 @@ async fn evicts_only_pods_that_a_fresh_start_cures(w: World) -> Result<()> {
         stuck.insert(name, shop.stuck(&w, name).await?);
     }
 
-    let resource = shop.serve(&w, json!({"pods": {"replaceStuck": true}})).await?;
+    let resource = shop.serve(&w, json!({})).await?;
     resource.ready().await?;
     shop.deploy(&w, "typo", 1, pulling(&format!("{}:typo", shop.project.prefix))).await?;
     let typo = shop.stuck(&w, "typo").await?;
@@ -191,12 +191,12 @@ async fn without_injection_relies_on_the_service_account(w: World) -> Result<()>
     shop.deploy(&w, "overrides", 1, merged(spec, naming("shared"))).await?;
     let (inherits, overrides) = (shop.stuck(&w, "inherits").await?, shop.stuck(&w, "overrides").await?);
     let overridden = (&overrides, "ServiceAccountSecretsOverridden");
-    let resource = shop.serve(&w, json!({"pods": {"inject": false}})).await?;
+    let resource = shop.serve(&w, json!({"pods": {"inject": false, "replaceStuck": false}})).await?;
     problems_are(&resource, &[(&inherits, "CreatedBeforeServiceAccountPatch"), overridden]).await?;
 
     w.excuse(Invariant::ValidToken);
     resource.patch(json!({"spec": {"suspend": true}})).await?;
-    set_replace_stuck(&resource).await?;
+    restore_the_default(&resource).await?;
     throughout(secs(3), "a suspended resource evicts nothing", async || {
         ensure!(proxy.count(evictions_in(&shop.namespace)) == 0);
         Ok(())
@@ -226,7 +226,7 @@ async fn stops_when_a_successor_lacks_the_secret_too(w: World) -> Result<()> {
     .await?;
     shop.deploy(&w, "web", 2, json!({})).await?;
     shop.pods(&w, "web", 2).await?;
-    let resource = shop.serve(&w, json!({"pods": {"inject": false, "replaceStuck": true}})).await?;
+    let resource = shop.serve(&w, json!({"pods": {"inject": false}})).await?;
     eventually("it gives up", async || {
         let condition = resource.condition("PodsPulling").await?;
         ensure!(condition.message.contains("came back without the Secret"), "{condition:?}");

@@ -1,6 +1,6 @@
-//! Two failures that patching ServiceAccounts does not end, cured with the users' manifests unchanged.
+//! Failures that patching ServiceAccounts does not end, cured with the users' manifests unchanged.
 
-use testbed::{pod_spec, prelude::*};
+use testbed::{gitlab::Fault, pod_spec, prelude::*};
 
 use super::support::*;
 
@@ -10,6 +10,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::shared(a_chart_with_a_dead_job_token_is_cured_by_injection)
             .with_nodes()
             .needs([Program::Helm]),
+        Scenario::shared(a_chart_that_holds_its_own_resource_starts).with_nodes().needs([Program::Helm]),
         Scenario::shared(init_containers_get_a_secret_from_another_namespace).with_nodes(),
     ]
 }
@@ -77,7 +78,7 @@ async fn next_release_runs_on_both_nodes(w: &World, mut shop: Shop, secrets: &[&
 async fn a_chart_with_a_dead_job_token_is_cured_by_injection(w: World) -> Result<()> {
     let shop = Shop::new(&w).await?;
     fails_on_one_node_only(&w, &shop).await?;
-    shop.serve(&w, json!({"pods": {"replaceStuck": true}})).await?.ready().await?;
+    shop.serve(&w, json!({})).await?.ready().await?;
     ensure!(shop.runs(&w, "fresh").await?["spec"]["nodeName"] == NODES[1]);
     next_release_runs_on_both_nodes(&w, shop, &[CHARTS_SECRET, "pull"]).await
 }
@@ -90,6 +91,36 @@ async fn a_chart_with_a_dead_job_token_is_cured_by_adoption(w: World) -> Result<
     next_release_runs_on_both_nodes(&w, shop, &[CHARTS_SECRET]).await?;
     ensure!(!registration(&w).exists().await?);
     Ok(())
+}
+
+async fn a_chart_that_holds_its_own_resource_starts(w: World) -> Result<()> {
+    let shop = Shop::new(&w).await?;
+    let values = json!({
+        "image": shop.image, "nodes": NODES,
+        "url": w.gitlab().url(), "project": shop.project.path, "apiToken": shop.project.api_token,
+    });
+    let helm = |verb: &str| {
+        let chart = testbed::repository().join("tests/scenarios/pods/self-contained");
+        let helm = w.command(Program::Helm).args([verb, "shop"]).arg(chart);
+        helm.args(["--namespace", &shop.namespace, "--values", "-"]).stdin(values.to_string())
+    };
+    let doctor = w.regcred().args(["doctor", "-n", &shop.namespace, "-f", "-"]).flag("ca-file", w.ca_file());
+    doctor.stdin(helm("template").run().await?).run().await?;
+
+    // Helm applies the resource last, and the operator usually loses the race. This makes it lose every time.
+    let path = shop.project.path.clone();
+    let outage = w.gitlab().inject(move |it| it.is_api() && it.concerns(&path), Fault::Maintenance);
+    helm("install").run().await?;
+    for node in NODES {
+        ensure!(secrets_of(&shop.stuck(&w, node).await?.get().await?).is_empty());
+    }
+    drop(outage);
+    let resource = w.object("RegistryCredential", &shop.namespace, "gitlab");
+    resource.ready().await?;
+    for node in NODES {
+        ensure!(secrets_of(&shop.runs(&w, node).await?) == ["gitlab"]);
+    }
+    resource.wait_for("PodsPulling", "True", "").await.map(drop)
 }
 
 async fn init_containers_get_a_secret_from_another_namespace(w: World) -> Result<()> {

@@ -1021,8 +1021,10 @@ spec:
                         description: Add the Secret to new pods that pull from these registries. Needs the webhook.
                         type: boolean
                       replaceStuck:
-                        default: false
-                        description: Evict pods that were created without the Secret and cannot start.
+                        default: true
+                        description: >-
+                          Evict pods that were created without the Secret and cannot start, so that their
+                          controller makes them again.
                         type: boolean
                     type: object
                   secret:
