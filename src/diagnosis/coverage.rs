@@ -28,6 +28,8 @@ pub enum Obstacle {
     AccountNotSelected,
     NamespaceIgnored,
     NotAccepted,
+    /// The pod is applied before the Secret is delivered. The clause says why it is not replaced.
+    ComesAfterThePod(String),
     /// `by_name` if adding the namespace to `names` is all that it takes.
     NotTargeted {
         by_name: bool,
@@ -69,6 +71,7 @@ pub(super) fn reconsider(case: &Case, problem: Problem, answers: &mut Answers) -
         Some(Obstacle::PodIgnored | Obstacle::AccountIgnored | Obstacle::AccountNotSelected) => {
             !has_entry && problem.cause != Reason::CreatedBeforeServiceAccountPatch
         }
+        Some(Obstacle::ComesAfterThePod(_)) => true,
         Some(_) => lacks_any && would_help(case, coverage, answers)?,
     };
     Ok(match &coverage.obstacle {
@@ -173,6 +176,18 @@ fn describe(case: &Case, coverage: &Coverage, obstacle: &Obstacle) -> Problem {
                 format!("If that namespace is to be trusted, annotate this one. {RECREATE}"),
                 [Step::AcceptFrom(case.namespace.accepts_from.iter().cloned().chain([key.namespace.to_string()]).collect())],
             ),
+        ),
+        Obstacle::ComesAfterThePod(why) => Problem::new(
+            Reason::CreatedBeforeServiceAccountPatch,
+            format!(
+                "The first pod is created before {resource} delivers Secret {}, so it never gets it. regcred does not \
+                 replace such a pod when {why}.",
+                coverage.secret
+            ),
+            Cure::advice(format!(
+                "Name {} under the pod's imagePullSecrets: the node then tries again until the Secret is there.",
+                coverage.secret
+            )),
         ),
         Obstacle::NotTargeted { by_name } => {
             let summary = format!("{resource} is for this image, and does not target the pod's namespace.");

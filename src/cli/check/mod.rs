@@ -25,8 +25,9 @@ use super::{
         connection::NamespaceArgs,
         error,
         liveness::OperatorArgs,
-        origins::{FileInputs, Origins},
+        origins::{Opening, Origins},
         output::{self, OutputArgs, Palette},
+        recipients::Recipients,
         resource::Kind,
         values,
     },
@@ -36,13 +37,14 @@ use crate::{
     controller::credential::Settings,
     index::template::Template,
     registry::{Image, Prober, RegistryKey},
-    source::{self, Ask, Inputs, Opened, Request},
+    source::{self, Ask, Opened, Request},
 };
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   regcred check gitlab -n shop                             Mint a token, pull with it, revoke it
-  regcred check -f credential.yaml --expiry                Before applying; also see a token expire
+  regcred check gitlab -n shop --expiry                    Also see a token expire
+  regcred check -f new.yaml --send-secrets-to gitlab.com   Before applying, with the cluster's API token
   regcred check ecr -n shop --image $REGISTRY/app:1        Prove the right to pull that image
   regcred check registryissuer/company --project team/app  Try an issuer's API token there
 
@@ -59,6 +61,8 @@ pub struct Args {
     /// The longest wait for a token to expire
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = values::duration, requires = "expiry")]
     timeout: Duration,
+    #[command(flatten)]
+    recipients: Recipients,
     #[command(flatten)]
     output: OutputArgs,
     /// Certificates to trust, in PEM, as the operator's flag of that name gives
@@ -115,7 +119,9 @@ impl Args {
         for (key, _) in manifests.resources.iter().filter(|_| self.cluster.explicit().is_some()) {
             ensure!(*key.namespace == *namespace, "the file has {key}, which is not in {namespace}; drop -n");
         }
-        Ok(Origins { manifests, connection, operator_namespace: self.operator.namespace().to_owned(), net })
+        let (operator_namespace, recipients) =
+            (self.operator.namespace().to_owned(), self.recipients.clone());
+        Ok(Origins { manifests, connection, operator_namespace, net, recipients })
     }
 }
 
@@ -171,11 +177,11 @@ impl Checker<'_> {
             self.show(step.text(Palette::stdout()));
             report.steps.push(step);
         };
-        let (id, mut inputs) = (SourceId::new(key, spec.name), FileInputs::new(self.origins, &key.namespace));
+        let id = SourceId::new(key, spec.name);
         let expected = "a usable Secret, ServiceAccount or issuer".to_owned();
-        let registries = match self.open(subject, spec, &id, &mut inputs).await {
-            Ok((source, images)) => {
-                record(StepReport::new(Step::Identity, expected, Got::Expected(inputs.used.join(" and "))));
+        let registries = match self.open(subject, spec, &id).await {
+            Ok((source, images, used)) => {
+                record(StepReport::new(Step::Identity, expected, Got::Expected(used.join(" and "))));
                 let images = [images, self.args.image.clone()].concat();
                 SourceCheck::new(&self.session, &id, &mut record).run(source, &images).await
             }
@@ -187,14 +193,13 @@ impl Checker<'_> {
         (report, registries)
     }
 
-    /// Reads what the source references, as the operator would. Also returns `verify.images`.
+    /// Reads what the source references, as the operator would. Also returns `verify.images`, and what was read.
     async fn open(
         &self,
         subject: &Subject,
         spec: &SourceSpec<'_>,
         id: &SourceId,
-        inputs: &mut FileInputs<'_>,
-    ) -> Result<(OpenSource, Vec<Image>), Failure> {
+    ) -> Result<(OpenSource, Vec<Image>, Vec<String>), Failure> {
         let Settings { source, registries, images, schedule } =
             Settings::new(spec, &subject.spec.verify, false)?;
         let request = Request {
@@ -205,22 +210,26 @@ impl Checker<'_> {
             is_for_pods: spec.is_for_pods,
         };
         let template = Template::parse(&subject.spec)?;
-        let opened = source.open(request, inputs).await?;
+        let Opening { opened, used } = self.origins.open(source, spec, request).await?;
+        let (opened, namespace) = (opened?, &subject.key.namespace);
         if let Opened::Logins(logins) = &opened {
             template.check(spec.name, logins)?;
         }
-        let mut open =
-            OpenSource { opened, client: inputs.client(spec.ca_bundle).await?, lifetime: LIFETIME };
+        let mut open = OpenSource {
+            opened,
+            client: self.origins.client(namespace, spec.ca_bundle).await?,
+            lifetime: LIFETIME,
+        };
         if let Some(name) = source.issuer() {
             // The resource's lifetime has to be granted, and the check's own may not be.
-            let issuer = inputs.issuer(name).await?;
-            issuer.grants.check(&Ask { path: None, scopes: &[], lifetime: Some(schedule.lifetime) })?;
+            let (grants, client) = self.origins.issuer(namespace, name).await?;
+            grants.check(&Ask { path: None, scopes: &[], lifetime: Some(schedule.lifetime) })?;
             open.lifetime = LIFETIME.min(schedule.lifetime);
             if spec.ca_bundle.is_none() {
-                (_, open.client) = issuer.api?;
+                open.client = client?;
             }
         }
-        Ok((open, images))
+        Ok((open, images, used))
     }
 
     fn unmatched_images(&self, spec: &RegistryCredentialSpec, registries: &[RegistryKey]) -> Vec<StepReport> {

@@ -13,6 +13,7 @@ pub mod output;
 pub mod page;
 pub mod progress;
 pub mod readiness;
+pub mod recipients;
 pub mod repeats;
 pub mod resource;
 pub mod self_rotate;

@@ -1,12 +1,17 @@
 //! What a source references: from the manifests of `-f`, or else from the cluster.
+//!
+//! [`Origins::open`] is the only way from a file to a secret of the cluster, and it asks [`Recipients`].
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::manifests::Objects;
+use super::{
+    manifests::Objects,
+    recipients::{Exposure, Recipients},
+};
 use crate::{
-    api::{CaBundleKind, CaBundleRef, Failure, Reason, ResourceKey, TokenRef},
+    api::{CaBundleKind, CaBundleRef, Failure, Reason, ResourceKey, SourceSpec, TokenRef},
     cli::common::{
         access::{self, LiveInputs},
         connection::Connection,
@@ -15,7 +20,7 @@ use crate::{
     net::{Client, Net},
     registry::docker_config::Stored,
     runtime::{CaBundle, references::parse},
-    source::{Identity, Inputs, Issuer},
+    source::{Grants, Identity, Inputs, Issuer, Opened, Request, Source},
     util::{data::Data, token::Token},
 };
 
@@ -26,18 +31,62 @@ pub struct Origins {
     pub connection: Result<Connection, String>,
     pub operator_namespace: String,
     pub net: Net,
+    pub recipients: Recipients,
 }
 
-pub struct FileInputs<'a> {
-    origins: &'a Origins,
-    namespace: &'a str,
-    /// What the source took its credentials from, for the report.
+/// A source whose references are in order.
+pub struct Opening {
+    /// Or why it may not be used.
+    pub opened: Result<Opened, Failure>,
+    /// What it took its credentials from, for a report.
     pub used: Vec<String>,
 }
 
+impl Origins {
+    /// Reads what `source`, which is that of `spec`, references. Nothing but the cluster is called.
+    pub async fn open(
+        &self,
+        source: &dyn Source,
+        spec: &SourceSpec<'_>,
+        request: Request<'_>,
+    ) -> Result<Opening, Failure> {
+        let resource = &request.id.resource;
+        let mut inputs = FileInputs::new(self, &resource.namespace);
+        inputs.is_copying = spec.source.secret.is_some();
+        if self.manifests.resources.iter().any(|(key, _)| key == resource) {
+            inputs.exposure.add_source(spec);
+        }
+        let opened = source.open(request, &mut inputs).await?;
+        Ok(Opening { opened: self.recipients.admit(&inputs.exposure).map(|()| opened), used: inputs.used })
+    }
+
+    /// An issuer's grants to `namespace`, and a client with its trust roots.
+    pub async fn issuer(
+        &self,
+        namespace: &str,
+        name: &str,
+    ) -> Result<(Arc<dyn Grants>, Result<Client, Failure>), Failure> {
+        let issuer = FileInputs::new(self, namespace).issuer(name).await?;
+        Ok((issuer.grants, issuer.api.map(|(_, client)| client)))
+    }
+
+    pub async fn client(&self, namespace: &str, ca_bundle: Option<&CaBundleRef>) -> Result<Client, Failure> {
+        FileInputs::new(self, namespace).client(ca_bundle).await
+    }
+}
+
+struct FileInputs<'a> {
+    origins: &'a Origins,
+    namespace: &'a str,
+    /// The source hands a Secret's log-ins on, each for no other host than its key's.
+    is_copying: bool,
+    used: Vec<String>,
+    exposure: Exposure,
+}
+
 impl<'a> FileInputs<'a> {
-    pub fn new(origins: &'a Origins, namespace: &'a str) -> Self {
-        Self { origins, namespace, used: Vec::new() }
+    fn new(origins: &'a Origins, namespace: &'a str) -> Self {
+        Self { origins, namespace, is_copying: false, used: Vec::new(), exposure: Exposure::default() }
     }
 
     fn note(&mut self, object: String, is_in_file: bool) {
@@ -69,29 +118,35 @@ impl<'a> FileInputs<'a> {
         Ok((key, data))
     }
 
-    async fn secret(&mut self, name: &str) -> Result<(ResourceKey, Data), Failure> {
-        let (key, data) = self.read(CaBundleKind::Secret, name).await?;
-        let is_in_file = self.origins.manifests.data(CaBundleKind::Secret, &key).is_some();
+    /// `names_its_hosts` is for a Secret whose owner has said in it where its passwords go.
+    fn note_secret(&mut self, key: &ResourceKey, names_its_hosts: bool) {
+        let is_in_file = self.origins.manifests.data(CaBundleKind::Secret, key).is_some();
+        if !is_in_file && !names_its_hosts {
+            self.exposure.add_secret(format!("Secret {key}"));
+        }
         self.note(format!("Secret {key}"), is_in_file);
-        Ok((key, data))
     }
 }
 
 #[async_trait]
 impl Inputs for FileInputs<'_> {
     async fn token(&mut self, reference: &TokenRef) -> Result<Token, Failure> {
-        let (key, data) = self.secret(&reference.name).await?;
+        let (key, data) = self.read(CaBundleKind::Secret, &reference.name).await?;
+        self.note_secret(&key, false);
         parse::token(&key, &data, &reference.key)
     }
 
     async fn stored_logins(&mut self, secret: &str) -> Result<Arc<Stored>, Failure> {
-        let (key, data) = self.secret(secret).await?;
-        parse::stored_logins(&key, &data).map(Arc::new)
+        let (key, data) = self.read(CaBundleKind::Secret, secret).await?;
+        let stored = parse::stored_logins(&key, &data)?;
+        self.note_secret(&key, self.is_copying && matches!(stored, Stored::Config(_)));
+        Ok(Arc::new(stored))
     }
 
     async fn identity(&mut self, service_account: &str) -> Result<Identity, Failure> {
         let account = format!("ServiceAccount {}", self.key("ServiceAccount", service_account)?);
         self.note(account.clone(), false);
+        self.exposure.add_secret(account.clone());
         let (Origins { operator_namespace, net, .. }, namespace) = (self.origins, self.namespace);
         let connection = self.connection(account)?;
         LiveInputs { connection, namespace, operator_namespace, net }.identity(service_account).await
@@ -101,7 +156,10 @@ impl Inputs for FileInputs<'_> {
         let Origins { manifests, connection, operator_namespace, .. } = self.origins;
         let title = format!("RegistryIssuer {}", self.key("RegistryIssuer", name)?.name);
         let issuer = match manifests.issuers.get(name) {
-            Some(issuer) => issuer.clone(),
+            Some(issuer) => {
+                self.exposure.add_url(&issuer.spec.gitlab.url);
+                issuer.clone()
+            }
             None => access::read_issuer(self.connection(title.clone())?, name).await?,
         };
         self.note(title, manifests.issuers.contains_key(name));
@@ -112,9 +170,10 @@ impl Inputs for FileInputs<'_> {
             }
             _ => access::bare_namespace(self.namespace),
         };
-        let mut own = FileInputs::new(self.origins, operator_namespace);
-        let issuer = access::open_issuer(issuer, &namespace, operator_namespace, &mut own).await;
-        own.used.into_iter().for_each(|object| self.note(object, false));
+        // The issuer's references are to the operator's namespace.
+        let home = std::mem::replace(&mut self.namespace, operator_namespace);
+        let issuer = access::open_issuer(issuer, &namespace, operator_namespace, self).await;
+        self.namespace = home;
         Ok(issuer)
     }
 

@@ -24,6 +24,7 @@ use super::{
         liveness::OperatorArgs,
         output::{self, OutputArgs, Palette},
         progress::Progress,
+        recipients::Recipients,
         values,
     },
 };
@@ -59,6 +60,8 @@ pub struct Args {
     /// With -f, call no cluster and no registry: judge only image names, Secrets' shapes and regcred's resources
     #[arg(long, requires = "filename")]
     offline: bool,
+    #[command(flatten)]
+    recipients: Recipients,
     /// Certificates to trust when calling registries, in PEM
     #[arg(long, value_name = "FILE")]
     ca_file: Option<PathBuf>,

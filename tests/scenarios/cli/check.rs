@@ -4,6 +4,7 @@ use testbed::{
     Signal,
     gitlab::{Fault, Operation, Role, Setting},
     prelude::*,
+    vendors::Endpoint,
 };
 
 use super::{calling_gitlab, expect};
@@ -14,6 +15,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::shared(fails_where_deletion_or_expiry_is_ignored),
         Scenario::shared(revokes_after_a_failed_step_or_an_interrupt),
         Scenario::shared(takes_each_of_several_sources_and_an_issuer),
+        Scenario::shared(sends_the_clusters_secrets_to_a_files_host_only_on_request),
         Scenario::alone(needs_no_cluster_and_keeps_clear_of_the_ban),
     ]
 }
@@ -163,6 +165,51 @@ async fn takes_each_of_several_sources_and_an_issuer(w: World) -> Result<()> {
     expect(check(&format!("registryissuer/{name} --project {}", vault.path)), 0, &said).await?;
     ensure!(w.gitlab().minted(&cart.group).len() == 3 && w.gitlab().deploy_tokens(&cart.group).is_empty());
     Ok(())
+}
+
+async fn sends_the_clusters_secrets_to_a_files_host_only_on_request(w: World) -> Result<()> {
+    let (shop, project, name) = (w.namespace("shop").await?, w.project("app"), w.name("company"));
+    w.identity(&shop, "puller", json!({})).await?;
+    w.secret_with(&shop, "api", json!({"token": project.api_token, "username": "a", "password": "hunter2"}))
+        .await?;
+    w.secret_with(OPERATOR_NAMESPACE, &name, json!({"token": project.api_token})).await?;
+    let issuer = |url: &str| {
+        let grant = json!({"namespaces": {"names": [shop]}, "paths": [project.path]});
+        let spec = json!({"gitlab": {"url": url, "apiTokenSecretRef": {"name": name}}, "grants": [grant]});
+        json!({"apiVersion": "regcred.dev/v1", "kind": "RegistryIssuer", "metadata": {"name": name}, "spec": spec})
+    };
+    w.apply(issuer(w.gitlab().url())).await?;
+    let resource =
+        |spec: Value| json!({"kind": "RegistryCredential", "metadata": {"name": "trial"}, "spec": spec});
+    let check = |objects: Value| {
+        let file = json!({"kind": "List", "items": objects}).to_string();
+        calling_gitlab(&w, &format!("check -n {shop} -f -")).stdin(file)
+    };
+    let own = |url: &str| json!({"gitlab": {"url": url, "project": project.path, "apiTokenSecretRef": {"name": "api"}}});
+    let issued = json!({"gitlab": {"issuer": name, "project": project.path}});
+    let endpoint = Endpoint::any(&w)?;
+    let (host, server) = (endpoint.host().to_owned(), endpoint.serve(axum::Router::new())?);
+
+    for objects in [
+        json!([resource(json!({"source": own(&host)}))]),
+        json!([resource(json!({"source": {"secret": {"name": "api"}}, "registries": [host]}))]),
+        json!([resource(
+            json!({"source": {"quay": {"url": host, "robot": "my-project+puller", "serviceAccountName": "puller"}}})
+        )]),
+        json!([resource(json!({"source": issued, "registries": [host]}))]),
+        json!([resource(json!({"source": issued})), issuer(&host)]),
+    ] {
+        let check = check(objects.clone()).flag("send-secrets-to", w.gitlab().url());
+        expect_steps(check, "Identity!HostNotAllowed").await.context(objects)?;
+    }
+    expect_steps(check(json!([issuer(&host)])).flag("project", &project.path), "Identity!HostNotAllowed")
+        .await?;
+    ensure!(server.calls().is_empty(), "it called {:?}", server.calls());
+
+    let whole = "Identity Lookup Mint Login Pull Expiry? Revocation Refusal";
+    expect_steps(check(json!([resource(json!({"source": issued}))])), whole).await?;
+    let named = check(json!([resource(json!({"source": own(w.gitlab().url())}))]));
+    expect_steps(named.flag("send-secrets-to", w.gitlab().url()), whole).await
 }
 
 async fn fails_where_deletion_or_expiry_is_ignored(w: World) -> Result<()> {

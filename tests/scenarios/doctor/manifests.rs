@@ -1,6 +1,6 @@
 //! `regcred doctor -f`: trouble that is found before anything is applied.
 
-use testbed::prelude::*;
+use testbed::{prelude::*, vendors::Endpoint};
 
 use super::clinic::{Clinic, mentions, naming, only_finding};
 
@@ -8,6 +8,8 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::shared(a_charts_dead_secret_is_caught_before_it_is_installed).needs([Program::Helm]),
         Scenario::shared(resources_in_the_input_and_in_the_cluster_are_counted_on),
+        Scenario::shared(first_pods_that_nothing_would_replace_are_found),
+        Scenario::shared(a_password_goes_to_a_manifests_host_only_on_request),
         Scenario::alone(manifests_are_read_offline_as_people_have_them),
     ]
 }
@@ -112,6 +114,52 @@ async fn resources_in_the_input_and_in_the_cluster_are_counted_on(w: World) -> R
     let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": review}});
     ensure!(doctor(&[&namespace, &web]).output().await?.code == 1);
     waits_for_delivery(&[&merged(namespace, json!({"metadata": {"labels": {&label: "yes"}}})), &web]).await
+}
+
+async fn first_pods_that_nothing_would_replace_are_found(w: World) -> Result<()> {
+    let clinic = Clinic::open(&w, "shop").await?;
+    let doctor = |objects: &[&Value]| clinic.doctor(&["-f", "-"]).stdin(documents(objects));
+    let is_stuck = async |objects: &[&Value], why: &str| {
+        mentions(&only_finding(doctor(objects), "CreatedBeforeServiceAccountPatch").await?, why)
+    };
+    w.secret_with(&clinic.namespace, "gitlab-api", json!({"token": clinic.project.api_token})).await?;
+    let resource = w.credential_manifest(&clinic.namespace, "gitlab", &clinic.project, json!({}));
+    let web = deployment(&clinic.image, json!({}));
+    let bare = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "bare"}, "spec": testbed::pod_spec(&clinic.image)});
+
+    doctor(&[&web, &resource]).run().await?;
+    let turned_off = merged(resource.clone(), json!({"spec": {"target": {"pods": {"replaceStuck": false}}}}));
+    is_stuck(&[&web, &turned_off], "replaceStuck is false").await?;
+    is_stuck(&[&bare, &resource], "it has no controller").await?;
+
+    // Each of these gets the Secret from its first pod on.
+    doctor(&[&merged(bare.clone(), json!({"spec": naming(&["gitlab"])})), &turned_off]).run().await?;
+    let later = json!({"metadata": {"annotations": {"argocd.argoproj.io/sync-wave": "1"}}});
+    doctor(&[&merged(bare.clone(), later), &resource]).run().await?;
+    w.apply(turned_off.clone()).await?.ready().await?;
+    doctor(&[&web, &bare, &turned_off]).run().await.map(drop)
+}
+
+async fn a_password_goes_to_a_manifests_host_only_on_request(w: World) -> Result<()> {
+    let clinic = Clinic::open(&w, "shop").await?;
+    let Login { username, password } = &clinic.login;
+    w.secret_with(&clinic.namespace, "database", json!({"username": username, "password": password})).await?;
+    let doctor = |host: &str, image: &str| {
+        let spec = json!({"source": {"secret": {"name": "database"}}, "registries": [host]});
+        let resource = json!({"apiVersion": "regcred.dev/v1", "kind": "RegistryCredential", "metadata": {"name": "pull"}, "spec": spec});
+        clinic.doctor(&["-f", "-"]).stdin(documents(&[&resource, &deployment(image, json!({}))]))
+    };
+    let endpoint = Endpoint::any(&w)?;
+    let (host, server) = (endpoint.host().to_owned(), endpoint.serve(axum::Router::new())?);
+
+    let page = doctor(&host, &format!("{host}/app:1")).run().await?;
+    ensure!(server.calls().is_empty(), "it called {:?}", server.calls());
+    ensure!(page.contains("Not checked") && page.contains("--send-secrets-to"), "{page}");
+
+    let registry = w.registry().host();
+    let page = doctor(registry, &clinic.image).flag("send-secrets-to", registry).run().await?;
+    ensure!(page.starts_with("No findings. "), "{page}");
+    Ok(())
 }
 
 async fn manifests_are_read_offline_as_people_have_them(site: Site) -> Result<()> {

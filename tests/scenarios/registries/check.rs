@@ -22,8 +22,10 @@ pub fn scenarios() -> Vec<Scenario> {
 fn check(w: &World, namespace: &str, source: &Value) -> Cmd {
     let resource =
         json!({"kind": "RegistryCredential", "metadata": {"name": "trial"}, "spec": {"source": source}});
+    let mut kinds = source.as_object().into_iter().flat_map(|kinds| kinds.values());
+    let host = kinds.find_map(|it| it["url"].as_str().or(it["registry"].as_str())).unwrap_or_default();
     w.regcred()
-        .args(["check", "-n", namespace, "-f", "-"])
+        .args(["check", "-n", namespace, "-f", "-", "--send-secrets-to", host])
         .flag("ca-file", w.ca_file())
         .stdin(resource.to_string())
 }

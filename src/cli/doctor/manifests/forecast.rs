@@ -11,7 +11,8 @@ use serde_json::json;
 use super::{faults::object, input::Input};
 use crate::{
     api::{Reason, RegistryCredential, ResourceKey, names, target::AdoptionPolicy},
-    diagnosis::{Facts, Lookup, Namespace, ObservedSecret, SecretOwner, Subject},
+    controller::stuck_pods::Hold,
+    diagnosis::{Coverage, Facts, Lookup, Namespace, ObservedSecret, Obstacle, SecretOwner, Subject},
     index::{
         caches::CachedCredential,
         injection::NewPod,
@@ -32,6 +33,8 @@ pub struct Delivery {
     pub unseen: Vec<Prefix>,
     /// So a copy that exists already has the right tokens.
     pub keeps_sources: bool,
+    /// The registries that it serves already, with the same target.
+    pub served: Vec<RegistryKey>,
     pub is_in_input: bool,
 }
 
@@ -62,7 +65,28 @@ impl Delivery {
         let (key, credential) =
             (ResourceKey::of(&resource), CachedCredential::new(resource, operator_namespace.into()));
         let unseen = credential.registries.iter().cloned().map(Prefix::Key).collect();
-        Self { key, credential, logins: Logins::new(), unseen, keeps_sources: true, is_in_input: false }
+        let (logins, served) = (Logins::new(), credential.registries.clone());
+        Self { key, credential, logins, unseen, keeps_sources: true, served, is_in_input: false }
+    }
+
+    fn covers(&self, image: &str) -> bool {
+        Image::parse(image).is_ok_and(|image| {
+            self.unseen.iter().any(|it| it.covers(&image)) || self.logins.keys().any(|it| it.matches(&image))
+        })
+    }
+
+    /// Why the workload's first pods would never get the Secret, if they are created before it is delivered.
+    fn misses(&self, subject: &Subject, input: &Input) -> Option<String> {
+        let first_pods = input.first_pods.get(&subject.workload)?;
+        if self.is_in_input && input.waits_for(&subject.workload, &object("RegistryCredential", &self.key)) {
+            None
+        } else if !self.credential.resource.spec.target.pods.replace_stuck {
+            Some(Hold::TurnedOff.to_string())
+        } else if opts_out(&subject.labels) {
+            Some(format!("it has the label {}", names::IGNORE))
+        } else {
+            first_pods.hold(|image| self.covers(image)).map(|hold| hold.to_string())
+        }
     }
 
     fn secret_name(&self) -> &str {
@@ -152,6 +176,7 @@ impl Forecast<'_> {
     }
 
     /// Whether its pods will name the resource's Secret: themselves, by their ServiceAccount, or by injection.
+    /// Where the first ones would be left without it, their containers are marked with why.
     fn admit(&self, delivery: &Delivery, subject: &mut Subject, input: &Input) -> bool {
         let (secret, home) = (delivery.secret_name(), &subject.workload.namespace);
         if subject.pull_secrets.iter().any(|name| name == secret) {
@@ -168,19 +193,31 @@ impl Forecast<'_> {
             account: &account,
             images: &ImageSet::parse(images()),
         };
-        let is_covered = |image: Image| {
-            delivery.unseen.iter().any(|it| it.covers(&image))
-                || delivery.logins.keys().any(|it| it.matches(&image))
-        };
         let target = &resource.spec.target;
         let inherits = target.service_accounts.patch && !subject.names_own_secrets;
         let is_injected = target.pods.inject
             && !opts_out(&subject.labels)
             && pod.may_get(secret)
-            && images().filter_map(|image| Image::parse(image).ok()).any(is_covered);
-        let gets = targeting.selects_account(&subject.service_account, &account) && (inherits || is_injected);
-        subject.pull_secrets.extend(gets.then(|| secret.to_owned()));
-        gets
+            && images().any(|image| delivery.covers(image));
+        if !targeting.selects_account(&subject.service_account, &account) || !(inherits || is_injected) {
+            return false;
+        }
+        let is_injected_at_once =
+            is_injected && delivery.served.iter().any(|key| pod.images.any_matches(key));
+        let Some(why) = delivery.misses(subject, input).filter(|_| !is_injected_at_once) else {
+            subject.pull_secrets.push(secret.to_owned());
+            return true;
+        };
+        for container in subject.containers.iter_mut().filter(|it| delivery.covers(&it.image)) {
+            container.coverage = Some(Coverage {
+                resource: delivery.key.clone(),
+                secret: secret.to_owned(),
+                whole_registry: false,
+                on_demand: false,
+                obstacle: Some(Obstacle::ComesAfterThePod(why.clone())),
+            });
+        }
+        false
     }
 }
 

@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::{PodTemplateSpec, ServiceAccount};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::faults::Faults;
+use super::{faults::Faults, first_pods::FirstPods};
 use crate::{
     api::{Reason, ResourceKey, names},
     cli::common::{
@@ -31,10 +31,14 @@ const SECRET_MAKERS: [(&str, &str); 3] = [
     ("SealedSecret", "/spec/template/metadata/name"),
     ("VaultStaticSecret", "/spec/destination/name"),
 ];
+/// Argo CD applies a wave only when the resources of the earlier ones are Ready.
+const SYNC_WAVE: &str = "argocd.argoproj.io/sync-wave";
 
 #[derive(Default)]
 pub struct Input {
     pub subjects: Vec<Subject>,
+    pub first_pods: BTreeMap<Workload, FirstPods>,
+    sync_waves: BTreeMap<Workload, i64>,
     pub secrets: BTreeMap<ResourceKey, ObservedSecret>,
     pub accounts: BTreeMap<ResourceKey, ServiceAccount>,
     /// regcred's resources, and what they may reference.
@@ -62,6 +66,8 @@ impl Input {
             kind: clean(manifest.kind(), 63),
             name: clean(text("name").or(text("generateName")).unwrap_or_default(), 253),
         };
+        let wave = metadata["annotations"][SYNC_WAVE].as_str().and_then(|wave| wave.trim().parse().ok());
+        self.sync_waves.extend(wave.map(|wave| (object.clone(), wave)));
         let file = manifest.file.clone();
         let kept = self.keep(manifest, &object, namespace).unwrap_or_else(|error| {
             let summary = format!("It is not valid: {}.", error.root_cause());
@@ -74,6 +80,12 @@ impl Input {
             true
         });
         self.files.extend(kept.then_some((object, file)));
+    }
+
+    /// Whether `object` is applied only once `other` is Ready.
+    pub fn waits_for(&self, object: &Workload, other: &Workload) -> bool {
+        let wave = |object: &Workload| self.sync_waves.get(object).copied().unwrap_or(0);
+        wave(object) > wave(other)
     }
 
     /// Whether a finding may be about it.
@@ -110,8 +122,9 @@ impl Input {
                 }
                 return match subject(&mut manifest, object) {
                     Ok(None) if !names_an_image(&manifest.object["spec"]) => Ok(false),
-                    Ok(Some(subject)) => {
+                    Ok(Some((subject, first_pods))) => {
                         self.subjects.push(subject);
+                        self.first_pods.extend(first_pods.map(|pods| (object.clone(), pods)));
                         Ok(true)
                     }
                     Err(error) if is_built_in => Err(error),
@@ -132,7 +145,10 @@ impl Input {
 const WRONG_TYPE: &str = "a field has the wrong type; `kubectl apply --dry-run=server` says which";
 
 /// A workload that is suspended or scaled to zero counts too: it is being installed to run one day.
-fn subject(manifest: &mut Manifest, workload: &Workload) -> anyhow::Result<Option<Subject>> {
+fn subject(
+    manifest: &mut Manifest,
+    workload: &Workload,
+) -> anyhow::Result<Option<(Subject, Option<FirstPods>)>> {
     let has_containers = |at: &&str| manifest.object.pointer(&format!("{at}/spec/containers")).is_some();
     let at = TEMPLATES.into_iter().find(has_containers);
     let Some(template) = at.and_then(|at| manifest.object.pointer_mut(at)) else { return Ok(None) };
@@ -141,6 +157,7 @@ fn subject(manifest: &mut Manifest, workload: &Workload) -> anyhow::Result<Optio
     let mut subject = Subject::of_template(workload.clone(), &template);
 
     let spec = template.spec.unwrap_or_default();
+    let first_pods = FirstPods::of(&manifest.object, &spec);
     let account =
         [spec.service_account_name, spec.service_account].into_iter().flatten().find(|it| !it.is_empty());
     // These names go into request paths.
@@ -149,7 +166,7 @@ fn subject(manifest: &mut Manifest, workload: &Workload) -> anyhow::Result<Optio
     ensure!(namespace_name(&workload.namespace).is_ok(), "no namespace can have that name");
     // A chart's hooks and operators make many of the Secrets that are mounted, so those are not judged.
     subject.containers.iter_mut().for_each(|container| container.needs = Vec::new());
-    Ok(Some(subject))
+    Ok(Some((subject, first_pods)))
 }
 
 /// Removes those fields at any depth, and each null, which the API server takes for nothing.

@@ -1,6 +1,7 @@
 //! `regcred doctor -f`: whether each workload in some manifests would pull on a fresh node, once they are applied.
 
 mod faults;
+mod first_pods;
 mod forecast;
 mod input;
 mod resources;
@@ -67,7 +68,8 @@ pub async fn run(args: &Args, path: &Path, net: Net) -> anyhow::Result<Report> {
     let checked = Checked { pods: 0, workloads: input.subjects.len() };
 
     let connection = connection.ok_or_else(|| "--offline calls none".to_owned());
-    let origins = Origins { manifests: take(&mut input.objects), connection, operator_namespace, net };
+    let (manifests, recipients) = (take(&mut input.objects), args.recipients.clone());
+    let origins = Origins { manifests, connection, operator_namespace, net, recipients };
     let deliveries = deliveries(&origins, &mut input, &progress).await;
     let (mut diagnosis, mut shell) = (Diagnosis::default(), Shell::default());
     match &origins.connection {

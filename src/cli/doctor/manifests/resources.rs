@@ -12,11 +12,11 @@ use crate::{
     api::{
         Failure, PathOrId, Reason, RegistryCredential, ResourceKey, SourceId, SourceSpec, credential::Verify,
     },
-    cli::common::origins::{FileInputs, Origins},
+    cli::common::origins::{Opening, Origins},
     controller::credential::Settings,
     index::{caches::CachedCredential, template::Template},
     registry::{Logins, RegistryKey},
-    source::{self, Ask, Inputs, Opened, Request},
+    source::{self, Ask, Opened, Request},
 };
 
 pub struct Judge<'a> {
@@ -38,12 +38,17 @@ impl Judge<'_> {
             self.faults.add_failure(&key, failure);
         }
         for spec in resource.spec.sources() {
-            match self.open(&key, &spec, &resource.spec.verify).await {
+            match self.open(&key, &spec, &resource.spec.verify).await.map(|it| it.opened) {
                 // Of two with the same key, the earlier wins.
-                Ok(Opened::Logins(copied)) => {
+                Ok(Ok(Opened::Logins(copied))) => {
                     copied.into_iter().for_each(|(key, login)| _ = logins.entry(key).or_insert(login))
                 }
-                Ok(Opened::Provider(_)) => unseen.extend(prefixes(&spec)),
+                Ok(Err(withheld)) if spec.source.secret.is_some() => {
+                    self.unchecked.insert(format!("The log-in of RegistryCredential {key}. {withheld}"));
+                    unseen.extend(prefixes(&spec));
+                }
+                // The doctor mints nothing, so it needs no leave to send anything for that.
+                Ok(Ok(Opened::Provider(_)) | Err(_)) => unseen.extend(prefixes(&spec)),
                 Err(failure) => {
                     self.report(&key, &spec, failure);
                     // Its workloads would only repeat the finding.
@@ -54,8 +59,11 @@ impl Judge<'_> {
         let sources =
             |it: &RegistryCredential| Vec::from_iter(it.spec.sources().map(|spec| source::key(&spec)));
         let keeps_sources = present.is_some_and(|present| sources(present) == sources(&resource));
+        let same_target = present.filter(|present| present.spec.target == resource.spec.target);
+        let served = same_target.iter().flat_map(|it| &it.status).flat_map(|status| &status.registries);
+        let served = served.filter_map(|key| RegistryKey::as_typed(key).ok()).collect();
         let credential = CachedCredential::new(resource, self.origins.operator_namespace.as_str().into());
-        Delivery { key, credential, logins, unseen, keeps_sources, is_in_input: true }
+        Delivery { key, credential, logins, unseen, keeps_sources, served, is_in_input: true }
     }
 
     async fn open(
@@ -63,28 +71,19 @@ impl Judge<'_> {
         key: &ResourceKey,
         spec: &SourceSpec<'_>,
         verify: &Verify,
-    ) -> Result<Opened, Failure> {
+    ) -> Result<Opening, Failure> {
         let is_tenant = *key.namespace != self.origins.operator_namespace;
         let Settings { source, registries, schedule, .. } = Settings::new(spec, verify, is_tenant)?;
-        let (id, inputs) =
-            (&SourceId::new(key, spec.name), &mut FileInputs::new(self.origins, &key.namespace));
+        let id = &SourceId::new(key, spec.name);
         if let Some((issuer, gitlab)) = source.issuer().zip(spec.source.gitlab.as_ref()) {
             let ask =
                 Ask { path: gitlab_path(spec), scopes: &gitlab.scopes, lifetime: Some(schedule.lifetime) };
-            inputs.issuer(issuer).await?.grants.check(&ask)?;
+            let (grants, _) = self.origins.issuer(&key.namespace, issuer).await?;
+            grants.check(&ask)?;
         }
-        source
-            .open(
-                Request {
-                    cluster: "",
-                    id,
-                    registries: &registries,
-                    ca_bundle: spec.ca_bundle,
-                    is_for_pods: spec.is_for_pods,
-                },
-                inputs,
-            )
-            .await
+        let SourceSpec { ca_bundle, is_for_pods, .. } = *spec;
+        let request = Request { cluster: "", id, registries: &registries, ca_bundle, is_for_pods };
+        self.origins.open(source, spec, request).await
     }
 
     fn report(&mut self, key: &ResourceKey, spec: &SourceSpec, failure: Failure) {

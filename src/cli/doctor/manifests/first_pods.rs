@@ -1,0 +1,104 @@
+//! The pods that a workload makes as soon as it is applied. They are older than the Secret of a resource that is
+//! applied with them, so they get it only if the operator replaces them. Pure.
+
+use k8s_openapi::api::{
+    batch::v1::JobSpec,
+    core::v1::{Container, PodSpec},
+};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::{
+    controller::stuck_pods::{Hold, survives_eviction},
+    diagnosis::pod::volume_images,
+};
+
+pub struct FirstPods {
+    /// What keeps the operator from evicting them, whichever of their images is stuck.
+    hold: Option<Hold>,
+    /// The images of the containers that start without waiting for another image.
+    leading_images: Vec<String>,
+}
+
+impl FirstPods {
+    /// `None` for a workload that makes its pods later. `pod` is from its template.
+    pub fn of(workload: &Value, pod: &PodSpec) -> Option<Self> {
+        let spec = &workload["spec"];
+        let is_scheduled = spec["jobTemplate"].is_object();
+        if is_scheduled || spec["replicas"] == 0 || spec["suspend"] == true {
+            return None;
+        }
+        let hold = match workload["kind"].as_str() {
+            Some("PodTemplate") => return None,
+            Some("Pod") => Some(Hold::NoSuccessor),
+            Some("Job") => JobSpec::deserialize(spec).ok().and_then(|job| {
+                // All of its first pods are evicted, and the last finds the others counted as failed.
+                let pods = job.parallelism.unwrap_or(1).min(job.completions.unwrap_or(i32::MAX));
+                (!survives_eviction(&job, i64::from(pods) - 1, 0)).then_some(Hold::JobAtRisk)
+            }),
+            _ => pod.restart_policy.as_ref().filter(|policy| *policy != "Always").map(|_| Hold::NoSuccessor),
+        };
+        let leading =
+            pod.init_containers.as_ref().and_then(|inits| inits.get(..1)).unwrap_or(&pod.containers);
+        let mounts_an_image = |container: &Container| {
+            let mut mounts = container.volume_mounts.iter().flatten();
+            mounts.any(|mount| volume_images(pod).any(|(volume, _)| volume == mount.name))
+        };
+        let leading_images =
+            leading.iter().filter(|it| !mounts_an_image(it)).filter_map(|it| it.image.clone());
+        Some(Self { hold, leading_images: leading_images.collect() })
+    }
+
+    /// Why the operator would not evict them, if they are stuck on the images that `needs_secret`.
+    pub fn hold(&self, needs_secret: impl Fn(&str) -> bool) -> Option<Hold> {
+        let starts = || self.leading_images.iter().any(|image| !needs_secret(image));
+        self.hold.or_else(|| starts().then_some(Hold::HasStarted))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::index::fixtures::merged;
+
+    #[test]
+    fn the_operators_guards_are_foreseen() {
+        use Hold::*;
+        let (private, public) =
+            (json!({"name": "a", "image": "private"}), json!({"name": "b", "image": "public"}));
+        let ignored =
+            json!({"rules": [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]});
+        let mounting = json!({
+            "containers": [{"name": "b", "image": "public", "volumeMounts": [{"name": "v", "mountPath": "/v"}]}],
+            "volumes": [{"name": "v", "image": {"reference": "private"}}],
+        });
+        let never = || json!({"restartPolicy": "Never"});
+        for (kind, spec, pod, expected) in [
+            ("Deployment", json!({}), json!({}), None),
+            ("Pod", json!({}), json!({}), Some(NoSuccessor)),
+            ("Step", json!({}), never(), Some(NoSuccessor)),
+            ("Job", json!({}), never(), None),
+            ("Job", json!({"backoffLimit": 1}), never(), Some(JobAtRisk)),
+            ("Job", json!({"backoffLimit": 3, "parallelism": 3}), never(), Some(JobAtRisk)),
+            ("Job", json!({"backoffLimit": 0, "podFailurePolicy": ignored}), never(), None),
+            ("Job", json!({"backoffLimit": 0, "suspend": true}), never(), None),
+            ("CronJob", json!({"jobTemplate": {}}), never(), None),
+            ("Deployment", json!({}), json!({"containers": [private, public]}), Some(HasStarted)),
+            ("Deployment", json!({"replicas": 0}), json!({"containers": [private, public]}), None),
+            ("Deployment", json!({}), json!({"initContainers": [public, private]}), Some(HasStarted)),
+            ("Deployment", json!({}), json!({"initContainers": [private, public]}), None),
+            ("Deployment", json!({}), mounting, None),
+        ] {
+            let pod = merged(json!({"containers": [private]}), &pod);
+            let workload = json!({"kind": kind, "spec": spec});
+            let first = FirstPods::of(&workload, &PodSpec::deserialize(&pod).unwrap());
+            assert_eq!(
+                first.and_then(|it| it.hold(|image| image == "private")),
+                expected,
+                "{workload} {pod}"
+            );
+        }
+    }
+}
