@@ -1,5 +1,6 @@
 # A team serves its review namespaces from its own namespace, shop. A resource outside the operator's
-# namespace reaches another namespace only if that one agrees, with this annotation.
+# namespace reaches another namespace only if that one agrees, with this annotation. It admits plain pull
+# Secrets; other types, keys, labels and annotations need regcred.dev/accept-any-from.
 #
 # First store a GitLab token that has the api scope and the Maintainer role in the project:
 #   kubectl -n shop create secret generic gitlab-api --from-file=token=./token.txt

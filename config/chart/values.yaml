@@ -33,8 +33,8 @@ flowSchema:
   # under load they do not queue behind the operator's other writes.
   enabled: false
 
-# Globs of the platform's own namespaces, such as [gke-*, gmp-*]. As with kube-system, a
-# resource's globs and selectors skip them, and only an exact name reaches them.
+# Globs of more namespaces to protect, such as [vault, istio-*]. As with those of Kubernetes, OpenShift,
+# GKE and AKS, a resource's globs and selectors skip them, and only an exact name reaches them.
 protectedNamespaces: []
 
 # Globs of the hosts that the operator may call: GitLab, registries and their token

@@ -50,6 +50,7 @@ pub enum Reason {
     NoNamespaces,
     ForeignEntryRemains,
     TokenMayPush,
+    ProtectedNamespace,
 
     InjectionMissed,
     NoPullSecret,

@@ -5,6 +5,8 @@ pub const FIELD_MANAGER: &str = "regcred";
 pub const FINALIZER: &str = "regcred.dev/cleanup";
 pub const LEASE: &str = "regcred";
 pub const SERVICE_ACCOUNT: &str = "regcred";
+/// Starts the name of every state Secret.
+pub const STATE_PREFIX: &str = "regcred-state-";
 pub const WEBHOOK_CONFIGURATION: &str = "regcred";
 pub const WEBHOOK_SECRET: &str = "regcred-webhook-tls";
 
@@ -21,6 +23,8 @@ pub const OWNER: &str = "regcred.dev/owner";
 pub const OWNER_KIND: &str = "regcred.dev/owner-kind";
 /// Annotation on a Secret, `"true"`: it holds someone else's content too, and is given back, not deleted.
 pub const ADOPTED: &str = "regcred.dev/adopted";
+/// Annotation on a Secret: the resource that left it with `Retain`, and takes it back if it returns.
+pub const RETAINED_FROM: &str = "regcred.dev/retained-from";
 /// Annotation on a Secret: the keys of the labels, annotations and data that its resource asked for.
 pub const APPLIED: &str = "regcred.dev/applied";
 /// Annotation on a ServiceAccount: the pull Secrets that regcred put on its list, between commas.
@@ -31,8 +35,10 @@ pub const IDENTITY: &str = "regcred.dev/identity";
 pub const ROTATE: &str = "regcred.dev/rotate";
 /// A [`ROTATE`] value that starts with this also deletes every older token.
 pub const REVOKE_PREFIX: &str = "revoke:";
-/// Annotation on a namespace: the namespaces whose resources may write here.
+/// Annotation on a namespace: the namespaces whose resources may deliver plain pull Secrets here.
 pub const ACCEPT_FROM: &str = "regcred.dev/accept-from";
+/// Annotation on a namespace: the namespaces whose resources may deliver any Secret here.
+pub const ACCEPT_ANY_FROM: &str = "regcred.dev/accept-any-from";
 /// Annotation on an API token's Secret: rotate the token, and give each new one this life.
 pub const SELF_ROTATE: &str = "regcred.dev/self-rotate";
 /// Annotation on an API token's Secret: the last rotation, and any that is under way.

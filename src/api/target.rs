@@ -23,8 +23,8 @@ pub struct Target {
     #[serde(default, skip_serializing_if = "is_default")]
     pub secret: SecretTarget,
     /// The namespaces that get the Secret. Default: the resource's own. Globs and selectors skip
-    /// kube-system, kube-public, kube-node-lease, the operator's namespace and those that it is told to protect;
-    /// an exact name reaches them.
+    /// the namespaces of Kubernetes, OpenShift, GKE, AKS and the operator, those with a RunnerCredential, and
+    /// those that the operator is told to protect; an exact name reaches them.
     #[serde(default, skip_serializing_if = "is_default")]
     pub namespaces: Selection,
     /// The ServiceAccounts whose pods get the Secret. Default: all.

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 
 use chrono::{DateTime, Utc};
 use futures::{StreamExt, stream};
-use kube::{Resource, api::ListParams};
+use kube::Resource;
 
 use super::channels::{Channels, TokenUse, TokenUser, UserKind};
 use crate::{
@@ -15,9 +15,9 @@ use crate::{
         issuer::{IssuerStatus, RegistryIssuer},
     },
     gitlab::BaseUrl,
-    index::{caches::Caches, grants::CachedIssuer},
+    index::caches::Caches,
     runtime::{
-        Cache, Custom, LeaderClient, Trigger, WatchConfig,
+        Custom, LeaderClient, Trigger,
         metrics::{ResourceGauge, ResourceMetrics},
         supervise,
     },
@@ -31,7 +31,6 @@ const QUIET: Duration = Duration::from_secs(1);
 struct Shared {
     leader: Arc<LeaderClient>,
     caches: Arc<Caches>,
-    issuers: Arc<Cache<CachedIssuer>>,
     channels: Arc<Channels>,
 }
 
@@ -43,36 +42,29 @@ struct Facts {
     resources: usize,
 }
 
-/// Fills `issuers`, and keeps their status until it is dropped.
-pub async fn run(
-    leader: Arc<LeaderClient>,
-    caches: Arc<Caches>,
-    issuers: Arc<Cache<CachedIssuer>>,
-    channels: Arc<Channels>,
-) {
-    let shared = Arc::new(Shared { leader, caches, issuers, channels });
-    let Shared { leader, caches, issuers, channels } = &*shared;
+/// Keeps the issuers' status until it is dropped.
+pub async fn run(leader: Arc<LeaderClient>, caches: Arc<Caches>, channels: Arc<Channels>) {
+    let shared = Arc::new(Shared { leader, caches, channels });
+    let Shared { leader, caches, channels } = &*shared;
+    let issuers = &caches.issuers;
     let health = channels.api_tokens.follow(UserKind::RegistryIssuer, issuers, |issuer| {
         let token = TokenUse::of_issuer(&issuer.resource, &leader.cluster.namespace);
         Some(TokenUser::new(issuer.resource.object_ref(&()), token))
     });
-    let all = |_| stream::iter(issuers.collect(|key, _| Some(key.clone())));
-    let changes = stream::select(issuers.changes(), caches.resources.changes().flat_map(all));
-    let config = WatchConfig::everywhere(&leader.cluster, ListParams::default().limit(100));
-    tokio::join!(
-        issuers.follow(config, |issuer| Some(CachedIssuer::new(issuer))),
-        supervise(
-            stream::select(changes, health),
-            |key| issuers.get(key).is_some(),
-            |key, trigger| report(shared.clone(), key, trigger)
-        ),
-    );
+    let all = || stream::iter(issuers.collect(|key, _| Some(key.clone())));
+    let changes = stream::select(issuers.changes(), caches.resources.changes().flat_map(|_| all()));
+    supervise(
+        stream::select(all().chain(changes), health),
+        |key| issuers.get(key).is_some(),
+        |key, trigger| report(shared.clone(), key, trigger),
+    )
+    .await;
 }
 
 async fn report(shared: Arc<Shared>, key: ResourceKey, trigger: Trigger) {
     let (leader, mut listener) = (&shared.leader, trigger.listen());
     let metrics = leader.cluster.metrics.resource(KIND, &key);
-    while let Some(issuer) = shared.issuers.get(&key) {
+    while let Some(issuer) = shared.caches.issuers.get(&key) {
         listener.clear();
         let issuer = &issuer.resource;
         let status = status(issuer, &shared.facts(issuer, &key.name), Utc::now());

@@ -1,7 +1,10 @@
 //! The RegistryCredential that is meant to serve an image, and what keeps it from doing so.
 
 use super::{Answers, Step, answers::Pending, case::Case, cure::Cure, finding::Problem};
-use crate::api::{Reason, ResourceKey, names};
+use crate::{
+    api::{Reason, ResourceKey, names},
+    index::consent::Accepts,
+};
 
 #[derive(Clone, Debug)]
 pub struct Coverage {
@@ -27,7 +30,8 @@ pub enum Obstacle {
     AccountIgnored,
     AccountNotSelected,
     NamespaceIgnored,
-    NotAccepted,
+    /// With what the namespace would have to accept.
+    NotAccepted(Accepts),
     /// The pod is applied before the Secret is delivered. The clause says why it is not replaced.
     ComesAfterThePod(String),
     /// `by_name` if adding the namespace to `names` is all that it takes.
@@ -169,14 +173,21 @@ fn describe(case: &Case, coverage: &Coverage, obstacle: &Obstacle) -> Problem {
                 [case.also_name(&coverage.secret)],
             ),
         ),
-        Obstacle::NotAccepted => Problem::new(
-            Reason::NotAccepted,
-            format!("{resource} is for this image, and the pod's namespace does not accept Secrets from there."),
-            Cure::new(
-                format!("If that namespace is to be trusted, annotate this one. {RECREATE}"),
-                [Step::AcceptFrom(case.namespace.accepts_from.iter().cloned().chain([key.namespace.to_string()]).collect())],
-            ),
-        ),
+        Obstacle::NotAccepted(needs) => {
+            let (listed, what) = match needs {
+                Accepts::AnySecret => (&case.namespace.accepts_any_from, "more than plain pull Secrets"),
+                _ => (&case.namespace.accepts_from, "Secrets"),
+            };
+            let homes = listed.iter().cloned().chain([key.namespace.to_string()]).collect();
+            Problem::new(
+                Reason::NotAccepted,
+                format!("{resource} is for this image, and the pod's namespace does not accept {what} from there."),
+                Cure::new(
+                    format!("If that namespace is to be trusted, annotate this one. {RECREATE}"),
+                    [Step::AcceptFrom(needs.annotation(), homes)],
+                ),
+            )
+        }
         Obstacle::ComesAfterThePod(why) => Problem::new(
             Reason::CreatedBeforeServiceAccountPatch,
             format!(

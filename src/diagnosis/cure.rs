@@ -61,8 +61,8 @@ pub enum Step {
     Resume(ResourceKey),
     /// Add the namespace to the names that this resource targets.
     Target(ResourceKey),
-    /// Have the namespace accept Secrets from exactly these.
-    AcceptFrom(Vec<String>),
+    /// Have the namespace accept Secrets from exactly these, by that annotation.
+    AcceptFrom(&'static str, Vec<String>),
     /// `kind` is as kubectl takes it.
     StopIgnoring {
         kind: &'static str,

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{ObservedSecret, Subject};
-use crate::registry::Image;
+use crate::{api::ResourceKey, index::targeting::Contents, registry::Image};
 
 #[derive(Default)]
 pub struct Facts {
@@ -29,6 +29,10 @@ pub struct Namespace {
     pub opts_out: bool,
     /// Its annotation `regcred.dev/accept-from`.
     pub accepts_from: Option<String>,
+    /// Its annotation `regcred.dev/accept-any-from`.
+    pub accepts_any_from: Option<String>,
+    /// It is known to have a RunnerCredential.
+    pub has_runner: bool,
 }
 
 /// Objects by name. `None` is one that does not exist; one that could not be read has no entry.
@@ -51,6 +55,11 @@ impl Namespace {
 
     pub fn existing_secrets(&self) -> impl Iterator<Item = (&str, &ObservedSecret)> {
         self.secrets.iter().filter_map(|(name, secret)| Some((name.as_str(), secret.as_ref()?)))
+    }
+
+    pub fn contents_for(&self, resource: &ResourceKey) -> Contents {
+        let mut owners = self.existing_secrets().filter_map(|(_, secret)| secret.owner.as_ref());
+        Contents { has_runner: self.has_runner, has_copy: owners.any(|owner| owner.resource == *resource) }
     }
 
     pub fn pull_secrets_of(&self, account: &str) -> &[String] {

@@ -9,6 +9,7 @@ use crate::{
         ResourceKey,
         names::{PULL_SECRET_KEY, PULL_SECRET_TYPE},
     },
+    index::retention::retained_from,
     registry::{
         Login,
         docker_config::kubelet::{Config, Unusable, from_base64},
@@ -22,6 +23,8 @@ pub struct ObservedSecret {
     /// Whether a patch of `.dockerconfigjson` would be accepted and read.
     pub patchable: bool,
     pub owner: Option<SecretOwner>,
+    /// The RegistryCredential that would take it back.
+    pub retained_from: Option<ResourceKey>,
 }
 
 /// The RegistryCredential that keeps a Secret up to date.
@@ -75,7 +78,13 @@ impl ObservedSecret {
             }
         };
         let patchable = kind == PULL_SECRET_TYPE && mutable;
-        Self { keys: data().map(|(key, _)| key.to_owned()).collect(), entries, patchable, owner }
+        Self {
+            keys: data().map(|(key, _)| key.to_owned()).collect(),
+            entries,
+            patchable,
+            owner,
+            retained_from: retained_from(secret),
+        }
     }
 
     pub fn usable_entries(&self) -> &[Entry] {

@@ -49,12 +49,13 @@ impl AppliedKeys {
         annotations.get(names::APPLIED).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.labels.is_empty() && self.annotations.is_empty() && self.data.is_empty()
+    }
+
     /// `None` if there are no keys.
     pub fn annotation(&self) -> Option<String> {
-        [&self.labels, &self.annotations, &self.data]
-            .iter()
-            .any(|keys| !keys.is_empty())
-            .then(|| json!(self).to_string())
+        (!self.is_empty()).then(|| json!(self).to_string())
     }
 
     /// Of the labels and annotations. A Secret's equals its resource's exactly if it needs no change to these.

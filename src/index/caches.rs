@@ -1,19 +1,21 @@
 //! The caches that every replica keeps: the leader delivers from them, and each answers the webhook.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::{Namespace, Secret, ServiceAccount};
 use kube::{ResourceExt, api::ListParams};
 
 use super::{
     applied::AppliedKeys,
+    grants::CachedIssuer,
     objects::{CachedAccount, CachedNamespace},
+    ownership::{self, ReservedNames},
     secret::CachedSecret,
     targeting::{ProtectedNamespaces, Targeting},
     template,
 };
 use crate::{
-    api::{RegistryCredential, ResourceKey, names},
+    api::{RegistryCredential, ResourceKey, names, runner::RunnerCredential},
     registry::{ImageSet, RegistryKey},
     runtime::{Cache, Cluster, WatchConfig},
     source,
@@ -81,6 +83,9 @@ pub struct Caches {
     pub accounts: Cache<CachedAccount>,
     /// Only those with the managed label.
     pub secrets: Cache<CachedSecret>,
+    pub issuers: Arc<Cache<CachedIssuer>>,
+    /// Of each RunnerCredential, its [`runner_secrets`](ownership::runner_secrets).
+    pub runners: Cache<Vec<String>>,
     pub protected: ProtectedNamespaces,
 }
 
@@ -89,12 +94,33 @@ impl Caches {
         self.namespaces.get(&ResourceKey::new("", name))
     }
 
+    pub fn has_runner(&self, namespace: &str) -> bool {
+        !self.runners.within(namespace).is_empty()
+    }
+
+    /// The Secrets there that resources of any kind read.
+    pub fn sources_in(&self, namespace: &str) -> BTreeSet<String> {
+        let (resources, runners) = (self.resources.within(namespace), self.runners.within(namespace));
+        let sources = resources.iter().flat_map(|(_, credential)| ownership::sources(&credential.resource));
+        sources
+            .map(str::to_owned)
+            .chain(runners.iter().flat_map(|(_, names)| names.iter().cloned()))
+            .collect()
+    }
+
+    pub fn reserved_names(&self) -> ReservedNames {
+        ReservedNames::new(self.issuers.within("").iter().map(|(_, issuer)| &issuer.resource))
+    }
+
+    /// A missing CRD or right for issuers or runners stops nothing else.
     pub async fn filled(&self) {
         tokio::join!(
             self.resources.filled(),
             self.namespaces.filled(),
             self.accounts.filled(),
-            self.secrets.filled()
+            self.secrets.filled(),
+            self.issuers.filled_or_refused(),
+            self.runners.filled_or_refused(),
         );
     }
 
@@ -104,7 +130,11 @@ impl Caches {
         let managed = all().labels(&format!("{}=true", names::MANAGED));
         let credential = |resource| Some(CachedCredential::new(resource, cluster.namespace.clone()));
         let namespace = |namespace: Namespace| Some(CachedNamespace::new(&namespace, &self.protected));
+        let runner = |it: RunnerCredential| Some(ownership::runner_secrets(&it).map(str::to_owned).collect());
         tokio::join!(
+            self.issuers
+                .follow(WatchConfig::everywhere(cluster, all().limit(100)), |it| Some(CachedIssuer::new(it))),
+            self.runners.follow(WatchConfig::everywhere(cluster, all()), runner),
             self.resources.follow(WatchConfig::everywhere(cluster, all().limit(100)), credential),
             self.namespaces.follow(WatchConfig::everywhere(cluster, all()), namespace),
             self.accounts.follow(WatchConfig::everywhere(cluster, all()), |a: ServiceAccount| Some(

@@ -6,9 +6,9 @@ use std::{collections::BTreeSet, sync::Arc};
 use super::{
     caches::{CachedCredential, Caches},
     objects::{CachedAccount, CachedNamespace},
-    ownership::{OwnershipCheck, sources},
+    ownership::OwnershipCheck,
     secret::CachedSecret,
-    targeting::Reach,
+    targeting::{Contents, Reach},
 };
 use crate::{api::ResourceKey, registry::ImageSet, util::pacer::Pacer};
 
@@ -73,13 +73,16 @@ pub async fn serving(
         };
         BTreeSet::from([namespace, operator_namespace]).into_iter().flat_map(within).collect()
     };
-    let mut serving = Vec::new();
+    let (mut serving, has_runner) = (Vec::new(), caches.has_runner(namespace));
     for (key, credential) in resources {
         pacer.tick().await;
-        if credential.resource.metadata.deletion_timestamp.is_none()
-            && credential.targeting.reach(namespace, cached) == Reach::Target
+        let resource = ServingResource { key, credential };
+        let has_copy =
+            caches.secrets.get(&resource.secret_in(namespace)).is_some_and(|it| resource.owns(&it));
+        if resource.credential.resource.metadata.deletion_timestamp.is_none()
+            && resource.targets(namespace, cached, Contents { has_runner, has_copy })
         {
-            serving.push(ServingResource { key, credential });
+            serving.push(resource);
         }
     }
     serving
@@ -94,19 +97,19 @@ impl ServingResource {
         ResourceKey::new(namespace, self.secret())
     }
 
+    pub fn targets(&self, namespace: &str, cached: &CachedNamespace, contents: Contents) -> bool {
+        self.credential.targeting.reach(namespace, cached, contents) == Reach::Target
+    }
+
     pub fn owns(&self, secret: &CachedSecret) -> bool {
         secret.owner.as_ref() == Some(&self.key)
     }
 
     /// Whether the Secret of our name in `namespace` is ours, or will be once it is made or adopted.
     pub fn can_use(&self, caches: &Caches, namespace: &str, secret: Option<&CachedSecret>) -> bool {
-        let is_source = |name: &str| {
-            let neighbours = caches.resources.within(namespace);
-            neighbours
-                .iter()
-                .any(|(_, credential)| sources(&credential.resource).any(|source| source == name))
-        };
         let (key, resource) = (&self.key, &self.credential.resource);
-        OwnershipCheck { key, resource, namespace, secret, claimant: None }.conflict(is_source).is_none()
+        // Names are reserved only in the operator's namespace, which is out of bounds.
+        let check = OwnershipCheck { key, resource, namespace, is_reserved: false, secret, claimant: None };
+        check.conflict(|name| caches.sources_in(namespace).contains(name)).is_none()
     }
 }

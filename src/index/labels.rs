@@ -30,26 +30,42 @@ impl Labels {
         self.0.len()
     }
 
+    fn position(&self, key: u64) -> Option<usize> {
+        self.0.binary_search_by_key(&key, |(key, _)| *key).ok()
+    }
+
     fn get(&self, key: u64) -> Option<u64> {
-        self.0.binary_search_by_key(&key, |(key, _)| *key).ok().map(|index| self.0[index].1)
+        self.position(key).map(|index| self.0[index].1)
     }
 }
 
-/// A namespace's labels as text, for the paths of grants. One with more than [`Self::MOST`] has none here.
+/// The values of a namespace's [`Labels`] as text, for the paths of grants. All are kept, since a missing one
+/// would withdraw a grant. They are packed, so they never take more room than they do in the namespace itself.
 #[derive(Debug, Default)]
-pub struct LabelValues(Box<[(u64, Box<str>)]>);
+pub struct LabelValues {
+    text: Box<str>,
+    /// Where each value ends, in the order of the [`Labels`].
+    ends: Box<[u32]>,
+}
 
 impl LabelValues {
-    const MOST: usize = 256;
-
     pub fn of(labels: &BTreeMap<String, String>) -> Self {
-        let kept = labels.iter().filter(|_| labels.len() <= Self::MOST);
-        Self(kept.map(|(key, value)| (digest(key), value.as_str().into())).collect())
+        let mut values: Vec<_> = labels.iter().map(|(key, value)| (digest(key), value)).collect();
+        values.sort_unstable();
+        let mut text = String::new();
+        let append = |(_, value): (u64, &String)| {
+            text.push_str(value);
+            u32::try_from(text.len()).unwrap_or(u32::MAX)
+        };
+        let ends = values.into_iter().map(append).collect();
+        Self { text: text.into(), ends }
     }
 
-    pub fn get(&self, key: &str) -> Option<&str> {
-        let wanted = digest(key);
-        self.0.iter().find(|(key, _)| *key == wanted).map(|(_, value)| &**value)
+    /// `labels` must have been made from the same map.
+    pub(super) fn get(&self, labels: &Labels, key: &str) -> Option<&str> {
+        let index = labels.position(digest(key))?;
+        let end = |index: usize| usize::try_from(*self.ends.get(index)?).ok();
+        self.text.get(index.checked_sub(1).map_or(Some(0), end)?..end(index)?)
     }
 }
 
@@ -109,5 +125,27 @@ impl DigestSet {
 
     pub fn contains(&self, text: &str) -> bool {
         self.0.binary_search(&digest(text)).is_ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn every_value_reads_back_and_takes_four_bytes_besides_its_own(
+            map in prop::collection::btree_map("[a-z]{1,4}", "\\PC{0,8}", 0..400),
+        ) {
+            let (labels, values) = (Labels::of(&map), LabelValues::of(&map));
+            prop_assert!(map.iter().all(|(key, value)| values.get(&labels, key) == Some(value)));
+            prop_assert_eq!(values.get(&labels, "absent"), None);
+            let bytes: usize = map.values().map(|value| value.len() + 4).sum();
+            prop_assert_eq!(values.text.len() + size_of_val(&*values.ends), bytes);
+        }
     }
 }

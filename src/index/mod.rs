@@ -2,7 +2,7 @@
 
 pub mod applied;
 pub mod caches;
-mod consent;
+pub mod consent;
 #[cfg(test)]
 pub mod fixtures;
 pub mod grants;
@@ -10,6 +10,7 @@ pub mod injection;
 pub mod labels;
 pub mod objects;
 pub mod ownership;
+pub mod retention;
 pub mod secret;
 pub mod targeting;
 pub mod template;

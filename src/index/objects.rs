@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::{Namespace, ServiceAccount};
 use kube::{api::ObjectMeta, core::ResourceExt};
 
 use super::{
-    consent::Consent,
+    consent::{Accepts, Consent},
     labels::{LabelValues, Labels, opts_out},
     targeting::ProtectedNamespaces,
 };
@@ -15,6 +15,8 @@ const ACCOUNT_LABELS: usize = 64;
 const ACCOUNT_LIST_BYTES: usize = 2048;
 /// What a name in a list takes up besides its characters.
 const BYTES_PER_NAME: usize = 24;
+/// AKS puts this label on the namespaces of its add-ons.
+const MANAGED_BY_AKS: &str = "kubernetes.azure.com/managedby";
 
 #[derive(Debug, Default)]
 pub struct CachedNamespace {
@@ -22,7 +24,9 @@ pub struct CachedNamespace {
     pub label_values: LabelValues,
     pub consent: Option<Box<Consent>>,
     pub opts_out: bool,
+    /// By `--protected-namespaces`.
     pub protected: bool,
+    pub managed_by_aks: bool,
     pub terminating: bool,
 }
 
@@ -31,10 +35,25 @@ impl CachedNamespace {
         Self {
             labels: Labels::of(namespace.labels()),
             label_values: LabelValues::of(namespace.labels()),
-            consent: namespace.annotations().get(names::ACCEPT_FROM).map(|list| Consent::new(list).into()),
+            consent: Consent::of(namespace.annotations()).map(Box::new),
             opts_out: opts_out(namespace.labels()),
             protected: protected.contains(&namespace.name_any()),
+            managed_by_aks: namespace.labels().contains_key(MANAGED_BY_AKS),
             terminating: namespace.metadata.deletion_timestamp.is_some(),
+        }
+    }
+
+    pub fn label(&self, key: &str) -> Option<&str> {
+        self.label_values.get(&self.labels, key)
+    }
+
+    /// What this namespace, called `name`, accepts from a resource in the namespace `home`.
+    pub fn accepts(&self, name: &str, home: &str, operator_namespace: &str) -> Accepts {
+        match &self.consent {
+            _ if self.opts_out => Accepts::Nothing,
+            _ if home == name || home == operator_namespace => Accepts::AnySecret,
+            Some(consent) => consent.accepts(home),
+            None => Accepts::Nothing,
         }
     }
 }

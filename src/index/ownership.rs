@@ -1,9 +1,14 @@
 //! Whether a resource may have the Secret that it names. Pure. Delivery and the webhook both ask here, so
 //! that no pod is given the name of a Secret that will never be filled.
 
+use std::collections::BTreeSet;
+
 use super::secret::CachedSecret;
 use crate::{
-    api::{CaBundleKind, RegistryCredential, ResourceKey, target::SecretType},
+    api::{
+        CaBundleKind, CaBundleRef, RegistryCredential, ResourceKey, issuer::RegistryIssuer, names,
+        runner::RunnerCredential, target::SecretType,
+    },
     source::{self, Source},
 };
 
@@ -14,6 +19,10 @@ const RENAME: &str = "or set another spec.target.secret.name";
 pub enum Conflict<'a> {
     #[error("is this resource's own source. Exclude this namespace, {RENAME}.")]
     OwnSource,
+    #[error(
+        "has a name that the operator keeps for itself or for a RegistryIssuer. Exclude this namespace, {RENAME}."
+    )]
+    Reserved,
     #[error("belongs to the RegistryCredential {0}. Leave it to that one, {RENAME}.")]
     OtherResource(&'a ResourceKey),
     #[error("is owned by {0}, so it is never adopted. Remove that owner, {RENAME}.")]
@@ -23,7 +32,8 @@ pub enum Conflict<'a> {
     #[error("was made by someone else, and is not a mutable {} Secret. Delete it, {RENAME}.", .0.as_str())]
     Unwritable(SecretType),
     #[error(
-        "was made by someone else. Delete it, or set spec.target.secret.adopt to take it over, {RENAME}."
+        "was made by someone else, or retained by an earlier resource. Delete it, or set spec.target.secret.adopt \
+         to take it over (with adoptionPolicy Replace if none of its log-ins is to be kept), {RENAME}."
     )]
     NotAsked,
     #[error(
@@ -38,6 +48,8 @@ pub struct OwnershipCheck<'a> {
     pub key: &'a ResourceKey,
     pub resource: &'a RegistryCredential,
     pub namespace: &'a str,
+    /// The name is among the [`ReservedNames`].
+    pub is_reserved: bool,
     /// What has that name now.
     pub secret: Option<&'a CachedSecret>,
     /// Another resource that is about to make or adopt it.
@@ -45,13 +57,14 @@ pub struct OwnershipCheck<'a> {
 }
 
 impl<'a> OwnershipCheck<'a> {
-    /// `is_source` tells whether a name is among the [`sources`] of the resources in this namespace.
+    /// `is_source` tells whether a name is among the [`sources`] and [`runner_secrets`] of this namespace.
     pub fn conflict(&self, is_source: impl FnOnce(&str) -> bool) -> Option<Conflict<'a>> {
         let name = self.resource.secret_name();
-        if &*self.key.namespace == self.namespace
-            && source_secrets(self.resource).any(|secret| secret == name)
-        {
+        if is_own_source(self.resource, self.namespace, name) {
             return Some(Conflict::OwnSource);
+        }
+        if self.is_reserved {
+            return Some(Conflict::Reserved);
         }
         if let Some(owner) = self.secret.and_then(|secret| secret.owner.as_ref()).or(self.claimant) {
             return (owner != self.key).then_some(Conflict::OtherResource(owner));
@@ -59,6 +72,8 @@ impl<'a> OwnershipCheck<'a> {
         let (secret, target) = (self.secret?, &self.resource.spec.target.secret);
         if let Some(controller) = &secret.controller {
             Some(Conflict::Controlled(controller))
+        } else if secret.retained_from.as_ref() == Some(self.key) {
+            None
         } else if is_source(name) {
             Some(Conflict::Source)
         } else if secret.type_ != Some(target.type_) || secret.immutable {
@@ -72,15 +87,44 @@ impl<'a> OwnershipCheck<'a> {
     }
 }
 
-/// The Secrets that a resource reads from its own namespace.
-pub fn sources(resource: &RegistryCredential) -> impl Iterator<Item = &str> {
-    let bundles = resource.spec.sources().filter_map(|source| source.ca_bundle);
-    let bundles = bundles.filter(|bundle| bundle.kind == CaBundleKind::Secret);
-    source_secrets(resource).chain(bundles.map(|bundle| &*bundle.name))
+/// The names in the operator's namespace that no copy may have, even while no Secret does: one that is deleted to
+/// be made again must find its name free.
+pub struct ReservedNames(BTreeSet<String>);
+
+impl ReservedNames {
+    pub fn new<'a>(issuers: impl IntoIterator<Item = &'a RegistryIssuer>) -> Self {
+        let read = issuers.into_iter().flat_map(|RegistryIssuer { spec, .. }| {
+            bundle_secret(spec.ca_bundle_ref.as_ref())
+                .into_iter()
+                .chain([&*spec.gitlab.api_token_secret_ref.name])
+        });
+        Self(read.map(str::to_owned).collect())
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.0.contains(name) || name == names::WEBHOOK_SECRET || name.starts_with(names::STATE_PREFIX)
+    }
 }
 
-fn source_secrets(resource: &RegistryCredential) -> impl Iterator<Item = &str> {
-    source::all(&resource.spec).filter_map(Source::secret)
+/// The Secrets that a resource reads from its own namespace.
+pub fn sources(resource: &RegistryCredential) -> impl Iterator<Item = &str> {
+    let bundles = resource.spec.sources().filter_map(|source| bundle_secret(source.ca_bundle));
+    source::all(&resource.spec).filter_map(Source::secret).chain(bundles)
+}
+
+pub fn is_own_source(resource: &RegistryCredential, namespace: &str, name: &str) -> bool {
+    resource.metadata.namespace.as_deref() == Some(namespace)
+        && sources(resource).any(|secret| secret == name)
+}
+
+/// The Secrets that a RunnerCredential reads or keeps.
+pub fn runner_secrets(runner: &RunnerCredential) -> impl Iterator<Item = &str> {
+    let tokens = [&*runner.spec.gitlab.api_token_secret_ref.name, runner.secret_name()];
+    tokens.into_iter().chain(bundle_secret(runner.spec.ca_bundle_ref.as_ref()))
+}
+
+fn bundle_secret(bundle: Option<&CaBundleRef>) -> Option<&str> {
+    bundle.filter(|bundle| bundle.kind == CaBundleKind::Secret).map(|bundle| &*bundle.name)
 }
 
 #[cfg(test)]
@@ -106,6 +150,8 @@ mod tests {
     fn adoption_overcomes_one_conflict_and_no_other() {
         let (key, other) = (&ResourceKey::new("shop", "pull"), &ResourceKey::new("shop", "other"));
         let owned_by = |key: &ResourceKey| Some(CachedSecret { owner: Some(key.clone()), ..hand_made() });
+        let retained_from =
+            |key: &ResourceKey| Some(CachedSecret { retained_from: Some(key.clone()), ..hand_made() });
         let controlled = CachedSecret { controller: Some("a".into()), ..hand_made() };
         for (case, secret, claimant, is_source, expected) in [
             ("free", None, None, false, None),
@@ -115,6 +161,8 @@ mod tests {
             ("another resource's", owned_by(other), None, false, Some(OtherResource(other))),
             ("promised to another", None, Some(other), false, Some(OtherResource(other))),
             ("a controller's", Some(controlled), None, false, Some(Controlled("a"))),
+            ("retained by us", retained_from(key), None, false, None),
+            ("retained by another", retained_from(other), None, false, Some(NotAsked)),
             ("a source", Some(hand_made()), None, true, Some(Source)),
             (
                 "immutable",
@@ -134,8 +182,9 @@ mod tests {
         ] {
             for adopt in [false, true] {
                 let (resource, secret) = (&wanting(adopt), secret.as_ref());
-                let found = OwnershipCheck { key, resource, namespace: "shop", secret, claimant }
-                    .conflict(|_| is_source);
+                let found =
+                    OwnershipCheck { key, resource, namespace: "shop", is_reserved: false, secret, claimant }
+                        .conflict(|_| is_source);
                 let expected = expected.as_ref().filter(|conflict| !adopt || **conflict != NotAsked);
                 assert_eq!(found.as_ref(), expected, "{case}, adopt: {adopt}");
             }
@@ -147,7 +196,8 @@ mod tests {
         let resource = &resource(json!({"source": {"secret": {"name": "pull"}}}));
         let key = &ResourceKey::of(resource);
         let conflict = |namespace| {
-            OwnershipCheck { key, resource, namespace, secret: None, claimant: None }.conflict(|_| false)
+            OwnershipCheck { key, resource, namespace, is_reserved: false, secret: None, claimant: None }
+                .conflict(|_| false)
         };
         assert_eq!((conflict("shop"), conflict("bank")), (Some(OwnSource), None));
     }
@@ -159,8 +209,15 @@ mod tests {
         let (key, theirs) =
             (&ResourceKey::of(resource), CachedSecret { type_: Some(SecretType::Opaque), ..hand_made() });
         let conflict = |namespace| {
-            OwnershipCheck { key, resource, namespace, secret: Some(&theirs), claimant: None }
-                .conflict(|_| false)
+            OwnershipCheck {
+                key,
+                resource,
+                namespace,
+                is_reserved: false,
+                secret: Some(&theirs),
+                claimant: None,
+            }
+            .conflict(|_| false)
         };
         assert_eq!((conflict("shop"), conflict("bank")), (None, Some(NotAtHome)));
     }

@@ -10,6 +10,7 @@ use serde::Deserialize;
 use super::{
     applied::{AppliedKeys, DataDigest},
     objects::other_manager,
+    retention::retained_from,
 };
 use crate::{
     api::{ResourceKey, names, target::SecretType},
@@ -22,6 +23,8 @@ pub struct CachedSecret {
     pub created: Option<Timestamp>,
     /// The RegistryCredential that both marks assign it to.
     pub owner: Option<ResourceKey>,
+    /// See [`retained_from`].
+    pub retained_from: Option<ResourceKey>,
     /// The controller, or other kind of regcred resource, that owns it.
     pub controller: Option<Box<str>>,
     /// `None` for one that no copy can have.
@@ -41,6 +44,8 @@ pub struct CachedSecret {
     pub credential: u64,
     /// See [`AppliedKeys::digest`].
     pub applied: u64,
+    /// Its resource has given it labels, annotations or keys of its own choice.
+    pub has_extras: bool,
     /// The field manager most likely to have undone our write.
     pub other_manager: Option<Box<str>>,
 }
@@ -60,6 +65,7 @@ impl From<Secret> for CachedSecret {
 
 impl CachedSecret {
     pub fn with_content(mut secret: Secret) -> (Self, SecretContent) {
+        let retained_from = retained_from(&secret);
         let data = Data::of_secret(&mut secret);
         let (labels, annotations) = (secret.labels(), secret.annotations());
         let applied = AppliedKeys::noted_in(annotations);
@@ -77,6 +83,7 @@ impl CachedSecret {
                 .get(names::OWNER)
                 .filter(|_| managed)
                 .and_then(|mark| ResourceKey::parse(mark)),
+            retained_from,
             controller: controller
                 .map(|owner| format!("{} {}", owner.kind, owner.name))
                 .or_else(|| other_kind.map(|kind| format!("a {kind}")))
@@ -93,6 +100,7 @@ impl CachedSecret {
                 _ => digest(templated),
             },
             applied: applied.digest(labels, annotations),
+            has_extras: !applied.is_empty(),
             other_manager: other_manager(&secret.metadata, "f:data"),
         };
         (cached, SecretContent { data, applied })

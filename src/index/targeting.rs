@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{
+    consent::Accepts,
     labels::{DigestSet, LabelSelector, Labels},
     objects::{CachedAccount, CachedNamespace},
 };
@@ -12,6 +13,7 @@ use crate::{
 };
 
 const SYSTEM_NAMESPACES: [&str; 3] = ["kube-system", "kube-public", "kube-node-lease"];
+const PLATFORM_PREFIXES: [&str; 3] = ["openshift-", "gke-", "gmp-"];
 
 /// The namespaces that `--protected-namespaces` adds to those that globs and selectors skip.
 #[derive(Clone, Debug, Default)]
@@ -25,11 +27,28 @@ impl ProtectedNamespaces {
     }
 }
 
+/// Why globs and selectors put no new copy in a namespace. Prints as a clause about the namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Protection {
+    #[error("it belongs to the platform")]
+    Platform,
+    #[error("it has a RunnerCredential, so anyone's CI job may run there")]
+    Runner,
+}
+
+/// The objects in a namespace that bear on a resource's [`Reach`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Contents {
+    pub has_runner: bool,
+    /// A Secret has the resource's marks. Pods may be pulling with it, so it stays where no new one would go.
+    pub has_copy: bool,
+}
+
 /// How a resource stands to a namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reach {
     Target,
-    /// A tenant named it exactly, and it has not agreed.
+    /// A tenant named it exactly and it has not agreed, or it has agreed to less than the tenant asks.
     NotAccepted,
     Outside,
 }
@@ -41,6 +60,9 @@ pub struct Targeting {
     operator_namespace: Arc<str>,
     namespaces: Matcher,
     accounts: Matcher,
+    /// What a namespace has to accept for the Secret to be delivered as the spec asks.
+    pub needs: Accepts,
+    is_for_pods: bool,
     /// The first pattern that was meant as a regular expression, and as a glob matches no valid name.
     pub regex_like: Option<Box<str>>,
 }
@@ -53,6 +75,8 @@ impl Targeting {
             operator_namespace,
             namespaces: Matcher::new(&target.namespaces),
             accounts: Matcher::new(&target.service_accounts.selection),
+            needs: Accepts::needed_for(&target.secret),
+            is_for_pods: target.secret.is_for_pods(),
             regex_like: regex_like(&target.namespaces, &["."])
                 .or_else(|| regex_like(&target.service_accounts.selection, &["^.", "-.", ".."])),
         }
@@ -82,23 +106,41 @@ impl Targeting {
         self.names_exactly(name) || (is_open && self.namespaces.is_open_ended())
     }
 
-    pub fn reach(&self, name: &str, namespace: &CachedNamespace) -> Reach {
-        if !self.may_reach(name, namespace) || !self.namespaces.matches(name, &namespace.labels) {
-            Reach::Outside
-        } else if !self.needs_consent(name)
-            || namespace.consent.as_ref().is_some_and(|consent| consent.accepts(&self.home))
+    /// The one answer that delivery, the webhook and the commands go by.
+    pub fn reach(&self, name: &str, namespace: &CachedNamespace, contents: Contents) -> Reach {
+        let is_skipped =
+            !contents.has_copy && self.protection(name, namespace, contents.has_runner).is_some();
+        if is_skipped || !self.may_reach(name, namespace) || !self.namespaces.matches(name, &namespace.labels)
         {
-            Reach::Target
-        } else if self.names_exactly(name) {
-            Reach::NotAccepted
-        } else {
-            Reach::Outside
+            return Reach::Outside;
         }
+        // A pull Secret that is there already is kept fresh, without the part that is not accepted.
+        let needs = if contents.has_copy && self.is_for_pods { Accepts::PullSecrets } else { self.needs };
+        match namespace.accepts(name, &self.home, &self.operator_namespace) {
+            accepts if accepts >= needs => Reach::Target,
+            Accepts::Nothing if !self.names_exactly(name) => Reach::Outside,
+            _ => Reach::NotAccepted,
+        }
+    }
+
+    /// Why the namespace gets no new copy, even if it matches.
+    pub fn protection(
+        &self,
+        name: &str,
+        namespace: &CachedNamespace,
+        has_runner: bool,
+    ) -> Option<Protection> {
+        let is_platforms = namespace.managed_by_aks
+            || name == "openshift"
+            || PLATFORM_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
+        let protection =
+            is_platforms.then_some(Protection::Platform).or(has_runner.then_some(Protection::Runner));
+        protection.filter(|_| self.reaches_by_pattern(name))
     }
 
     /// Whether this target is one only by the administrator's glob or selector, so that protecting it is a cure.
     pub fn would_skip_if_protected(&self, target: &str) -> bool {
-        !self.is_tenant() && !self.stays_home() && !self.names_exactly(target)
+        !self.is_tenant() && self.reaches_by_pattern(target)
     }
 
     pub fn selects_account(&self, name: &str, account: &CachedAccount) -> bool {
@@ -125,6 +167,10 @@ impl Targeting {
 
     fn needs_consent(&self, namespace: &str) -> bool {
         self.is_tenant() && namespace != &*self.home
+    }
+
+    fn reaches_by_pattern(&self, target: &str) -> bool {
+        !self.stays_home() && !self.names_exactly(target)
     }
 
     fn names_exactly(&self, namespace: &str) -> bool {
@@ -195,16 +241,82 @@ mod tests {
 
     use super::{Reach::*, *};
 
-    fn reach(home: &str, selection: Value, name: &str, labels: Value, accept_from: Option<&str>) -> Reach {
+    fn reach_in(home: &str, target: Value, metadata: Value, contents: Contents) -> Reach {
         let resource = serde_json::from_value(json!({
             "metadata": {"name": "pull", "namespace": home},
-            "spec": {"source": {}, "target": {"namespaces": selection}},
+            "spec": {"source": {}, "target": target},
         }));
+        let protected = ProtectedNamespaces { globs: vec!["vault".into(), "infra-*".into()] };
+        let namespace = serde_json::from_value(json!({"metadata": metadata})).unwrap();
+        let (name, namespace) =
+            (metadata["name"].as_str().unwrap(), CachedNamespace::new(&namespace, &protected));
+        Targeting::new(&resource.unwrap(), "operator".into()).reach(name, &namespace, contents)
+    }
+
+    fn reach(home: &str, selection: Value, name: &str, labels: Value, accept_from: Option<&str>) -> Reach {
         let annotations = accept_from.map(|list| json!({"regcred.dev/accept-from": list}));
-        let namespace = json!({"metadata": {"name": name, "labels": labels, "annotations": annotations}});
-        let protected = ProtectedNamespaces { globs: vec!["openshift".into(), "gke-*".into()] };
-        let namespace = CachedNamespace::new(&serde_json::from_value(namespace).unwrap(), &protected);
-        Targeting::new(&resource.unwrap(), "operator".into()).reach(name, &namespace)
+        let metadata = json!({"name": name, "labels": labels, "annotations": annotations});
+        reach_in(home, json!({"namespaces": selection}), metadata, Contents::default())
+    }
+
+    #[test]
+    fn patterns_skip_a_platforms_or_runners_namespace_unless_it_has_a_copy() {
+        let aks = json!({"kubernetes.azure.com/managedby": "aks"});
+        for (name, labels, has_runner) in [
+            ("openshift", json!({}), false),
+            ("openshift-monitoring", json!({}), false),
+            ("gke-managed-system", json!({}), false),
+            ("gmp-public", json!({}), false),
+            ("app-routing-system", aks, false),
+            ("ci", json!({}), true),
+        ] {
+            let reach = |home, selection, has_copy| {
+                let metadata = json!({"name": name, "labels": labels});
+                reach_in(home, json!({"namespaces": selection}), metadata, Contents { has_runner, has_copy })
+            };
+            for pattern in [json!({"selector": {}}), json!({"names": ["*"]})] {
+                assert_eq!(reach("operator", pattern.clone(), false), Outside, "{name} {pattern}");
+                assert_eq!(reach("operator", pattern, true), Target, "{name}");
+            }
+            assert_eq!(reach("operator", json!({"names": ["*", name]}), false), Target, "{name}");
+            assert_eq!(
+                reach("operator", json!({"selector": {}, "exclude": [name]}), true),
+                Outside,
+                "{name}"
+            );
+            assert_eq!(reach(name, json!({}), false), Target, "{name}");
+        }
+    }
+
+    #[test]
+    fn accept_from_admits_a_shared_pull_secret_and_no_more() {
+        // With accept-from: where there is no copy, and where there is one.
+        for (secret, expected) in [
+            (json!({"name": "other", "adopt": true}), [Target, Target]),
+            (json!({"type": "Opaque"}), [NotAccepted, NotAccepted]),
+            (json!({"type": "kubernetes.io/basic-auth"}), [NotAccepted, NotAccepted]),
+            (json!({"data": {"url": "a"}}), [NotAccepted, Target]),
+            (json!({"labels": {"argocd.argoproj.io/secret-type": "cluster"}}), [NotAccepted, Target]),
+            (json!({"annotations": {"a": "b"}}), [NotAccepted, Target]),
+            (json!({"adoptionPolicy": "Replace"}), [NotAccepted, Target]),
+        ] {
+            let reach = |home, annotations: Value| {
+                [false, true].map(|has_copy| {
+                    let target = json!({"namespaces": {"names": ["sh*"]}, "secret": secret});
+                    let metadata = json!({"name": "shop", "annotations": annotations});
+                    reach_in(home, target, metadata, Contents { has_copy, has_runner: false })
+                })
+            };
+            let (pull, any) = ("regcred.dev/accept-from", "regcred.dev/accept-any-from");
+            assert_eq!(reach("team", json!({pull: "team", any: "other"})), expected, "{secret}");
+            assert_eq!(reach("team", json!({any: "other, te*"})), [Target; 2], "{secret}");
+            assert_eq!(reach("team", json!({any: "other"})), [Outside; 2], "{secret}");
+            assert_eq!(
+                [reach("shop", json!({})), reach("operator", json!({}))],
+                [[Target; 2]; 2],
+                "{secret}"
+            );
+        }
     }
 
     #[test]
@@ -219,10 +331,11 @@ mod tests {
             (json!({"selector": {}}), "kube-system", json!({}), Outside),
             (json!({"names": ["*"]}), "operator", json!({}), Outside),
             (json!({"names": ["*", "kube-system"]}), "kube-system", json!({}), Target),
-            (json!({"selector": {}}), "gke-gmp-system", json!({}), Outside),
-            (json!({"names": ["open*"]}), "openshift", json!({}), Outside),
-            (json!({"names": ["open*"]}), "openshift-like", json!({}), Target),
-            (json!({"names": ["*", "gke-gmp-system"]}), "gke-gmp-system", json!({}), Target),
+            (json!({"selector": {}}), "infra-dns", json!({}), Outside),
+            (json!({"names": ["va*"]}), "vault", json!({}), Outside),
+            (json!({"names": ["va*"]}), "vault-like", json!({}), Target),
+            (json!({"names": ["open*"]}), "openshifty", json!({}), Target),
+            (json!({"names": ["*", "infra-dns"]}), "infra-dns", json!({}), Target),
             (json!({"names": ["shop"], "exclude": ["s???"]}), "shop", json!({}), Outside),
             (json!({"names": ["shop"]}), "shop", json!({"regcred.dev/ignore": "true"}), Outside),
             (both.clone(), "shop", json!({"a": "1"}), Target),

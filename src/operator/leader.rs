@@ -13,7 +13,7 @@ use crate::{
     index::caches::Caches,
     net::Net,
     registry::Prober,
-    runtime::{Cache, Changes, Cluster, LeaderClient, Listener, ShutdownLatch, lease::LeaderWatch},
+    runtime::{Changes, Cluster, LeaderClient, Listener, ShutdownLatch, lease::LeaderWatch},
 };
 
 /// How long a clean stop waits for a mint under way to be recorded.
@@ -70,13 +70,12 @@ impl Controllers {
         let delivery =
             delivery::run(leader.clone(), caches.clone(), channels.clone(), news.delivery, self.concurrency);
         let (net, prober) = (self.net.clone(), self.prober.clone());
-        let issuers = Arc::<Cache<_>>::default();
-        let reports = issuer::run(leader.clone(), caches.clone(), issuers.clone(), channels.clone());
+        let reports = issuer::run(leader.clone(), caches.clone(), channels.clone());
         tasks.spawn(after_metadata_watch(leader.clone(), reports));
         let credentials = credential::run(
             leader.clone(),
             caches.clone(),
-            issuers,
+            caches.issuers.clone(),
             channels.clone(),
             news.credential,
             net,

@@ -13,6 +13,8 @@ pub struct Cache<T> {
     contents: RwLock<Contents<T>>,
     subscribers: Mutex<Vec<ChangeSender>>,
     filled: watch::Sender<bool>,
+    /// The API server has said that it lacks this kind of object, or that we may not list it.
+    pub(super) refused: watch::Sender<bool>,
 }
 
 struct Contents<T> {
@@ -58,6 +60,7 @@ impl<T> Default for Cache<T> {
             contents: RwLock::new(Contents { entries: BTreeMap::new(), watched: 0, list: 0 }),
             subscribers: Mutex::default(),
             filled: watch::Sender::new(false),
+            refused: watch::Sender::new(false),
         }
     }
 }
@@ -96,6 +99,15 @@ impl<T> Cache<T> {
     /// Waits for the first list. Until then, an absent object may only be one not listed yet.
     pub async fn filled(&self) {
         let _ = self.filled.subscribe().wait_for(|filled| *filled).await;
+    }
+
+    /// Like [`Self::filled`], for a kind of object that the cluster may not offer.
+    pub async fn filled_or_refused(&self) {
+        let refused = async { _ = self.refused.subscribe().wait_for(|refused| *refused).await };
+        tokio::select! {
+            () = self.filled() => {}
+            () = refused => {}
+        }
     }
 
     /// Takes in the reply to a write or a live read, so that the next decision does not depend on how

@@ -50,7 +50,10 @@ impl<T> Cache<T> {
         // Every error leads to a new list: a watch that resumed on a restored etcd would stay silent.
         loop {
             tokio::select! {
-                Err(error) = self.list_and_watch(&collection, &slim) => backoff.after(&K::plural(&()), &error).await,
+                Err(error) = self.list_and_watch(&collection, &slim) => {
+                    self.refused.send_modify(|refused| *refused |= error.is_refusal() || error.is_not_found());
+                    backoff.after(&K::plural(&()), &error).await;
+                }
                 () = rewound.notified() => {}
             }
         }

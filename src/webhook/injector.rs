@@ -32,6 +32,7 @@ use crate::{
         injection::{NewPod, ServingResource, serving},
         objects::{CachedAccount, CachedNamespace},
         secret::CachedSecret,
+        targeting::Contents,
     },
     runtime::{ApiError, Cluster, Limiter, call},
     util::pacer::Pacer,
@@ -119,10 +120,13 @@ impl Injector {
 
         let mut pacer = Pacer::start();
         let (images, named) = (&pod.images(), pod.pull_secrets());
+        // A resource may serve the namespace only by a copy, which can go while this pod waits.
+        let without_copy = Contents { has_runner: self.caches.has_runner(namespace), has_copy: false };
         let lacks_copy = |resource: &ServingResource| {
             resource.credential.is_on_demand()
                 && !request.is_dry_run()
                 && self.caches.secrets.get(&resource.secret_in(namespace)).is_none()
+                && resource.targets(namespace, &cached, without_copy)
         };
         // Narrowed first, so that a pod which needs nothing never waits for its account to be read.
         let mut resources = Vec::new();

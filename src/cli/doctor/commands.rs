@@ -8,7 +8,7 @@ use super::rights::Right;
 use crate::{
     api::{
         ResourceKey,
-        names::{ACCEPT_FROM, IGNORE, PULL_SECRET_KEY, PULL_SECRET_TYPE},
+        names::{IGNORE, PULL_SECRET_KEY, PULL_SECRET_TYPE},
     },
     cli::common::{connection::Connection, invocation, shell::quote, values::object_name},
     diagnosis::{Affected, Step, Workload, Write},
@@ -85,7 +85,7 @@ impl Writer<'_> {
                     | Step::ShowOperator(_)
                     | Step::Resume(_)
                     | Step::Target(_)
-                    | Step::AcceptFrom(_)
+                    | Step::AcceptFrom(..)
                     | Step::StopIgnoring { .. }
             ) {
                 return Some(());
@@ -181,8 +181,8 @@ impl Writer<'_> {
                     json!([{"op": "add", "path": path, "value": self.workload.namespace}]),
                 )
             }
-            Step::AcceptFrom(homes) => format!(
-                "{kubectl} annotate --overwrite namespace {} {ACCEPT_FROM}={}",
+            Step::AcceptFrom(annotation, homes) => format!(
+                "{kubectl} annotate --overwrite namespace {} {annotation}={}",
                 quote(&self.workload.namespace),
                 quote(&homes.join(","))
             ),

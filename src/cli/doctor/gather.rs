@@ -11,7 +11,7 @@ use kube::{ResourceExt, api::ListParams};
 
 use super::{CONCURRENCY, installation::Installation, report::gap};
 use crate::{
-    api::{RegistryCredential, ResourceKey, names},
+    api::{RegistryCredential, ResourceKey, names, runner::RunnerCredential},
     cli::common::{
         connection::{Connection, list},
         liveness::OperatorArgs,
@@ -32,6 +32,8 @@ pub struct Overlay<'a> {
     pub secrets: &'a BTreeMap<ResourceKey, ObservedSecret>,
     pub accounts: &'a BTreeMap<ResourceKey, ServiceAccount>,
     pub namespaces: &'a BTreeMap<String, core::Namespace>,
+    /// The namespaces that are to get a RunnerCredential.
+    pub with_runners: &'a BTreeSet<String>,
 }
 
 /// The facts, and what could not be read for them.
@@ -137,6 +139,14 @@ impl<'a> Reader<'a> {
         Self { connection, overlay, installation, is_installed, has_hidden_resources }
     }
 
+    async fn has_runner(&self, namespace: &str) -> bool {
+        let (runners, one) =
+            (self.connection.within::<RunnerCredential>(namespace), ListParams::default().limit(1));
+        self.overlay.is_some_and(|it| it.with_runners.contains(namespace))
+            || (self.is_installed
+                && runners.list_metadata(&one).await.is_ok_and(|found| !found.items.is_empty()))
+    }
+
     async fn namespace(&self, name: &str, subjects: &mut [Subject], gaps: &mut Vec<String>) -> Namespace {
         let mut accounts: Known<ServiceAccount> = Known::new();
         for account in subjects.iter().map(|subject| &subject.service_account).collect::<BTreeSet<_>>() {
@@ -173,6 +183,8 @@ impl<'a> Reader<'a> {
             secrets: Known::new(),
             opts_out: opts_out(object.labels()),
             accepts_from: object.annotations().get(names::ACCEPT_FROM).cloned(),
+            accepts_any_from: object.annotations().get(names::ACCEPT_ANY_FROM).cloned(),
+            has_runner: self.has_runner(name).await,
         };
 
         let api = self.connection.within::<Secret>(name);
@@ -211,7 +223,7 @@ impl<'a> Reader<'a> {
         }
         for subject in subjects {
             let account = accounts.get(&subject.service_account).and_then(Option::as_ref);
-            self.installation.cover(subject, account, &object);
+            self.installation.cover(subject, account, &object, &namespace);
         }
         namespace
     }

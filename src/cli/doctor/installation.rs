@@ -56,6 +56,7 @@ impl Installation {
         subject: &mut Subject,
         account: Option<&ServiceAccount>,
         namespace: &core::Namespace,
+        facts: &Namespace,
     ) {
         // Seen without its label, so that a resource which only that keeps out can be told from the rest.
         let place =
@@ -69,16 +70,17 @@ impl Installation {
             let (source, whole_registry) = resource.source_for(image).or_else(unread)?;
             let secret = credential.resource.secret_name();
             let is_named = subject.pull_secrets.iter().any(|name| name == secret);
-            let obstacle = resource.distance(home, &place, is_ignored).or_else(|| match () {
-                () if is_named => self.stoppage(resource, source, home),
-                () if account.opts_out => Some(Obstacle::AccountIgnored),
-                () if !credential.targeting.selects_account(&subject.service_account, &account) => {
-                    Some(Obstacle::AccountNotSelected)
-                }
-                () => self
-                    .stoppage(resource, source, home)
-                    .or(opts_out(&subject.labels).then_some(Obstacle::PodIgnored)),
-            });
+            let obstacle =
+                resource.distance(home, &place, facts.contents_for(key), is_ignored).or_else(|| match () {
+                    () if is_named => self.stoppage(resource, source, home),
+                    () if account.opts_out => Some(Obstacle::AccountIgnored),
+                    () if !credential.targeting.selects_account(&subject.service_account, &account) => {
+                        Some(Obstacle::AccountNotSelected)
+                    }
+                    () => self
+                        .stoppage(resource, source, home)
+                        .or(opts_out(&subject.labels).then_some(Obstacle::PodIgnored)),
+                });
             let is_outside = matches!(obstacle, Some(Obstacle::NotTargeted { .. }));
             // Any team may have a log-in for a whole registry, and that is nothing to the others.
             let is_unrelated = is_outside && whole_registry && credential.targeting.is_tenant() && !is_named;

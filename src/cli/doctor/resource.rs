@@ -7,7 +7,11 @@ use crate::{
     api::{ConditionStatus, ConditionType, Reason, RegistryCredential, SourceSpec},
     diagnosis::Obstacle,
     gitlab::Destination,
-    index::{caches::CachedCredential, objects::CachedNamespace, targeting::Reach},
+    index::{
+        caches::CachedCredential,
+        objects::CachedNamespace,
+        targeting::{Contents, Reach},
+    },
     registry::{Image, RegistryKey},
 };
 
@@ -53,11 +57,17 @@ impl KnownResource {
     }
 
     /// What keeps its Secret out of the namespace.
-    pub fn distance(&self, name: &str, namespace: &CachedNamespace, opts_out: bool) -> Option<Obstacle> {
+    pub fn distance(
+        &self,
+        name: &str,
+        namespace: &CachedNamespace,
+        contents: Contents,
+        opts_out: bool,
+    ) -> Option<Obstacle> {
         let targeting = &self.credential.targeting;
-        match targeting.reach(name, namespace) {
+        match targeting.reach(name, namespace, contents) {
             Reach::Target => opts_out.then_some(Obstacle::NamespaceIgnored),
-            Reach::NotAccepted => Some(Obstacle::NotAccepted),
+            Reach::NotAccepted => Some(Obstacle::NotAccepted(targeting.needs)),
             Reach::Outside => Some(Obstacle::NotTargeted {
                 by_name: self.targets_by_name && !targeting.is_tenant() && !opts_out,
             }),

@@ -28,7 +28,7 @@ impl Right {
             Step::ShowStatus(key) => ("list", "registrycredentials", &*key.namespace),
             Step::Resume(key) | Step::Target(key) => ("patch", "registrycredentials", &*key.namespace),
             Step::ShowOperator(namespace) => ("list", "pods", namespace.as_str()),
-            Step::AcceptFrom(_) | Step::StopIgnoring { kind: "namespace", .. } => {
+            Step::AcceptFrom(..) | Step::StopIgnoring { kind: "namespace", .. } => {
                 ("patch", "namespaces", home)
             }
             Step::StopIgnoring { .. } => ("patch", "serviceaccounts", home),

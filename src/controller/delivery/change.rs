@@ -32,6 +32,12 @@ pub enum Operation<'a> {
         copy: Arc<CachedSecret>,
         retain: bool,
     },
+    /// Release it, since the namespace does not accept it.
+    Withdraw(Arc<CachedSecret>),
+    /// Make it a plain pull Secret, since the namespace accepts no more.
+    Strip(Arc<CachedSecret>),
+    /// Put the owner's marks back on a Secret that it once retained.
+    Reclaim(Arc<CachedSecret>),
     /// Release it unless a pod names it.
     ReleaseIfUnused(Arc<CachedSecret>),
     EditAccount(AccountEdit, Arc<CachedAccount>),
@@ -58,6 +64,13 @@ impl<'a> Change<'a> {
         matches!(self.operation, Operation::EditAccount(..) | Operation::ReviewAccount(..))
     }
 
+    /// Reading changes nothing, and a tenant must not keep its place in a namespace by suspending. An account is
+    /// edited for a suspended resource only when its Secret is withdrawn.
+    pub fn ignores_suspension(&self) -> bool {
+        use Operation::*;
+        self.is_for_account() || matches!(self.operation, Compare(..) | Withdraw(_) | Strip(_))
+    }
+
     /// The object as a status names it.
     pub fn object(&self, namespace: &str) -> String {
         let kind = if self.is_for_account() { "ServiceAccount" } else { "Secret" };
@@ -68,7 +81,9 @@ impl<'a> Change<'a> {
     pub fn subject(&self) -> u64 {
         use Operation::*;
         let kind = match self.operation {
-            Create(_) | Update(..) | Recreate(..) | Release { .. } => "write",
+            Create(_) | Update(..) | Recreate(..) | Release { .. } | Withdraw(_) | Strip(_) | Reclaim(_) => {
+                "write"
+            }
             Read | Compare(..) => "read",
             ReleaseIfUnused(_) => "check use",
             EditAccount(..) | ReviewAccount(..) => "account",
@@ -81,12 +96,21 @@ impl<'a> Change<'a> {
         use Operation::*;
         match &self.operation {
             Create(desired) | Update(desired, _) | Recreate(desired, _) | Compare(desired, _) => {
-                let DesiredSecret { bundle, credential, shares, .. } = desired;
-                digest((bundle.digest, bundle.template, bundle.data_digest, credential.applied, shares))
+                let DesiredSecret { bundle, credential, shares, is_plain, .. } = desired;
+                digest((
+                    bundle.digest,
+                    bundle.template,
+                    bundle.data_digest,
+                    credential.applied,
+                    shares,
+                    is_plain,
+                ))
             }
             EditAccount(edit, account) => digest((edit, account.identity)),
             ReviewAccount(rules, account) => digest((rules.digest, account.identity)),
-            Read | Release { .. } | ReleaseIfUnused(_) => 0,
+            Read | Release { .. } | ReleaseIfUnused(_) | Withdraw(_) | Strip(_) | Reclaim(_) => {
+                digest(std::mem::discriminant(&self.operation))
+            }
         }
     }
 
@@ -94,10 +118,14 @@ impl<'a> Change<'a> {
         use Operation::*;
         match &self.operation {
             Update(_, copy) | Compare(_, copy) if copy.owner.is_some() => Purpose::Refresh,
-            Read | Create(_) | Update(..) | Recreate(..) | Compare(..) => Purpose::Provide,
+            // The copy's next credential waits for it.
+            Strip(_) => Purpose::Refresh,
+            Read | Create(_) | Update(..) | Recreate(..) | Compare(..) | Reclaim(_) => Purpose::Provide,
             EditAccount(edit, _) if !edit.append.is_empty() => Purpose::Provide,
             ReviewAccount(rules, _) if rules.adds_names() => Purpose::Provide,
-            EditAccount(..) | ReviewAccount(..) | Release { .. } | ReleaseIfUnused(_) => Purpose::CleanUp,
+            EditAccount(..) | ReviewAccount(..) | Release { .. } | ReleaseIfUnused(_) | Withdraw(_) => {
+                Purpose::CleanUp
+            }
         }
     }
 
@@ -105,7 +133,12 @@ impl<'a> Change<'a> {
     pub fn other_manager(&self) -> Option<&str> {
         use Operation::*;
         match &self.operation {
-            Update(_, copy) | Recreate(_, copy) | Release { copy, .. } => copy.other_manager.as_deref(),
+            Update(_, copy)
+            | Recreate(_, copy)
+            | Release { copy, .. }
+            | Withdraw(copy)
+            | Strip(copy)
+            | Reclaim(copy) => copy.other_manager.as_deref(),
             EditAccount(_, account) | ReviewAccount(_, account) => account.other_manager.as_deref(),
             Read | Compare(..) | Create(_) | ReleaseIfUnused(_) => None,
         }

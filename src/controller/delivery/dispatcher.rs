@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use futures::StreamExt;
+use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::{
     sync::mpsc::unbounded_channel,
@@ -75,7 +75,13 @@ pub async fn run(
     concurrency: usize,
 ) {
     let (wake, mut woken) = unbounded_channel();
-    let (mut resources, mut namespaces) = (caches.resources.changes(), caches.namespaces.changes());
+    let mut resources = caches.resources.changes();
+    // A runner protects its namespace, and an issuer reserves names in the operator's.
+    let mut namespaces = stream::select_all([
+        caches.namespaces.changes().map(|key| key.name).boxed(),
+        caches.runners.changes().map(|key| key.namespace).boxed(),
+        caches.issuers.changes().map(|_| leader.cluster.namespace.clone()).boxed(),
+    ]);
     let (mut accounts, mut secrets) = (caches.accounts.changes(), caches.secrets.changes());
     let large_accounts = Limiter::new(1, LARGE_ACCOUNTS_AT_ONCE);
     let mut dispatcher = Dispatcher {
@@ -125,10 +131,10 @@ pub async fn run(
             Some(key) = secrets.next() => dispatcher.queue.push(Priority::Event, key.namespace),
             Some(key) = accounts.next() => dispatcher.queue.push(Priority::Event, key.namespace),
             Some(namespace) = woken.recv() => dispatcher.queue.push(Priority::Event, namespace),
-            Some(key) = namespaces.next() => {
-                dispatcher.changed_namespaces.insert(key.name.clone());
+            Some(namespace) = namespaces.next() => {
+                dispatcher.changed_namespaces.insert(namespace.clone());
                 dispatcher.recount.request(Instant::now());
-                dispatcher.later.insert((Instant::now() + ADMISSION_HEAD_START, Priority::Event, key.name));
+                dispatcher.later.insert((Instant::now() + ADMISSION_HEAD_START, Priority::Event, namespace));
             }
             () = sleep_until(wake_at) => {}
         }

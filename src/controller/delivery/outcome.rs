@@ -65,8 +65,7 @@ pub fn is_suspended(change: &Change, view: &NamespaceView) -> bool {
         let withdraws = spec.bundle().is_some_and(|bundle| bundle.withdraws);
         spec.is_suspended() && !(withdraws && matches!(change.purpose(), Purpose::Refresh))
     };
-    !matches!(change.operation, Operation::Compare(..))
-        && change.specs.iter().any(|index| is_held(&view.specs[*index].0))
+    !change.ignores_suspension() && change.specs.iter().any(|index| is_held(&view.specs[*index].0))
 }
 
 /// What is left of the plan, as a result for each spec.

@@ -4,7 +4,11 @@ use std::{collections::HashSet, sync::Arc};
 
 use super::spec::DeliverySpec;
 use crate::{
-    index::{caches::Caches, targeting::Reach},
+    api::ResourceKey,
+    index::{
+        caches::Caches,
+        targeting::{Contents, Reach},
+    },
     util::pacer::Pacer,
 };
 
@@ -39,7 +43,12 @@ pub async fn selection(caches: &Caches, spec: &DeliverySpec) -> Vec<Arc<str>> {
     let (mut reached, mut pacer) = (Vec::new(), Pacer::start());
     for (name, namespace) in candidates {
         pacer.tick().await;
-        if spec.reach(&name, &namespace) != Reach::Outside {
+        let copy = spec.credential().map(|it| ResourceKey::new(&name, it.resource.secret_name()));
+        let copy = copy.and_then(|copy| caches.secrets.get(&copy));
+        let has_copy = copy.is_some_and(|copy| copy.owner.as_ref() == Some(&spec.key));
+        if spec.reach(&name, &namespace, Contents { has_runner: caches.has_runner(&name), has_copy })
+            != Reach::Outside
+        {
             reached.push(name);
         }
     }

@@ -1,6 +1,6 @@
 //! The content of one pull Secret, and the requests that give it that content. Pure.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::LazyLock};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde::Serialize;
@@ -16,9 +16,10 @@ use crate::{
     index::{
         applied::{AppliedKeys, DataDigest},
         caches::CachedCredential,
+        retention,
         secret::{CachedSecret, SecretContent},
     },
-    util::data::Data,
+    util::{data::Data, token::Token},
 };
 
 /// The JSON of a request, in a type that cannot print the credential in it.
@@ -41,6 +42,8 @@ pub struct DesiredSecret<'a> {
     pub credential: &'a CachedCredential,
     /// Keep entries that others put there.
     pub shares: bool,
+    /// The namespace accepts only the log-ins, whatever else the resource asks for.
+    pub is_plain: bool,
     pub bundle: &'a Bundle,
     /// Those that were published up to `bundle`.
     pub recent_credentials: &'a [u64],
@@ -56,6 +59,7 @@ impl<'a> DesiredSecret<'a> {
             owner: &spec.key,
             credential,
             shares,
+            is_plain: false,
             bundle: spec.bundle()?,
             recent_credentials: &spec.recent_credentials,
         })
@@ -90,7 +94,7 @@ impl<'a> DesiredSecret<'a> {
     /// Whether a Secret that is not to be shared has the credential, and nothing that should go.
     pub fn is_held_by(&self, copy: &CachedSecret) -> bool {
         (!self.target().is_for_pods() || copy.config == self.bundle.digest)
-            && copy.data == self.bundle.data_digest
+            && (self.is_plain || copy.data == self.bundle.data_digest)
             && !(self.replaces() && copy.shared)
     }
 
@@ -140,7 +144,12 @@ impl<'a> DesiredSecret<'a> {
     }
 
     fn target(&self) -> &'a SecretTarget {
-        &self.credential.resource.spec.target.secret
+        static PLAIN: LazyLock<SecretTarget> = LazyLock::new(SecretTarget::default);
+        if self.is_plain { &PLAIN } else { &self.credential.resource.spec.target.secret }
+    }
+
+    fn templated(&self) -> impl Iterator<Item = (&String, &Token)> {
+        self.bundle.data.values.iter().filter(|_| !self.is_plain)
     }
 
     /// As in every routine rotation. A patch without the metadata leaves the API server less to merge.
@@ -178,7 +187,7 @@ impl<'a> DesiredSecret<'a> {
             if copy.is_some_and(|copy| copy.shared) {
                 secret["data"][names::ADOPTION_KEY] = Value::Null;
             }
-            applied.data.extend(self.bundle.data.values.keys().cloned());
+            applied.data.extend(self.templated().map(|(key, _)| key.clone()));
         }
         if let Some(applied) = applied.annotation() {
             secret["metadata"]["annotations"][names::APPLIED] = applied.into();
@@ -188,7 +197,7 @@ impl<'a> DesiredSecret<'a> {
 
     fn unshared_data(&self) -> Value {
         let config = self.target().is_for_pods().then_some((names::PULL_SECRET_KEY, &self.bundle.config));
-        let templated = self.bundle.data.values.iter().map(|(key, value)| (key.as_str(), value));
+        let templated = self.templated().map(|(key, value)| (key.as_str(), value));
         config
             .into_iter()
             .chain(templated)
@@ -211,7 +220,7 @@ pub enum Release {
 }
 
 /// With `retain` the Secret loses its marks, and the log-ins that ours displaced. Otherwise it is deleted, or given back if someone else
-/// ever wrote to it. `content` matters only if the Secret is shared.
+/// ever wrote to it. `content` matters only if the Secret is shared or retained.
 pub fn release_secret(copy: &CachedSecret, content: &SecretContent, retain: bool) -> Release {
     let original = if copy.shared { adoption::original(&content.data) } else { None };
     if original.is_none() && !retain {
@@ -219,24 +228,51 @@ pub fn release_secret(copy: &CachedSecret, content: &SecretContent, retain: bool
     }
     let mut patch =
         if retain { unmarking(copy, &AppliedKeys::default()) } else { unmarking(copy, &content.applied) };
+    let Some(original) = original else {
+        // All of it is the resource's own, which may therefore take it back. An adoption record stays for that.
+        let mark = copy.owner.as_ref().map(|owner| retention::mark(owner, &content.data));
+        patch["metadata"]["annotations"][names::RETAINED_FROM] = mark.into();
+        return Release::Patch(Body(patch));
+    };
     patch["data"][names::ADOPTION_KEY] = Value::Null;
-    match original {
-        Some(_) if retain => patch["metadata"]["annotations"][LAST_APPLIED] = Value::Null,
-        Some(config) => patch["data"][names::PULL_SECRET_KEY] = STANDARD.encode(config).into(),
-        None => {}
+    if retain {
+        patch["metadata"]["annotations"][LAST_APPLIED] = Value::Null;
+    } else {
+        patch["data"][names::PULL_SECRET_KEY] = STANDARD.encode(original).into();
     }
     Release::Patch(Body(patch))
 }
 
+/// A patch that makes a retained Secret a copy again.
+pub fn reclaim_secret(retained: &CachedSecret) -> Body {
+    let owner = retained.retained_from.as_ref().map(ToString::to_string);
+    Body(json!({"metadata": {
+        "resourceVersion": retained.version,
+        "labels": {names::MANAGED: "true"},
+        "annotations": {names::OWNER: owner, names::RETAINED_FROM: null},
+    }}))
+}
+
+/// A patch that removes the labels, annotations and keys that the copy's resource asked for.
+pub fn strip_secret(copy: &CachedSecret, SecretContent { applied, .. }: &SecretContent) -> Body {
+    let metadata = json!({
+        "resourceVersion": copy.version,
+        "labels": nulls(&applied.labels, &[]),
+        "annotations": nulls(&applied.annotations, &[names::APPLIED]),
+    });
+    Body(json!({"metadata": metadata, "data": nulls(&applied.data, &[])}))
+}
+
+fn nulls(asked: &BTreeSet<String>, own: &[&str]) -> Value {
+    asked.iter().map(String::as_str).chain(own.iter().copied()).map(|key| (key, Value::Null)).collect()
+}
+
 /// A patch that removes regcred's marks, and what it has `applied` at a resource's request.
 fn unmarking(copy: &CachedSecret, applied: &AppliedKeys) -> Value {
-    let nulls = |asked: &BTreeSet<String>, own: &[&str]| -> Value {
-        asked.iter().map(String::as_str).chain(own.iter().copied()).map(|key| (key, Value::Null)).collect()
-    };
     json!({"metadata": {
         "resourceVersion": copy.version,
         "labels": nulls(&applied.labels, &[names::MANAGED]),
-        "annotations": nulls(&applied.annotations, &[names::OWNER, names::ADOPTED, names::APPLIED]),
+        "annotations": nulls(&applied.annotations, &[names::OWNER, names::ADOPTED, names::APPLIED, names::RETAINED_FROM]),
     }})
 }
 

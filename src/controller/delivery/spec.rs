@@ -5,7 +5,11 @@ use std::sync::Arc;
 use crate::{
     api::{DeletionPolicy, ResourceKey},
     controller::channels::{Bundle, Published},
-    index::{caches::CachedCredential, objects::CachedNamespace, targeting::Reach},
+    index::{
+        caches::CachedCredential,
+        objects::CachedNamespace,
+        targeting::{Contents, Reach},
+    },
     util::hash::digest,
 };
 
@@ -50,8 +54,9 @@ impl DeliverySpec {
         Some(Self { key, intent, recent_credentials: Vec::new() })
     }
 
-    pub fn reach(&self, name: &str, namespace: &CachedNamespace) -> Reach {
-        self.credential().map_or(Reach::Outside, |credential| credential.targeting.reach(name, namespace))
+    pub fn reach(&self, name: &str, namespace: &CachedNamespace, contents: Contents) -> Reach {
+        self.credential()
+            .map_or(Reach::Outside, |credential| credential.targeting.reach(name, namespace, contents))
     }
 
     pub fn may_reach(&self, name: &str, namespace: &CachedNamespace) -> bool {

@@ -17,7 +17,8 @@ pub struct NamespaceState {
     pub live_reads: HashMap<Arc<str>, LiveRead>,
     /// For each Secret of ours that is shared with someone else, by name.
     pub comparisons: HashMap<Arc<str>, Comparison>,
-    /// Digests of the name and owner of each copy under a former name that was found genuine.
+    /// Digests of the name and owner of each copy that was found genuine: under a former name, or in a
+    /// protected namespace.
     pub former_copies: HashSet<u64>,
     /// The [stamps](super::account::AccountRules::stamp) of accounts that were found right, where finding
     /// that out again would be costly.

@@ -8,7 +8,7 @@ use super::{
     Shared,
     change::{Change, Operation},
     outcome::{SyncResult, conclude, is_suspended},
-    plan::{NamespacePlan, NamespaceView, plan},
+    plan::{NamespacePlan, NamespaceView, Surroundings, plan},
     retries::WriteSite,
     spec::DeliverySpec,
     spec_index::Candidate,
@@ -16,7 +16,7 @@ use super::{
     writer::{Done, Writer},
 };
 use crate::{
-    index::{ownership, targeting::Reach},
+    index::targeting::{Contents, Reach},
     util::pacer::Pacer,
 };
 
@@ -43,15 +43,18 @@ impl NamespaceSync {
     pub async fn run(&mut self, shared: &Shared, candidates: Vec<Candidate>) -> SyncResult {
         let _activity = shared.leader.cluster.health.activity("delivery");
         let Self { namespace, state } = self;
-        let specs = concerned(shared, namespace, candidates).await;
-        let sources = sources(shared, namespace);
+        let Some(around) = surroundings(shared, namespace) else {
+            **state = NamespaceState::default();
+            return SyncResult::default();
+        };
+        let specs = concerned(namespace, &around, candidates).await;
         let (started, mut requests) = (Instant::now(), 0);
         loop {
             if shared.caches.namespace(namespace).is_none_or(|namespace| namespace.terminating) {
                 **state = NamespaceState::default();
                 return SyncResult::default();
             }
-            let view = state.view(shared, namespace, &specs, &sources);
+            let view = state.view(shared, namespace, &specs, &around);
             let mut plan = plan(&view, state, Instant::now()).await;
             let now = Instant::now();
             state.take_in(&mut plan, now);
@@ -77,15 +80,15 @@ impl NamespaceSync {
 
 /// The candidates that reach the namespace or own a Secret in it.
 async fn concerned(
-    shared: &Shared,
     namespace: &str,
+    around: &Surroundings,
     candidates: Vec<Candidate>,
 ) -> Vec<(Arc<DeliverySpec>, Reach)> {
-    let Some(cached) = shared.caches.namespace(namespace) else { return Vec::new() };
     let (mut specs, mut pacer) = (Vec::new(), Pacer::start());
     for Candidate { spec, owns_a_secret, is_unused } in candidates {
         pacer.tick().await;
-        let reach = if is_unused { Reach::Outside } else { spec.reach(namespace, &cached) };
+        let contents = Contents { has_runner: around.has_runner, has_copy: owns_a_secret };
+        let reach = if is_unused { Reach::Outside } else { spec.reach(namespace, &around.cached, contents) };
         if reach != Reach::Outside || owns_a_secret {
             specs.push((spec, reach));
         }
@@ -93,10 +96,15 @@ async fn concerned(
     specs
 }
 
-fn sources(shared: &Shared, namespace: &str) -> BTreeSet<String> {
-    let resources = shared.caches.resources.within(namespace);
-    let names = resources.iter().flat_map(|(_, credential)| ownership::sources(&credential.resource));
-    names.map(str::to_owned).collect()
+fn surroundings(Shared { caches, leader, .. }: &Shared, namespace: &str) -> Option<Surroundings> {
+    let operator_namespace = leader.cluster.namespace.clone();
+    Some(Surroundings {
+        cached: caches.namespace(namespace)?,
+        has_runner: caches.has_runner(namespace),
+        sources: caches.sources_in(namespace),
+        reserved: (namespace == &*operator_namespace).then(|| caches.reserved_names()),
+        operator_namespace,
+    })
 }
 
 impl NamespaceState {
@@ -105,11 +113,11 @@ impl NamespaceState {
         shared: &Shared,
         namespace: &'a str,
         specs: &'a [(Arc<DeliverySpec>, Reach)],
-        sources: &'a BTreeSet<String>,
+        around: &'a Surroundings,
     ) -> NamespaceView<'a> {
         let secrets = shared.caches.secrets.within(namespace).into_iter().collect();
         let accounts = shared.caches.accounts.within(namespace);
-        let mut view = NamespaceView { namespace, specs, secrets, accounts, sources };
+        let mut view = NamespaceView { namespace, specs, secrets, accounts, around };
         for (name, read) in &mut self.live_reads {
             if read.subscription.take_changed() {
                 read.found = Found::Outdated;

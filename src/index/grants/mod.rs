@@ -90,7 +90,7 @@ impl Applicant {
             let (variable, rest) = piece.split_once(')')?;
             let value = match variable {
                 "namespace" => &self.name,
-                _ => self.namespace.label_values.get(variable.strip_prefix("label:")?)?,
+                _ => self.namespace.label(variable.strip_prefix("label:")?)?,
             };
             if value.is_empty() || value.contains('/') {
                 return None;

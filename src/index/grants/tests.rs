@@ -29,6 +29,17 @@ fn ask(applicant: &Applicant, path: &str, scopes: &[&str]) -> Result<(), Failure
 }
 
 #[test]
+fn a_label_grant_holds_however_many_labels_the_namespace_has() {
+    for count in [255, 256, 20_000] {
+        let mut labels: Value = (0..count).map(|number| (format!("label-{number}"), "bank")).collect();
+        labels["team"] = "shop".into();
+        let shop = teams("shop", labels);
+        assert_eq!(ask(&shop, "teams/shop/cart", &["read_registry"]), Ok(()), "{count}");
+        assert!(ask(&shop, "teams/bank", &["read_registry"]).is_err(), "{count}");
+    }
+}
+
+#[test]
 fn a_path_grants_whole_segments_below_it_in_any_case() {
     let shop = teams("shop-prod", json!({"team": "Shop"}));
     for path in ["teams/shop", "TEAMS/shop/cart/api", "platform/images/base", "apps/x-shop-prod"] {

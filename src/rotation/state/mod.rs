@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::format::BadState;
 use crate::{
-    api::{ResourceKey, SourceId},
+    api::{ResourceKey, SourceId, names},
     registry::{Endpoint, Logins, RegistryKey},
     source::{Location, TokenId},
     util::hash::fingerprint,
@@ -136,7 +136,7 @@ impl State {
 
 /// What the names of all of a resource's state Secrets start with.
 pub fn state_prefix(resource: &ResourceKey) -> String {
-    format!("regcred-state-{}", fingerprint(resource.to_string().as_bytes()))
+    format!("{}{}", names::STATE_PREFIX, fingerprint(resource.to_string().as_bytes()))
 }
 
 /// The Secrets that may hold a source's state, in the operator's namespace: its own, and the backup that

@@ -52,7 +52,9 @@ impl Installation {
         for namespace in [&self.shop, &self.blog] {
             for kind in ["Secret", "ServiceAccount"] {
                 for object in w.list(kind, namespace, "").await? {
-                    let marks = json!([object["metadata"]["labels"], object["metadata"]["annotations"]]);
+                    let annotations = object["metadata"]["annotations"].clone();
+                    let annotations = merged(annotations, json!({"regcred.dev/retained-from": null}));
+                    let marks = json!([object["metadata"]["labels"], annotations]);
                     ensure!(
                         !marks.to_string().contains("regcred.dev"),
                         "a {kind} in {namespace} has {marks}"

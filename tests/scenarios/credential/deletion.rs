@@ -75,7 +75,8 @@ async fn retain_leaves_unmarked_secrets_references_and_the_current_token(w: Worl
     .await?;
     for object in [app.copy(), w.object("ServiceAccount", &app.namespace, "default")] {
         let metadata = object.get().await?["metadata"].take();
-        let marks = json!([metadata["labels"], metadata["annotations"]]).to_string();
+        let annotations = merged(metadata["annotations"].clone(), json!({"regcred.dev/retained-from": null}));
+        let marks = json!([metadata["labels"], annotations]).to_string();
         ensure!(!marks.contains("regcred.dev/"), "{object} is still marked: {marks}");
     }
     same(app.states().await?, [""; 0])

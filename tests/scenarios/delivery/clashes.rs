@@ -13,6 +13,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::shared(a_foreign_secret_is_never_changed_or_deleted),
         Scenario::shared(a_conflict_ends_when_the_foreign_secret_goes),
         Scenario::shared(of_two_resources_with_one_secret_name_the_incumbent_wins),
+        Scenario::shared(an_issuers_or_runners_api_token_is_never_replaced),
         Scenario::shared(a_copy_that_came_back_from_a_backup_is_ours_again),
     ]
 }
@@ -129,6 +130,33 @@ async fn of_two_resources_with_one_secret_name_the_incumbent_wins(w: World) -> R
     newcomer.resource.ready().await?;
     incumbent.serves(&incumbent.namespace).await?;
     same(&incumbent.token().await?.owner, &newcomer.project)
+}
+
+async fn an_issuers_or_runners_api_token_is_never_replaced(w: World) -> Result<()> {
+    let rows =
+        [("issuer", ("RegistryIssuer", Some(OPERATOR_NAMESPACE))), ("runner", ("RunnerCredential", None))];
+    each(rows, async |name, (kind, home)| {
+        let app = App::new(&w, w.gitlab(), name, home).await?;
+        let (home, name) = (app.resource.namespace(), w.name(&format!("{name}-token")));
+        let token = w.secret_with(home, &name, json!({"token": app.api_token})).await?;
+        let mut gitlab = json!({"url": app.gitlab.url(), "apiTokenSecretRef": {"name": name}});
+        let mut metadata = json!({"name": app.name()});
+        if kind == "RunnerCredential" {
+            (gitlab["project"], metadata["namespace"]) = (json!(format!("{}-none", app.project)), json!(home));
+        }
+        let reader = json!({"apiVersion": "regcred.dev/v1", "kind": kind, "metadata": metadata, "spec": {"gitlab": gitlab}});
+        let reader = w.apply(reader).await?;
+        eventually("the operator has seen it", async || reader.condition("Ready").await).await?;
+
+        let before = token.get().await?;
+        let secret = json!({"name": name, "type": "Opaque", "data": {"token": "$(password)"}, "adopt": true, "adoptionPolicy": "Replace"});
+        app.apply(json!({"target": {"secret": secret, "namespaces": {"names": [home]}}})).await?;
+        reports(&app.resource, "Delivered", "Conflict", &[&name]).await?;
+        app.remove().await?;
+        same(token.get().await?, before)?;
+        reader.delete().await
+    })
+    .await
 }
 
 async fn a_copy_that_came_back_from_a_backup_is_ours_again(w: World) -> Result<()> {

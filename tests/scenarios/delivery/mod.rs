@@ -4,6 +4,7 @@ mod adoption;
 mod clashes;
 mod migration;
 mod namespaces;
+mod retention;
 mod secret_source;
 mod secrets;
 mod service_accounts;
@@ -19,6 +20,7 @@ pub fn scenarios() -> Vec<Scenario> {
         namespaces::scenarios(),
         adoption::scenarios(),
         migration::scenarios(),
+        retention::scenarios(),
         secret_source::scenarios(),
         tenants::scenarios(),
     ];

@@ -11,6 +11,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::shared(names_and_selector_must_both_match_and_exclude_wins),
         Scenario::shared(a_namespace_is_served_while_it_matches),
         Scenario::shared(only_an_exact_name_reaches_a_system_namespace),
+        Scenario::shared(a_glob_gives_a_runners_or_platforms_namespace_no_new_copy),
         Scenario::shared(matching_nothing_is_reported_but_ready),
         Scenario::shared(selecting_the_resources_own_namespace_causes_no_loop),
     ]
@@ -154,6 +155,40 @@ async fn only_an_exact_name_reaches_a_system_namespace(w: World) -> Result<()> {
     app.leaves("kube-public").await?;
     app.remove().await?;
     app.is_absent_from(OPERATOR_NAMESPACE).await
+}
+
+async fn a_glob_gives_a_runners_or_platforms_namespace_no_new_copy(w: World) -> Result<()> {
+    let app = App::prepare(&w).await?;
+    let add_runner = async |namespace: &str| {
+        let gitlab =
+            json!({"url": app.gitlab.url(), "instance": true, "apiTokenSecretRef": {"name": "none"}});
+        let manifest = manifest(namespace, "runner", json!({"gitlab": gitlab}));
+        let runner = w.apply(merged(manifest, json!({"kind": "RunnerCredential"}))).await?;
+        runner.wait_for("Ready", "False", "SecretNotFound").await.map(|_| runner)
+    };
+    let (ci, late) = (w.namespace("ci").await?, w.namespace("late-ci").await?);
+    let aks = w.namespace_with("aks", json!({"labels": {"kubernetes.azure.com/managedby": "aks"}})).await?;
+    let runner = add_runner(&ci).await?;
+    app.start(targeting(json!({"names": [w.name("*")]}))).await?;
+    counts(&app, 2, 2).await?;
+    app.serves(&late).await?;
+
+    add_runner(&late).await?;
+    announces(&app.resource, "Warning", &["ProtectedNamespace", &late, "RunnerCredential"]).await?;
+    let token = app.rotate().await?;
+    eventually("its copy stays fresh", async || {
+        same(&w.login(&late, app.name()).await?.password, &token.password)
+    })
+    .await?;
+    app.resource.ready().await?;
+    app.is_absent_from(&ci).await?;
+    app.is_absent_from(&aks).await?;
+
+    runner.delete().await?;
+    app.serves(&ci).await?;
+    app.change(targeting(json!({"names": [w.name("*"), aks, late]}))).await?;
+    app.serves(&aks).await?;
+    status_shows(&app.resource, "warnings", Value::Null).await
 }
 
 async fn matching_nothing_is_reported_but_ready(w: World) -> Result<()> {

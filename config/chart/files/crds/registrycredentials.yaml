@@ -915,8 +915,8 @@ spec:
                   namespaces:
                     description: |-
                       The namespaces that get the Secret. Default: the resource's own. Globs and selectors skip
-                      kube-system, kube-public, kube-node-lease, the operator's namespace and those that it is told to protect;
-                      an exact name reaches them.
+                      the namespaces of Kubernetes, OpenShift, GKE, AKS and the operator, those with a RunnerCredential, and
+                      those that the operator is told to protect; an exact name reaches them.
                     properties:
                       exclude:
                         description: Names or globs to leave out, whatever else matches.

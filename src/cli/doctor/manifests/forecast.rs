@@ -150,9 +150,10 @@ impl Forecast<'_> {
                 let CachedCredential { resource, targeting, .. } = &delivery.credential;
                 resource.spec.target.secret.is_for_pods()
                     && !resource.spec.suspend
-                    && targeting.reach(&name, &place.namespace) == Reach::Target
+                    && targeting.reach(&name, &place.namespace, namespace.contents_for(&delivery.key))
+                        == Reach::Target
             };
-            for delivery in self.deliveries.iter().filter(serves) {
+            for delivery in self.deliveries.iter().filter(serves).collect::<Vec<_>>() {
                 let Some(unseen) = deliver(delivery, &name, place, namespace, input) else { continue };
                 for subject in subjects.iter_mut() {
                     if self.admit(delivery, subject, input) {
@@ -241,6 +242,7 @@ fn deliver<'a>(
         Some((_, Some(owner))) if *owner == delivery.key => {
             (&delivery.unseen[..], present.filter(|_| shares))
         }
+        Some((it, None)) if it.retained_from.as_ref() == Some(&delivery.key) => (&delivery.unseen[..], None),
         Some((it, None)) if target.adopt && it.patchable => {
             (&delivery.unseen[..], present.filter(|_| shares))
         }

@@ -45,6 +45,8 @@ pub struct Input {
     pub objects: Objects,
     /// The Secrets that another controller will make, with the kind that has it do so.
     pub foreign_secrets: BTreeMap<ResourceKey, &'static str>,
+    /// The namespaces that get a RunnerCredential.
+    pub with_runners: BTreeSet<String>,
     pub files: BTreeMap<Workload, Arc<str>>,
     pub faults: Faults,
     pub unchecked: BTreeSet<String>,
@@ -112,7 +114,10 @@ impl Input {
             ("", "Namespace") | ("regcred.dev", "RegistryCredential" | "RegistryIssuer") => {
                 self.objects.add(&manifest, namespace)?
             }
-            ("regcred.dev", "RunnerCredential") => manifest.runner_spec().map(drop)?,
+            ("regcred.dev", "RunnerCredential") => {
+                manifest.runner_spec()?;
+                self.with_runners.insert(object.namespace.clone());
+            }
             (_, kind) => {
                 if let Some((kind, pointer)) = SECRET_MAKERS.iter().find(|(maker, _)| *maker == kind) {
                     let name =

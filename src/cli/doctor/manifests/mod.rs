@@ -142,7 +142,12 @@ async fn facts(
         places = read_places(connection, origins, input).await;
     }
     let (subjects, namespaces) = (take(&mut input.subjects), &origins.manifests.namespaces);
-    let overlay = gather::Overlay { secrets: &input.secrets, accounts: &input.accounts, namespaces };
+    let overlay = gather::Overlay {
+        secrets: &input.secrets,
+        accounts: &input.accounts,
+        namespaces,
+        with_runners: &input.with_runners,
+    };
     let (mut facts, gaps) =
         gather::facts(connection, &args.operator, subjects, Some(overlay), progress).await;
     facts.is_forecast = true;

@@ -19,7 +19,10 @@ use super::{Demand, pod::PodImages};
 use crate::{
     api::ResourceKey,
     controller::delivery::Shared,
-    index::{caches::CachedCredential, targeting::Reach},
+    index::{
+        caches::CachedCredential,
+        targeting::{Contents, Reach},
+    },
     runtime::{ApiError, Collection, Listener, Raw, Trigger, WatchBackoff},
     util::hash::digest,
 };
@@ -218,11 +221,13 @@ impl PodTracker {
         // If the account is yet to be cached, its arrival has the namespace listed.
         let account = caches.accounts.get(&ResourceKey::new(name, pod.account())).unwrap_or_default();
         let images = pod.images();
+        // A copy that is there must not pass for unused. Whether a new one may be made is for the sync to say.
+        let with_copy = Contents { has_copy: true, ..Contents::default() };
         let needs = near.filter(|(_, it)| {
             // The labels of an account that is cached in part may be missing.
             let may_match = account.abridged && !account.opts_out && it.targeting.selects_accounts_by_label();
             it.covers(&images)
-                && it.targeting.reach(name, &namespace) != Reach::Outside
+                && it.targeting.reach(name, &namespace, with_copy) != Reach::Outside
                 && (may_match || it.targeting.selects_account(pod.account(), &account))
         });
         Some(needs.map(|(key, _)| key).collect())

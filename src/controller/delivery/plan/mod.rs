@@ -1,9 +1,10 @@
 //! What to do in one namespace. Pure, except that it yields: a tenant decides how many objects there are.
 //!
 //! Changes come in the sequence that keeps pods pulling: Secrets are made before ServiceAccounts name them,
-//! and go only after those have stopped.
+//! and go only after those have stopped. A withdrawal of consent waits for nothing.
 
 mod accounts;
+mod limits;
 mod shortlist;
 #[cfg(test)]
 mod tests;
@@ -24,10 +25,14 @@ use super::{
     state::{Found, NamespaceState},
 };
 use crate::{
-    api::{Failure, Reason, ResourceKey, names},
+    api::{Failure, Reason, ResourceKey},
     controller::channels::ObjectProblem,
     index::{
-        caches::CachedCredential, objects::CachedAccount, ownership::OwnershipCheck, secret::CachedSecret,
+        caches::CachedCredential,
+        consent::Accepts,
+        objects::{CachedAccount, CachedNamespace},
+        ownership::{OwnershipCheck, ReservedNames, is_own_source},
+        secret::CachedSecret,
         targeting::Reach,
     },
     util::{hash::digest, pacer::Pacer},
@@ -44,8 +49,24 @@ pub struct NamespaceView<'a> {
     /// Managed Secrets, and others that were read live.
     pub secrets: BTreeMap<Arc<str>, Arc<CachedSecret>>,
     pub accounts: Vec<(Arc<str>, Arc<CachedAccount>)>,
+    pub around: &'a Surroundings,
+}
+
+/// The part of a view that delivery never changes, and so is worked out once for a sync.
+pub struct Surroundings {
+    pub cached: Arc<CachedNamespace>,
+    pub operator_namespace: Arc<str>,
+    pub has_runner: bool,
     /// The Secrets here that resources read from.
-    pub sources: &'a BTreeSet<String>,
+    pub sources: BTreeSet<String>,
+    /// In the operator's namespace.
+    pub reserved: Option<ReservedNames>,
+}
+
+impl Surroundings {
+    fn reserves(&self, name: &str) -> bool {
+        self.reserved.as_ref().is_some_and(|reserved| reserved.contains(name))
+    }
 }
 
 #[derive(Default)]
@@ -85,19 +106,27 @@ struct PlanBuilder<'a, 's> {
     fates: BTreeMap<Arc<str>, Fate>,
     /// The index of the spec behind each managed Secret.
     owners: BTreeMap<Arc<str>, usize>,
+    /// The specs whose copies may be forged, in a namespace that they reach by nothing else.
+    unproven: HashSet<usize>,
+    withdrawals: Shortlist<'a>,
     releases: Vec<Change<'a>>,
 }
 
 pub async fn plan<'a>(view: &NamespaceView<'a>, state: &NamespaceState, now: Instant) -> NamespacePlan<'a> {
     let plan = NamespacePlan { presence: vec![Presence::default(); view.specs.len()], ..Default::default() };
-    let (claims, fates, owners, releases) = Default::default();
-    let mut builder = PlanBuilder { view, state, now, plan, claims, fates, owners, releases };
+    let (claims, fates, owners, unproven, withdrawals, releases) = Default::default();
+    let mut builder =
+        PlanBuilder { view, state, now, plan, claims, fates, owners, unproven, withdrawals, releases };
     let mut pacer = Pacer::start();
     for (index, (spec, reach)) in view.specs.iter().enumerate() {
         match (spec.credential(), reach) {
-            (Some(credential), Reach::Target) => builder.serve(index, spec, credential),
-            (Some(_), Reach::NotAccepted) => builder.not_accepted(index, spec),
-            _ => {}
+            (None, _) | (_, Reach::Outside) => {}
+            (Some(credential), reach) => {
+                builder.plan.presence[index].obstacle = builder.refusal(&spec.key, credential);
+                if *reach == Reach::Target && builder.passes_protection(index, credential) {
+                    builder.serve(index, spec, credential);
+                }
+            }
         }
     }
     let served = builder.plan.changes.len();
@@ -114,6 +143,7 @@ pub async fn plan<'a>(view: &NamespaceView<'a>, state: &NamespaceState, now: Ins
     }
     // Former names go first, or a restart in between would find them unlike the present ones.
     builder.plan.changes.rotate_left(served);
+    builder.plan.changes.splice(0..0, std::mem::take(&mut builder.withdrawals.changes));
     builder.interleave_tenants();
 
     let accounts = builder.plan_accounts(&mut pacer).await;
@@ -127,7 +157,8 @@ pub async fn plan<'a>(view: &NamespaceView<'a>, state: &NamespaceState, now: Ins
         }
     }
     let mut plan = builder.plan;
-    plan.wake_at = accounts.shortlist.wake_at.into_iter().chain(releases.wake_at).min();
+    let wakes = [plan.wake_at, builder.withdrawals.wake_at, accounts.shortlist.wake_at, releases.wake_at];
+    plan.wake_at = wakes.into_iter().flatten().min();
     plan.changes.extend(accounts.shortlist.changes.into_iter().chain(releases.changes));
     plan
 }
@@ -146,8 +177,11 @@ impl<'a> PlanBuilder<'a, '_> {
         let ours = copy.filter(|copy| copy.owner.is_some());
         let type_ = credential.resource.spec.target.secret.type_;
         self.plan.presence[index].has_copy = ours.is_some_and(|copy| copy.type_ == Some(type_));
-        self.plan.presence[index].warning = ours.and_then(|copy| self.foreign_entry(name, copy));
+        if self.plan.presence[index].warning.is_none() {
+            self.plan.presence[index].warning = ours.and_then(|copy| self.foreign_entry(name, copy));
+        }
         let desired = DesiredSecret::for_copy(spec, ours.map(Arc::as_ref));
+        let desired = desired.map(|desired| self.accepted(desired, copy.map(Arc::as_ref)));
         if ours.is_some() || desired.is_some() {
             self.claims.insert(name, index);
         }
@@ -157,6 +191,9 @@ impl<'a> PlanBuilder<'a, '_> {
         let Some(desired) = desired else { return };
         let operation = match (copy, self.state.live_reads.get(name).map(|read| &read.found)) {
             (Some(copy), _) if copy.owner.is_some() => self.refresh(desired, name, copy),
+            (Some(copy), _) if copy.retained_from.as_ref() == Some(&spec.key) => {
+                Some(Operation::Reclaim(copy.clone()))
+            }
             (Some(_), _) if desired.waits_to_replace() => None,
             (Some(copy), _) => Some(Operation::Update(desired, copy.clone())),
             (None, Some(Found::Nothing)) => Some(Operation::Create(desired)),
@@ -174,10 +211,11 @@ impl<'a> PlanBuilder<'a, '_> {
         credential: &CachedCredential,
         secret: Option<&CachedSecret>,
     ) -> Option<String> {
-        let (resource, NamespaceView { namespace, specs, sources, .. }) = (&credential.resource, self.view);
+        let (resource, NamespaceView { namespace, specs, around, .. }) = (&credential.resource, self.view);
         let claimant = self.claims.get(resource.secret_name()).map(|index| &specs[*index].0.key);
-        let check = OwnershipCheck { key: &spec.key, resource, namespace, secret, claimant };
-        check.conflict(|name| sources.contains(name)).map(|why| why.to_string())
+        let is_reserved = around.reserves(resource.secret_name());
+        let check = OwnershipCheck { key: &spec.key, resource, namespace, is_reserved, secret, claimant };
+        check.conflict(|name| around.sources.contains(name)).map(|why| why.to_string())
     }
 
     fn foreign_entry(&self, name: &str, copy: &CachedSecret) -> Option<ObjectProblem> {
@@ -190,18 +228,6 @@ impl<'a> PlanBuilder<'a, '_> {
         Some(ObjectProblem { object, failure: Failure::new(Reason::ForeignEntryRemains, message) })
     }
 
-    fn not_accepted(&mut self, index: usize, spec: &DeliverySpec) {
-        let (namespace, tenant) = (self.view.namespace, &spec.key.namespace);
-        let message = format!(
-            "Namespace {namespace} does not accept Secrets from {tenant}. Ask its owner to list {tenant} in its \
-             annotation {}.",
-            names::ACCEPT_FROM
-        );
-        let failure = Failure::new(Reason::NotAccepted, message);
-        self.plan.presence[index].obstacle =
-            Some(ObjectProblem { object: format!("Namespace {namespace}"), failure });
-    }
-
     /// What a Secret of ours needs, if anything.
     fn refresh(
         &self,
@@ -209,6 +235,9 @@ impl<'a> PlanBuilder<'a, '_> {
         name: &str,
         copy: &Arc<CachedSecret>,
     ) -> Option<Operation<'a>> {
+        if self.withdrawal(desired.owner, copy).is_some() {
+            return None;
+        }
         let is_given_back = copy.adopted && !desired.shares && !desired.replaces();
         // Type and immutability cannot be changed back. After a release, the next plan starts afresh.
         let release = || (!copy.deleting).then(|| Operation::Release { copy: copy.clone(), retain: false });
@@ -224,7 +253,10 @@ impl<'a> PlanBuilder<'a, '_> {
             Some(known) => known.holds == Some(desired.bundle.digest),
             None => return Some(Operation::Compare(desired, copy.clone())),
         };
-        if !is_given_back && holds_credential && copy.applied == desired.credential.applied {
+        if !is_given_back
+            && holds_credential
+            && (desired.is_plain || copy.applied == desired.credential.applied)
+        {
             None
         } else if is_given_back || copy.immutable {
             release()
@@ -233,31 +265,56 @@ impl<'a> PlanBuilder<'a, '_> {
         }
     }
 
-    fn note_orphan(&mut self, owner: &ResourceKey, name: &Arc<str>, copy: &CachedSecret) {
+    fn note_orphan(&mut self, owner: &ResourceKey, name: &Arc<str>, copy: &Arc<CachedSecret>) {
         if copy.deleting {
             return;
         }
-        self.fates.insert(name.clone(), Fate::Keep);
         if self.plan.orphans.len() < MOST_ORPHANS {
             self.plan.orphans.insert(owner.clone());
         }
+        // Consent needs no more than the owner's namespace, so a resource that cannot be read keeps nothing.
+        match self.plan.orphans.get(owner).and_then(|owner| self.withdrawal(owner, copy)) {
+            Some(operation) => self.withdraw(None, name, operation),
+            None => _ = self.fates.insert(name.clone(), Fate::Keep),
+        }
     }
 
-    /// Lets go of a managed Secret that its owner no longer asks for.
+    /// Lets go of a managed Secret that its owner does not ask for, or may not have.
     fn review(&mut self, index: usize, name: &Arc<str>, copy: &Arc<CachedSecret>) {
         self.owners.insert(name.clone(), index);
         let (spec, reach) = &self.view.specs[index];
-        let named = spec.credential().is_some_and(|credential| credential.resource.secret_name() == &**name);
-        if *reach == Reach::Target && !named {
-            self.phase_out(index, name, copy);
-        } else if spec.is_suspended() || (*reach == Reach::Target && !self.plan.presence[index].has_copy) {
-            self.fates.insert(name.clone(), Fate::Keep);
-        } else if *reach != Reach::Target {
-            let retain = matches!(spec.intent, Intent::Release { retain: true });
-            if retain {
-                self.fates.insert(name.clone(), Fate::Disown);
+        let resource = spec.credential().map(|credential| &credential.resource);
+        // A person may have stored a token in it since it was marked, so it is neither written nor deleted.
+        let is_input = self.view.around.reserves(name)
+            || resource.is_some_and(|resource| is_own_source(resource, self.view.namespace, name));
+        let is_target = *reach == Reach::Target && !is_input;
+        let is_leaving = !is_target && !spec.is_suspended();
+        match self.withdrawal(&spec.key, copy).filter(|_| !is_input) {
+            // What is about to go is not worth stripping.
+            Some(Operation::Strip(_)) if is_leaving => {
+                self.withdraw(Some(index), name, Operation::Withdraw(copy.clone()))
             }
-            self.release(index, name, Operation::Release { copy: copy.clone(), retain });
+            Some(operation) => self.withdraw(Some(index), name, operation),
+            None if is_leaving => {
+                // Retaining an adopted Secret drops the log-ins that were displaced, for good.
+                let may_retain = !copy.adopted || self.accepts(&spec.key) == Accepts::AnySecret;
+                let retain =
+                    is_input || (may_retain && matches!(spec.intent, Intent::Release { retain: true }));
+                if retain {
+                    self.fates.insert(name.clone(), Fate::Disown);
+                }
+                self.release(index, name, Operation::Release { copy: copy.clone(), retain });
+            }
+            None if is_target
+                && !self.unproven.contains(&index)
+                && resource.is_some_and(|it| it.secret_name() != &**name) =>
+            {
+                self.phase_out(index, name, copy)
+            }
+            None if spec.is_suspended() || !self.plan.presence[index].has_copy => {
+                self.fates.insert(name.clone(), Fate::Keep);
+            }
+            None => {}
         }
     }
 
@@ -266,6 +323,7 @@ impl<'a> PlanBuilder<'a, '_> {
         let spec: &'a DeliverySpec = &self.view.specs[index].0;
         let is_genuine = self.is_genuine(spec, name, copy);
         let desired = DesiredSecret::of(spec).map(|desired| DesiredSecret { shares: copy.shared, ..desired });
+        let desired = desired.map(|desired| self.accepted(desired, Some(copy)));
         if is_genuine && !spec.is_suspended() {
             let refresh = desired
                 .filter(|it| it.has_type_of(copy))
@@ -288,15 +346,23 @@ impl<'a> PlanBuilder<'a, '_> {
     fn is_genuine(&mut self, spec: &DeliverySpec, name: &str, copy: &CachedSecret) -> bool {
         let present = spec.credential().and_then(|it| self.view.secrets.get(it.resource.secret_name()));
         let present = present.filter(|_| spec.bundle().is_none_or(|bundle| !bundle.logins.is_empty()));
+        let is_like_present = present
+            .is_some_and(|present| present.owner == copy.owner && present.credential == copy.credential);
+        if is_like_present {
+            self.plan.former_copies.insert(digest((name, &spec.key)));
+        }
+        is_like_present || self.holds_credential_of(spec, name, copy)
+    }
+
+    /// Whether it holds a recent credential of the resource's, or did when it was last looked at.
+    fn holds_credential_of(&mut self, spec: &DeliverySpec, name: &str, copy: &CachedSecret) -> bool {
         let identity = digest((name, &spec.key));
-        let is_genuine = self.state.former_copies.contains(&identity)
-            || spec.recent_credentials.contains(&copy.credential)
-            || present
-                .is_some_and(|present| present.owner == copy.owner && present.credential == copy.credential);
-        if is_genuine {
+        let holds = self.state.former_copies.contains(&identity)
+            || spec.recent_credentials.contains(&copy.credential);
+        if holds {
             self.plan.former_copies.insert(identity);
         }
-        is_genuine
+        holds
     }
 
     fn release(&mut self, index: usize, name: &Arc<str>, operation: Operation<'a>) {

@@ -1,8 +1,11 @@
+mod limits;
+
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 
 use super::*;
 use crate::{
+    api::names,
     controller::delivery::{
         fixtures::{releasing, rotated, spec},
         state::{Comparison, LiveRead},
@@ -42,15 +45,41 @@ fn steps_in(
     secrets: Vec<(&str, CachedSecret)>,
     accounts: Vec<CachedAccount>,
 ) -> Vec<String> {
-    let view = NamespaceView {
+    steps_around(&surroundings(), state, specs, secrets, accounts)
+}
+
+fn surroundings() -> Surroundings {
+    let (cached, sources) = (Arc::default(), ["source".to_owned()].into());
+    Surroundings { cached, operator_namespace: "home".into(), has_runner: false, sources, reserved: None }
+}
+
+fn view<'a>(
+    around: &'a Surroundings,
+    specs: &'a Specs,
+    secrets: Vec<(&str, CachedSecret)>,
+    accounts: Vec<CachedAccount>,
+) -> NamespaceView<'a> {
+    NamespaceView {
         namespace: "shop",
         specs,
         secrets: secrets.into_iter().map(|(name, copy)| (name.into(), copy.into())).collect(),
         accounts: (0..).zip(accounts).map(|(number, it)| (format!("{number}").into(), it.into())).collect(),
-        sources: &["source".to_owned()].into(),
-    };
-    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-    let mut plan = runtime.block_on(plan(&view, state, Instant::now()));
+        around,
+    }
+}
+
+fn plan_for<'a>(view: &NamespaceView<'a>, state: &NamespaceState) -> NamespacePlan<'a> {
+    tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(plan(view, state, Instant::now()))
+}
+
+fn steps_around(
+    around: &Surroundings,
+    state: &mut NamespaceState,
+    specs: &Specs,
+    secrets: Vec<(&str, CachedSecret)>,
+    accounts: Vec<CachedAccount>,
+) -> Vec<String> {
+    let mut plan = plan_for(&view(around, specs, secrets, accounts), state);
     state.take_in(&mut plan, Instant::now());
     let changes = plan.changes.iter().map(|Change { name, operation, .. }| match operation {
         Operation::Read => format!("read {name}"),
@@ -59,13 +88,20 @@ fn steps_in(
         Operation::Update(..) => format!("update {name}"),
         Operation::Recreate(..) => format!("recreate {name}"),
         Operation::Release { retain, .. } => format!("release {name} retain={retain}"),
+        Operation::Withdraw(_) => format!("withdraw {name}"),
+        Operation::Strip(_) => format!("strip {name}"),
+        Operation::Reclaim(_) => format!("reclaim {name}"),
         Operation::ReleaseIfUnused(_) => format!("release {name} if unused"),
         Operation::EditAccount(edit, _) => {
             format!("+{:?} -{:?} ~{:?}", edit.append, edit.remove, edit.disown).replace('"', "")
         }
         Operation::ReviewAccount(..) => format!("review {name}"),
     });
-    let obstacles = plan.presence.iter().flat_map(|it| &it.obstacle).map(|it| it.failure.reason.to_string());
+    let obstacles = plan
+        .presence
+        .iter()
+        .flat_map(|it| it.obstacle.iter().chain(&it.warning))
+        .map(|it| it.failure.reason.to_string());
     changes.chain(obstacles).chain(plan.orphans.iter().map(|owner| format!("orphan {owner}"))).collect()
 }
 
@@ -265,7 +301,7 @@ fn a_plan_is_short_however_much_there_is_to_do() {
     assert_eq!(steps_in(state, &target, vec![("a", ours.clone())], accounts).len(), 16);
     let forged = names.iter().map(|name| (&**name, ours.clone())).collect();
     assert_eq!(steps(&[(a, Reach::Outside)], forged, &[]).len(), 16);
-    let owned = |name| CachedSecret { owner: Some(ResourceKey::new("nowhere", name)), ..ours.clone() };
+    let owned = |name| CachedSecret { owner: Some(ResourceKey::new("home", name)), ..ours.clone() };
     assert_eq!(steps(&[], names.iter().map(|name| (&**name, owned(name))).collect(), &[]).len(), 16);
 }
 

@@ -46,8 +46,12 @@ impl Writer<'_> {
                 return self.review_account(key, account, rules).await;
             }
             Operation::ReleaseIfUnused(_) if self.is_in_use(&key.name).await? => return Ok(Done::StillUsed),
-            Operation::ReleaseIfUnused(copy) => self.release_secret(key, copy, false).await,
+            Operation::ReleaseIfUnused(copy) | Operation::Withdraw(copy) => {
+                self.release_secret(key, copy, false).await
+            }
             Operation::Release { copy, retain } => self.release_secret(key, copy, *retain).await,
+            Operation::Strip(copy) => self.strip_secret(key, copy).await,
+            Operation::Reclaim(copy) => self.reclaim_secret(key, copy).await,
             Operation::Compare(desired, copy) => self.compare_secret(key, desired, copy).await,
             Operation::Create(desired) => self.create_secret(key, desired).await,
             Operation::Update(desired, copy) => self.update_secret(key, desired, copy).await,

@@ -16,7 +16,7 @@ use crate::{
         adoption::foreign_entry,
         change::{Change, Operation},
         on_demand::Recorded,
-        secret::{Body, DesiredSecret, Release, release_secret},
+        secret::{Body, DesiredSecret, Release, reclaim_secret, release_secret, strip_secret},
         state::{Comparison, Found, LiveRead},
     },
     index::{
@@ -121,12 +121,29 @@ impl Writer<'_> {
         retain: bool,
     ) -> Result<Done, ApiError> {
         self.state.comparisons.remove(&key.name);
-        if copy.shared {
+        if copy.shared || retain {
             let release = release_secret(copy, &self.content_of(key, copy).await?, retain);
             self.carry_out(key, copy, release).await
         } else {
             self.carry_out(key, copy, release_secret(copy, &SecretContent::default(), retain)).await
         }
+    }
+
+    pub(super) async fn strip_secret(
+        &mut self,
+        key: &ResourceKey,
+        copy: &CachedSecret,
+    ) -> Result<Done, ApiError> {
+        let body = strip_secret(copy, &self.content_of(key, copy).await?);
+        self.patch_secret(key, body, None).await
+    }
+
+    pub(super) async fn reclaim_secret(
+        &mut self,
+        key: &ResourceKey,
+        copy: &CachedSecret,
+    ) -> Result<Done, ApiError> {
+        self.patch_secret(key, reclaim_secret(copy), None).await
     }
 
     async fn carry_out(

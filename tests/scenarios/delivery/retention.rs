@@ -1,0 +1,57 @@
+//! A resource that returns after `deletionPolicy: Retain`.
+
+use testbed::prelude::*;
+
+use crate::credential::app::*;
+
+const MARK: &str = "regcred.dev/retained-from";
+
+pub fn scenarios() -> Vec<Scenario> {
+    vec![
+        Scenario::shared(a_pruned_resource_takes_its_secrets_back),
+        Scenario::shared(a_retention_mark_on_other_content_buys_nothing),
+    ]
+}
+
+async fn a_pruned_resource_takes_its_secrets_back(w: World) -> Result<()> {
+    each([("own", false), ("shared", true)], async |name, adopt| {
+        let app = App::prepare_tenant(&w, name).await?;
+        let target = json!({"secret": {"adopt": adopt, "labels": {"team": "shop"}}});
+        let spec = json!({"deletionPolicy": "Retain", "rotation": {"overlap": "1s"}, "target": target});
+        app.start(spec.clone()).await?;
+        app.serves(&app.namespace).await?;
+        let (retained, before) = (app.token().await?, app.copy().get().await?);
+        app.remove().await?;
+
+        app.start(spec).await?;
+        app.token_after(&retained).await?;
+        app.serves(&app.namespace).await?;
+        let after = app.copy().get().await?;
+        for field in ["uid", "labels", "annotations"] {
+            same(&after["metadata"][field], &before["metadata"][field])?;
+        }
+        app.deleted(&retained).await?;
+        app.change(json!({"deletionPolicy": "Delete"})).await?;
+        app.remove().await?;
+        app.copy().gone().await
+    })
+    .await
+}
+
+async fn a_retention_mark_on_other_content_buys_nothing(w: World) -> Result<()> {
+    let app = App::ready(&w, json!({"deletionPolicy": "Retain"})).await?;
+    app.remove().await?;
+    let mark = app.copy().get().await?["metadata"]["annotations"][MARK].take();
+    ensure!(mark.is_string(), "the retained Secret has no mark");
+    let other = w.namespace("other").await?;
+    w.pull_secret(&other, app.name(), w.registry().host(), &Login::new("someone", "by-hand")).await?;
+    let forged = app.copy_in(&other);
+    forged.annotate(MARK, &format!("{OPERATOR_NAMESPACE}/{}@none", app.name())).await?;
+    let before = forged.get().await?;
+
+    app.apply(json!({"target": {"namespaces": {"names": [app.namespace, other]}}})).await?;
+    reports(&app.resource, "Delivered", "Conflict", &[&other, "retained", "adopt"]).await?;
+    status_shows(&app.resource, "namespaces", json!({"targeted": 2, "synced": 1})).await?;
+    app.remove().await?;
+    same(forged.get().await?, before)
+}
