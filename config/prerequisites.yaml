@@ -116,8 +116,10 @@ spec:
                         no unit for days
                       rule: self.matches('^(0|([0-9]{1,9}([.][0-9]{1,9})?(ms|s|m|h))+)$')
                   lifetime:
-                    description: 'A token expires this long after it is minted. Default:
-                      15m; for Harbor 48h, rounded up to whole days.'
+                    description: |-
+                      A token expires this long after it is minted, unless regcred has replaced and deleted it by then.
+                      Default: 24h, or the issuer's maxLifetime if that is less;
+                      for Harbor 48h, rounded up to whole days.
                     maxLength: 32
                     nullable: true
                     type: string
@@ -142,7 +144,7 @@ spec:
                     && duration(self.lifetime) <= duration(''8760h''))'
                 - message: interval must be at least 1s
                   rule: '!has(self.interval) || duration(self.interval) >= duration(''1s'')'
-                - message: interval must be at most 80% of lifetime (15m by default),
+                - message: interval must be at most 80% of lifetime (24h by default),
                     to leave time for retries; shorten it or raise lifetime
                   rule: '!has(self.interval) || !has(self.lifetime) || duration(self.interval).getSeconds()
                     * 5 <= duration(self.lifetime).getSeconds() * 4'
@@ -908,8 +910,10 @@ spec:
                               is no unit for days
                             rule: self.matches('^(0|([0-9]{1,9}([.][0-9]{1,9})?(ms|s|m|h))+)$')
                         lifetime:
-                          description: 'A token expires this long after it is minted.
-                            Default: 15m; for Harbor 48h, rounded up to whole days.'
+                          description: |-
+                            A token expires this long after it is minted, unless regcred has replaced and deleted it by then.
+                            Default: 24h, or the issuer's maxLifetime if that is less;
+                            for Harbor 48h, rounded up to whole days.
                           maxLength: 32
                           nullable: true
                           type: string
@@ -934,7 +938,7 @@ spec:
                           duration(''10s'') && duration(self.lifetime) <= duration(''8760h''))'
                       - message: interval must be at least 1s
                         rule: '!has(self.interval) || duration(self.interval) >= duration(''1s'')'
-                      - message: interval must be at most 80% of lifetime (15m by
+                      - message: interval must be at most 80% of lifetime (24h by
                           default), to leave time for retries; shorten it or raise
                           lifetime
                         rule: '!has(self.interval) || !has(self.lifetime) || duration(self.interval).getSeconds()
@@ -1315,11 +1319,11 @@ spec:
               rule: '!has(self.source) || has(self.source.secret) || has(self.source.gitlab)
                 || has(self.source.harbor) || !has(self.rotation) || !(has(self.rotation.lifetime)
                 || has(self.rotation.overlap))'
-            - message: interval must be at most 80% of lifetime (15m by default),
+            - message: interval must be at most 80% of lifetime (24h by default),
                 to leave time for retries; shorten it or raise lifetime
               rule: '!has(self.source) || !has(self.source.gitlab) || !has(self.rotation)
                 || !has(self.rotation.interval) || has(self.rotation.lifetime) ||
-                duration(self.rotation.interval).getSeconds() <= 720'
+                duration(self.rotation.interval).getSeconds() <= 69120'
             - message: gitlab.scopes must include read_registry, or the token cannot
                 pull; for Git or packages alone, set another target.secret.type
               rule: (has(self.target) && has(self.target.secret) && has(self.target.secret.type)
@@ -1775,7 +1779,8 @@ spec:
                 type: array
               maxLifetime:
                 default: 24h
-                description: The longest lifetime that a source may ask for.
+                description: The longest lifetime that a source may ask for. A source
+                  that sets none gets this, up to 24h.
                 maxLength: 32
                 type: string
                 x-kubernetes-validations:

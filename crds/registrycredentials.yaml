@@ -97,7 +97,10 @@ spec:
                     - message: must be a duration such as 90s, 15m or 24h; there is no unit for days
                       rule: self.matches('^(0|([0-9]{1,9}([.][0-9]{1,9})?(ms|s|m|h))+)$')
                   lifetime:
-                    description: "A token expires this long after it is minted. Default: 15m; for Harbor 48h, rounded up to whole days."
+                    description: |-
+                      A token expires this long after it is minted, unless regcred has replaced and deleted it by then.
+                      Default: 24h, or the issuer's maxLifetime if that is less;
+                      for Harbor 48h, rounded up to whole days.
                     maxLength: 32
                     nullable: true
                     type: string
@@ -119,7 +122,7 @@ spec:
                 - message: interval must be at least 1s
                   rule: "!has(self.interval) || duration(self.interval) >= duration('1s')"
                 - message: >-
-                    interval must be at most 80% of lifetime (15m by default), to leave time for
+                    interval must be at most 80% of lifetime (24h by default), to leave time for
                     retries; shorten it or raise lifetime
                   rule: "!has(self.interval) || !has(self.lifetime) || duration(self.interval).getSeconds() * 5 <= duration(self.lifetime).getSeconds() * 4"
               source:
@@ -842,7 +845,10 @@ spec:
                           - message: must be a duration such as 90s, 15m or 24h; there is no unit for days
                             rule: self.matches('^(0|([0-9]{1,9}([.][0-9]{1,9})?(ms|s|m|h))+)$')
                         lifetime:
-                          description: "A token expires this long after it is minted. Default: 15m; for Harbor 48h, rounded up to whole days."
+                          description: |-
+                            A token expires this long after it is minted, unless regcred has replaced and deleted it by then.
+                            Default: 24h, or the issuer's maxLifetime if that is less;
+                            for Harbor 48h, rounded up to whole days.
                           maxLength: 32
                           nullable: true
                           type: string
@@ -864,7 +870,7 @@ spec:
                       - message: interval must be at least 1s
                         rule: "!has(self.interval) || duration(self.interval) >= duration('1s')"
                       - message: >-
-                          interval must be at most 80% of lifetime (15m by default), to leave time for
+                          interval must be at most 80% of lifetime (24h by default), to leave time for
                           retries; shorten it or raise lifetime
                         rule: "!has(self.interval) || !has(self.lifetime) || duration(self.interval).getSeconds() * 5 <= duration(self.lifetime).getSeconds() * 4"
                     secret:
@@ -1224,9 +1230,9 @@ spec:
                 lifetime and overlap
               rule: "!has(self.source) || has(self.source.secret) || has(self.source.gitlab) || has(self.source.harbor) || !has(self.rotation) || !(has(self.rotation.lifetime) || has(self.rotation.overlap))"
             - message: >-
-                interval must be at most 80% of lifetime (15m by default), to leave time for
+                interval must be at most 80% of lifetime (24h by default), to leave time for
                 retries; shorten it or raise lifetime
-              rule: "!has(self.source) || !has(self.source.gitlab) || !has(self.rotation) || !has(self.rotation.interval) || has(self.rotation.lifetime) || duration(self.rotation.interval).getSeconds() <= 720"
+              rule: "!has(self.source) || !has(self.source.gitlab) || !has(self.rotation) || !has(self.rotation.interval) || has(self.rotation.lifetime) || duration(self.rotation.interval).getSeconds() <= 69120"
             - message: >-
                 gitlab.scopes must include read_registry, or the token cannot pull; for Git or
                 packages alone, set another target.secret.type

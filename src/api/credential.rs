@@ -34,7 +34,7 @@ const COPIES_DO_NOT_ROTATE: &str =
     "rotation applies only to a source that mints tokens; remove it, and change the source Secret to rotate";
 const PROVIDER_DECIDES_LIFE: &str =
     "this source decides how long its tokens live, and cannot revoke them; remove lifetime and overlap";
-const INTERVAL_LEAVES_TIME: &str = "interval must be at most 80% of lifetime (15m by default), to leave time for retries; shorten it or raise lifetime";
+const INTERVAL_LEAVES_TIME: &str = "interval must be at most 80% of lifetime (24h by default), to leave time for retries; shorten it or raise lifetime";
 const NOT_FOR_PODS: &str = "(has(self.target) && has(self.target.secret) && has(self.target.secret.type) && self.target.secret.type != 'kubernetes.io/dockerconfigjson')";
 const TOKEN_MUST_PULL: &str = "gitlab.scopes must include read_registry, or the token cannot pull; for Git or packages alone, set another target.secret.type";
 
@@ -63,7 +63,7 @@ const TOKEN_MUST_PULL: &str = "gitlab.scopes must include read_registry, or the 
     ("!has(self.rotation) || !has(self.source) || !has(self.source.secret)", COPIES_DO_NOT_ROTATE),
     (&format!("!has(self.source) || has(self.source.secret) || {}", may_have_lifetime("self.source")), PROVIDER_DECIDES_LIFE),
     (
-        "!has(self.source) || !has(self.source.gitlab) || !has(self.rotation) || !has(self.rotation.interval) || has(self.rotation.lifetime) || duration(self.rotation.interval).getSeconds() <= 720",
+        "!has(self.source) || !has(self.source.gitlab) || !has(self.rotation) || !has(self.rotation.interval) || has(self.rotation.lifetime) || duration(self.rotation.interval).getSeconds() <= 69120",
         INTERVAL_LEAVES_TIME,
     ),
     (&format!("{NOT_FOR_PODS} || !has(self.source) || {}", may_pull("self.source")), TOKEN_MUST_PULL),
@@ -230,7 +230,9 @@ pub struct SecretSource {
     ),
 ])))]
 pub struct Rotation {
-    /// A token expires this long after it is minted. Default: 15m; for Harbor 48h, rounded up to whole days.
+    /// A token expires this long after it is minted, unless regcred has replaced and deleted it by then.
+    /// Default: 24h, or the issuer's maxLifetime if that is less;
+    /// for Harbor 48h, rounded up to whole days.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lifetime: Option<GoDuration>,
     /// A token is replaced after this long. Default: the lesser of 10m (for Harbor 12h) and two thirds of lifetime.

@@ -51,7 +51,7 @@ pub struct RegistryIssuerSpec {
     /// a source that has no caBundleRef of its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ca_bundle_ref: Option<CaBundleRef>,
-    /// The longest lifetime that a source may ask for.
+    /// The longest lifetime that a source may ask for. A source that sets none gets this, up to 24h.
     #[serde(default = "one_day")]
     pub max_lifetime: GoDuration,
     /// Which namespaces may ask for what. The operator's own may ask for anything. Tokens that no grant covers

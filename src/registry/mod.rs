@@ -16,7 +16,7 @@ pub use self::{
     image::Image,
     image_set::ImageSet,
     key::RegistryKey,
-    probe::{Endpoint, ProbeTarget, Prober, Verdict},
+    probe::{Endpoint, ProbeTarget, Prober, Start, Verdict},
 };
 use crate::util::token::{self, Token};
 

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     api::Failure,
     net::Priority,
-    registry::{Logins, Verdict},
+    registry::{Logins, ProbeTarget, Verdict},
     source::{Listed, Location, MintError, Minted, RevokeError, Scope, SourceKind},
 };
 
@@ -27,7 +27,6 @@ pub struct Desired {
     /// The most mints that spec changes and rotate requests get in one minute.
     pub asked_per_minute: usize,
     pub verify: bool,
-    pub verifies_images: bool,
     pub suspended: bool,
     pub retain: bool,
     /// The resource is being deleted, or is gone.
@@ -61,15 +60,33 @@ pub enum Action {
     },
     /// Ask for the path that it has now.
     Locate(Location),
+    /// Find where the spec has its tokens minted, whether or not that is still granted. Nothing is minted there.
+    Search,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Check {
-    /// Delivery waits for a candidate's first check, so that one is cut short if the registry is slow.
+    /// Delivery waits for it, so it saves a request by going to the log-in service that is remembered.
     NewCandidate,
     HeldCandidate,
-    /// This one also tries `verify.images`.
     Current,
+}
+
+/// What came of one check of a credential.
+#[derive(Clone, Debug)]
+pub struct Findings {
+    /// The worst verdict on its log-ins.
+    pub login: Verdict,
+    /// The worst on `verify.images`, if they were tried.
+    pub images: Option<Verdict>,
+    /// Each registry, repository and image that was asked about.
+    pub targets: Vec<(ProbeTarget, Verdict)>,
+}
+
+impl From<Verdict> for Findings {
+    fn from(login: Verdict) -> Self {
+        Self { login, images: None, targets: Vec::new() }
+    }
 }
 
 /// An [`Action`] with its result.
@@ -77,19 +94,11 @@ pub enum Outcome {
     Recorded(Box<State>, Result<(), Failure>),
     Resolved(Result<Scope, Failure>),
     Minted(Scope, Result<Minted, MintError>),
-    /// `login` is absent if the check was cut short, and `images` if they were not tried.
-    Checked {
-        serial: u64,
-        login: Option<Verdict>,
-        images: Option<Verdict>,
-    },
+    Checked { serial: u64, findings: Findings },
     Revoked(TokenHandle, Result<(), RevokeError>),
-    Swept {
-        location: Location,
-        since: Time,
-        found: Result<Vec<Listed>, Failure>,
-    },
+    Swept { location: Location, since: Time, found: Result<Vec<Listed>, Failure> },
     Located(Location, Option<String>),
+    Searched(Result<Location, Failure>),
 }
 
 /// What to do now, if anything, and when to ask again. An action still running at `until`, which is always

@@ -7,11 +7,11 @@ use chrono::TimeDelta;
 use super::{
     Planner,
     state::{Credential, Retired, State, Time, TokenHandle},
-    sweeps::LATE_COMMIT,
+    sweeps::{LATE_COMMIT, Sweep},
 };
 use crate::{
     api::{Failure, Reason},
-    source::{Listed, Location, Retry, RevokeError, TokenId},
+    source::{Listed, Location, Retry, RevokeError, SourceKind, TokenId},
     util::backoff::Backoff,
 };
 
@@ -72,7 +72,10 @@ impl Planner {
             (self.state.candidate.take_if(is_revocable), self.state.current.take_if(is_revocable));
         self.retire(candidate, Some(now));
         self.retire(current, None);
-        self.set_deadlines(|_| true, deadline, now);
+        let is_revocable = self.desired.kind == SourceKind::Revocable;
+        self.lost.iter_mut().for_each(|lost| lost.is_wanted &= !is_revocable);
+        self.set_deadlines(|_| true, deadline);
+        self.sweeps.request_urgently(deadline, now);
     }
 
     /// The resource is ending. With `Retain`, the tokens that copies may hold are left to run out.
@@ -83,17 +86,20 @@ impl Planner {
         }
         let candidate = self.state.candidate.take();
         self.retire(candidate, Some(now));
-        let is_delivered =
-            self.state.current.as_ref().is_some_and(|current| Some(current.serial) == self.delivered);
-        self.set_deadlines(|retired| is_delivered || retired.replaced_at.is_some(), now, now);
+        self.start_overlaps(now);
+        self.set_deadlines(|retired| retired.replaced_at.is_some(), now);
+        self.sweeps.request(now);
     }
 
-    fn set_deadlines(&mut self, which: impl Fn(&Retired) -> bool, deadline: Time, now: Time) {
+    fn set_deadlines(&mut self, which: impl Fn(&Retired) -> bool, deadline: Time) {
         for retired in self.revocable().filter(|retired| which(retired)) {
             retired.deadline = Some(retired.deadline.map_or(deadline, |earlier| earlier.min(deadline)));
         }
-        self.sweeps.request_urgently(deadline, now);
         self.retry_revocations();
+    }
+
+    pub(super) fn has_deadline(&self, handle: &TokenHandle) -> bool {
+        self.state.retired.iter().any(|it| it.deadline.is_some() && it.handle.as_ref() == Some(handle))
     }
 
     fn revocable(&mut self) -> impl Iterator<Item = &mut Retired> {
@@ -109,9 +115,17 @@ impl Planner {
     /// Starts the overlap of the tokens that the current one has replaced everywhere.
     pub(super) fn start_overlaps(&mut self, now: Time) {
         let current = self.state.current.as_ref().filter(|current| !current.is_expired(now));
-        if current.is_some_and(|current| Some(current.serial) == self.delivered) {
-            self.revocable().for_each(|retired| _ = retired.replaced_at.get_or_insert(now));
+        if current.is_some_and(|current| self.is_tried(current)) {
+            let revocable = self.state.retired.iter_mut().filter(|retired| retired.handle.is_some());
+            let replaced = revocable.filter(|retired| !self.copies.may_hold(retired));
+            replaced.for_each(|retired| _ = retired.replaced_at.get_or_insert(now));
         }
+    }
+
+    /// When the first of the tokens expires that are kept for the copies which could not be written.
+    pub(super) fn held_until(&self, now: Time) -> Option<Time> {
+        let kept = self.state.retired.iter().filter(|it| it.replaced_at.is_none() && it.deadline.is_none());
+        kept.filter(|it| self.copies.may_hold(it)).filter_map(|it| it.expires_at).filter(|at| *at > now).min()
     }
 
     /// Whether the state Secret holds all that a successor must know. The start of a routine overlap, and the
@@ -263,6 +277,15 @@ impl Planner {
     /// Whether a token that someone wants gone may be alive, with nothing yet to say why.
     pub(super) fn has_pressing_work(&self) -> bool {
         let is_untried = |it: Revocation| it.has_deadline && self.failing_at(&it.handle.location).is_none();
-        self.sweeps.any(super::sweeps::Sweep::is_urgent) || self.revocations().any(is_untried)
+        let is_unsearched = self.is_unlocated() && self.sweeps.unplaced.is_untried();
+        is_unsearched || self.sweeps.any(Sweep::is_untried) || self.revocations().any(is_untried)
+    }
+
+    /// Where tokens that someone wants gone could not be looked for, and why. The place itself may be unknown.
+    pub(super) fn unlisted(&self) -> Vec<(Option<Location>, Failure)> {
+        let search = self.sweeps.unplaced.failure.clone().filter(|_| self.is_unlocated());
+        let sweeps =
+            self.sweeps.failing().map(|(location, failure)| (Some(location.clone()), failure.clone()));
+        search.map(|failure| (None, failure)).into_iter().chain(sweeps).collect()
     }
 }

@@ -1,12 +1,12 @@
 //! One set of log-ins from a resource's sources, and when to deliver it. Each source has a planner of its
 //! own, and only this knows that there are others.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use chrono::TimeDelta;
 
 use super::{
-    Planner, Snapshot,
+    Copies, Planner, Snapshot, Trust, TrustLevel,
     state::{Credential, Time},
 };
 use crate::{
@@ -20,7 +20,7 @@ const HOLD: TimeDelta = TimeDelta::seconds(2);
 const ROUTINE_HOLD: TimeDelta = TimeDelta::seconds(10);
 /// A Secret holds a megabyte, and an adopted one holds our entries beside other people's.
 pub const MOST_BYTES: usize = 512 * 1024;
-/// Only a namespace whose writes fail is more than one delivery behind.
+/// Delivery reports what a namespace still holds long before this many have followed.
 const DELIVERIES_REMEMBERED: usize = 64;
 
 /// That of an item of `spec.sources`. `spec.source` has none.
@@ -34,6 +34,7 @@ pub struct Entry {
     pub source_key: u64,
     pub logins: Arc<Logins>,
     pub expires_at: Option<Time>,
+    pub trust: Trust,
 }
 
 impl Entry {
@@ -44,18 +45,22 @@ impl Entry {
             source_key: digest(&credential.source_key),
             logins: credential.logins.clone(),
             expires_at,
+            trust: Trust::default(),
         }
     }
 
     /// Keeps `entry` at the last credential that `planner` has offered for delivery.
     pub fn follow(entry: &mut Option<Self>, planner: &Planner) {
-        match (planner.recorded_current(), entry) {
+        match (planner.recorded_current(), &mut *entry) {
             (Some(current), Some(entry)) if entry.serial == current.serial => {
                 entry.expires_at = current.expires_at
             }
             (Some(current), entry) => *entry = Some(Self::of(current)),
             // One that was revoked counts as expired, so that the copies are written once, with its successor.
             (None, entry) => entry.iter_mut().for_each(|entry| entry.expires_at = Some(Time::MIN_UTC)),
+        }
+        if let Some((entry, trust)) = entry.as_mut().zip(planner.trust()) {
+            entry.trust = trust;
         }
     }
 }
@@ -67,6 +72,8 @@ pub struct Part<'a> {
     /// The digest of its key in the spec. `None` if it was removed.
     pub source_key: Option<u64>,
     pub entry: Option<&'a Entry>,
+    /// Without an entry, the keys that it last had in the copies.
+    pub former_keys: &'a [RegistryKey],
     pub snapshot: &'a Snapshot,
 }
 
@@ -120,6 +127,39 @@ pub struct SourceLogins {
     pub is_outdated: bool,
 }
 
+/// What a write has to leave in a copy, so that no pull is lost. Each is a set of keys.
+#[derive(Clone, Debug, Default, PartialEq, Hash)]
+pub struct Reservations {
+    /// The copy's own entry stays, since its source has nothing to put there, as after the state was lost.
+    pub kept: BTreeSet<RegistryKey>,
+    /// Someone else's entry stays, unless ours has displaced it already.
+    pub doubtful: BTreeSet<RegistryKey>,
+    /// Someone else's entry stays, or comes back.
+    pub refused: BTreeSet<RegistryKey>,
+}
+
+impl Reservations {
+    fn of(parts: &[Part]) -> Self {
+        let entries = || parts.iter().filter_map(|part| part.entry);
+        let doubtful = entries().filter(|entry| entry.trust.level == TrustLevel::Doubtful);
+        Self {
+            kept: parts.iter().flat_map(|part| part.former_keys).cloned().collect(),
+            doubtful: doubtful.flat_map(|entry| entry.logins.keys()).cloned().collect(),
+            refused: entries().flat_map(|entry| &entry.trust.refused).cloned().collect(),
+        }
+    }
+}
+
+/// What a Secret in a target holds that could not be brought up to date. A number is a delivery's serial.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Holding {
+    Delivery(u64),
+    /// It was behind already when this was first tried on it.
+    Before(u64),
+    /// It is not ours.
+    Foreign,
+}
+
 pub struct Merged {
     /// Changes whenever the log-ins might.
     pub serial: u64,
@@ -130,7 +170,8 @@ pub struct Merged {
     pub up_to_date: Option<Logins>,
     /// The sources that have a credential, each by itself.
     pub sources: Vec<SourceLogins>,
-    /// Every source has a live credential for the present spec, and none is left out.
+    pub reservations: Reservations,
+    /// Every source has a live credential for the present spec, its registry accepts it, and none is left out.
     pub is_complete: bool,
     /// Some source's entries were taken away.
     pub withdraws: bool,
@@ -143,6 +184,10 @@ pub struct Merged {
 pub struct Merger {
     /// The latest is last.
     deliveries: Vec<(u64, Vec<(SourceName, u64)>)>,
+    /// What the copies that are behind hold.
+    holdings: Vec<Holding>,
+    /// The digest of how far the latest delivery's credentials are trusted.
+    trust: u64,
     omissions: Vec<(SourceName, Omission)>,
     /// When the first credential of the latest delivery expires.
     needed_by: Option<Time>,
@@ -170,13 +215,17 @@ impl Merger {
         let serials: Vec<_> =
             ordered.iter().filter_map(|it| Some((it.name.clone(), it.entry?.serial))).collect();
         let keys: Vec<_> = parts.iter().map(|part| part.source_key).collect();
-        let serial = digest((&serials, keys, is_live, template));
-        if self.latest() == Some(serial) {
+        let reservations = Reservations::of(parts);
+        let serial = digest((&serials, keys, is_live, template, &reservations.kept));
+        let is_accepted =
+            parts.iter().flat_map(|it| it.entry).all(|it| it.trust.level == TrustLevel::Accepted);
+        let (is_new, trust) = (self.latest() != Some(serial), digest((&reservations, is_accepted)));
+        if !is_new && self.trust == trust {
             self.held_until = None;
             return None;
         }
         // The first is what the copies hold already, if anything.
-        if self.latest().is_some() && parts.len() > 1 && !self.renewing.is_empty() {
+        if is_new && self.latest().is_some() && parts.len() > 1 && !self.renewing.is_empty() {
             let hold = if self.is_routine(&ordered) { ROUTINE_HOLD } else { HOLD };
             let latest = now + self.needed_by.map_or(hold, |at| hold.min((at - now) / 4));
             self.held_until = Some(self.held_until.map_or(latest, |at| at.min(latest)));
@@ -186,9 +235,8 @@ impl Merger {
         }
         self.held_until = None;
         self.needed_by = parts.iter().filter_map(|part| part.live_entry(now)?.expires_at).min();
-        self.deliveries.retain(|(known, _)| *known != serial);
-        self.deliveries.drain(..self.deliveries.len().saturating_sub(DELIVERIES_REMEMBERED));
-        self.deliveries.push((serial, serials));
+        self.trust = trust;
+        self.remember(serial, serials);
 
         let (logins, omissions) = combine(ordered.iter());
         self.omissions = omissions;
@@ -197,12 +245,55 @@ impl Merger {
             .then(|| combine(ordered.iter().filter(|part| !part.is_outdated())).0);
         let withdraws = ordered.iter().filter_map(|part| part.entry).any(|entry| entry.logins.is_empty());
         let sources = ordered.iter().filter_map(|part| part.source_logins()).collect();
-        let is_complete = parts.iter().filter(|part| part.source_key.is_some()).all(|part| {
-            part.live_entry(now).is_some_and(|entry| !entry.logins.is_empty())
-                && !part.is_outdated()
-                && self.omission(part.name) != Some(&Omission::TooLarge)
-        });
-        Some(Merged { serial, logins, is_outdated, up_to_date, sources, is_complete, withdraws, is_live })
+        let is_complete = is_accepted
+            && parts.iter().filter(|part| part.source_key.is_some()).all(|part| {
+                part.live_entry(now).is_some_and(|entry| !entry.logins.is_empty())
+                    && !part.is_outdated()
+                    && self.omission(part.name) != Some(&Omission::TooLarge)
+            });
+        Some(Merged {
+            serial,
+            logins,
+            is_outdated,
+            up_to_date,
+            sources,
+            reservations,
+            is_complete,
+            withdraws,
+            is_live,
+        })
+    }
+
+    fn remember(&mut self, serial: u64, serials: Vec<(SourceName, u64)>) {
+        self.deliveries.retain(|(known, _)| *known != serial);
+        let is_held = |known| {
+            [Holding::Delivery(known), Holding::Before(known)].iter().any(|it| self.holdings.contains(it))
+        };
+        let recent = self.deliveries.split_off(self.deliveries.len().saturating_sub(DELIVERIES_REMEMBERED));
+        self.deliveries.retain(|(known, _)| is_held(*known));
+        self.deliveries.extend(recent.into_iter().chain([(serial, serials)]));
+    }
+
+    pub fn set_holdings(&mut self, holdings: &[Holding]) {
+        holdings.clone_into(&mut self.holdings);
+    }
+
+    /// What the targets hold of one source. `tried` is the delivery that has been tried on all of them.
+    pub fn copies(&self, name: &SourceName, tried: Option<u64>, is_blocked: bool) -> Copies {
+        let tried = tried.and_then(|delivery| self.serial_in(delivery, name));
+        let mut copies = Copies { tried, is_blocked, ..Copies::default() };
+        for holding in &self.holdings {
+            let (Holding::Delivery(delivery) | Holding::Before(delivery)) = *holding else {
+                copies.has_foreign = true;
+                continue;
+            };
+            match (holding, self.serial_in(delivery, name)) {
+                (Holding::Delivery(_), Some(serial)) => copies.held.push(serial),
+                // A source that a delivery lacked may have had an entry kept for it.
+                (_, serial) => copies.unknown_before = copies.unknown_before.max(serial.or(Some(0))),
+            }
+        }
+        copies
     }
 
     /// Until when a change waits for other sources, if one does.
@@ -220,13 +311,20 @@ impl Merger {
     }
 
     /// Which of that source's credentials a delivery had.
-    pub fn serial_in(&self, delivery: u64, name: &SourceName) -> Option<u64> {
+    fn serial_in(&self, delivery: u64, name: &SourceName) -> Option<u64> {
         let (_, serials) = self.deliveries.iter().find(|(serial, _)| *serial == delivery)?;
         serials.iter().find(|(known, _)| known == name).map(|(_, serial)| *serial)
     }
 
-    /// Until when a copy with that delivery serves as well as one with the latest. `None` if it does not.
-    pub fn valid_until(&self, delivery: u64, parts: &[Part]) -> Option<Time> {
+    /// Until when the copies that are known to be behind serve as well as the others. `None` if one does not.
+    pub fn lagging_until(&self, parts: &[Part]) -> Option<Time> {
+        self.holdings.iter().try_fold(Time::MAX_UTC, |until, holding| match holding {
+            Holding::Delivery(delivery) => Some(until.min(self.valid_until(*delivery, parts)?)),
+            Holding::Before(_) | Holding::Foreign => Some(until),
+        })
+    }
+
+    fn valid_until(&self, delivery: u64, parts: &[Part]) -> Option<Time> {
         let mut served = parts.iter().filter(|part| part.source_key.is_some() && part.entry.is_some());
         served.try_fold(Time::MAX_UTC, |until, Part { name, snapshot, .. }| {
             let held = self.serial_in(delivery, name)?;

@@ -5,9 +5,12 @@
 //! token's state diagram.
 
 mod action;
+mod continuity;
 mod ledger;
+mod lost;
 pub mod merge;
 mod priorities;
+mod promotion;
 mod renewal;
 mod schedule;
 #[cfg(test)]
@@ -23,19 +26,22 @@ use std::sync::Arc;
 use chrono::TimeDelta;
 
 pub use self::{
-    action::{Action, Check, Desired, Outcome, SourceState, Step},
+    action::{Action, Check, Desired, Findings, Outcome, SourceState, Step},
+    continuity::{Copies, Trust, TrustLevel},
+    lost::Recollection,
     schedule::Schedule,
     snapshot::{Snapshot, Summary},
 };
 use self::{
     ledger::FailingRevocations,
+    lost::Lost,
     state::{Credential, State, Time, TokenHandle},
     sweeps::{Sweep, Sweeps},
     verification::Verification,
     withdrawal::{LOCATE_EVERY, Paths},
 };
 use crate::{
-    api::{Failure, Reason, names},
+    api::{Failure, Reason, RotateRequest},
     registry::Verdict,
     source::{Location, MintError, Scope, SourceKind},
     util::backoff::Backoff,
@@ -47,8 +53,8 @@ const LEAK_GRACE: TimeDelta = TimeDelta::seconds(10);
 const ESTABLISHED_AFTER: TimeDelta = TimeDelta::seconds(10);
 /// No watch says when the API server takes writes again, so a failed record is retried well within this.
 const RECORD_WITHIN: TimeDelta = TimeDelta::seconds(20);
-/// A missing image may be pushed at any moment.
-const RECHECK_IMAGES: TimeDelta = TimeDelta::seconds(25);
+/// A revocation that is abandoned after this long without an answer has failed.
+const UNANSWERED_AFTER: TimeDelta = TimeDelta::seconds(3);
 
 pub struct Planner {
     cluster: Arc<str>,
@@ -58,13 +64,16 @@ pub struct Planner {
     stored: State,
     /// The state Secret was changed or deleted by someone else.
     overwritten: bool,
+    /// See [`Recollection::is_unreadable`].
+    is_unreadable: bool,
+    lost: Option<Lost>,
     record_backoff: Backoff,
     record_failure: Option<Failure>,
 
     /// Where the next token is to be minted, and when that was resolved.
     scope: Option<(Scope, Time)>,
-    /// When the last mint was begun.
-    minting_since: Time,
+    /// When the last action was begun.
+    acting_since: Time,
     /// How the last attempt at a new credential went.
     renewal: Option<Result<(), Failure>>,
     mint_backoff: Backoff,
@@ -72,6 +81,10 @@ pub struct Planner {
     mint_jitter: f64,
     /// The mints of the last minute that a person or a change of spec asked for.
     asked_mints: Vec<Time>,
+    /// Tokens in a row that replaced a dead one, since the last that lasted until its rotation.
+    early_mints: u32,
+    /// See [`Snapshot::revoked_username`].
+    revoked_username: Option<String>,
     /// The next mint answers a `revoke:`.
     replaces_leak: bool,
     /// When another source of the resource last began to renew.
@@ -83,9 +96,7 @@ pub struct Planner {
     current_verification: Verification,
     /// The candidate before this one was refused.
     previous_refused: bool,
-    images: Option<Verdict>,
-    /// The credential that has been tried on every target.
-    delivered: Option<u64>,
+    copies: Copies,
 
     failing_revocations: Vec<FailingRevocations>,
     sweeps: Sweeps,
@@ -98,6 +109,7 @@ impl Planner {
     pub fn new(
         cluster: Arc<str>,
         stored: State,
+        recollection: Recollection,
         desired: Desired,
         led_since: Time,
         now: Time,
@@ -112,28 +124,33 @@ impl Planner {
             cluster,
             desired: Desired { ending: false, ..desired.clone() },
             sweeps: Sweeps::new(&stored.locations, led_since),
+            is_unreadable: recollection.is_unreadable,
+            lost: (recollection.had_credential && stored.current.is_none())
+                .then(|| Lost::new(recollection.expires_at)),
             state: stored.clone(),
             stored,
             overwritten: false,
             record_backoff: Backoff::default(),
             record_failure: None,
             scope: None,
-            minting_since: now,
+            acting_since: now,
             renewal: None,
             mint_backoff: Backoff::default(),
             mint_jitter: rng.f64(),
             asked_mints: Vec::new(),
+            early_mints: 0,
+            revoked_username: None,
             replaces_leak: false,
             sibling_renewed_at: None,
             routine_serial: None,
             candidate_verification: Verification::new(now, false),
             current_verification: Verification::new(now, established),
             previous_refused: false,
-            images: None,
-            delivered: None,
+            copies: Copies::default(),
             failing_revocations: Vec::new(),
             rng,
         };
+        planner.current_verification.was_answered = recollection.was_answered;
         planner.set_desired(desired, now);
         planner
     }
@@ -150,24 +167,33 @@ impl Planner {
             self.current_verification.next_at = now;
         }
         if is_new_spec {
-            self.images = None;
+            self.current_verification.images = None;
         }
         self.state.retain = self.desired.retain;
+        self.take_rotate_request(now);
         if self.desired.ending && !before.ending {
             self.wind_up(now);
         } else if self.may_renew() {
-            self.take_rotate_request(now);
             self.take_copied(now);
         }
     }
 
+    /// A request to revoke is taken whatever else the resource is doing. Any other waits until it may renew.
     fn take_rotate_request(&mut self, now: Time) {
         let is_new = |request: &&String| Some(*request) != self.state.rotate.as_ref();
         let Some(request) = self.desired.rotate.as_ref().filter(is_new).cloned() else { return };
+        let revokes = RotateRequest::parse(&request).revokes;
+        if !revokes && !self.may_renew() {
+            return;
+        }
+        if revokes {
+            let in_use = self.recorded_current().and_then(Credential::username);
+            self.revoked_username = in_use.map(str::to_owned);
+        }
         let credentials = self.state.candidate.iter_mut().chain(&mut self.state.current);
         credentials.filter(|old| old.is_minted()).for_each(|old| old.superseded = true);
-        if request.starts_with(names::REVOKE_PREFIX) {
-            self.revoke_all(now + LEAK_GRACE, now);
+        if revokes {
+            self.revoke_all(if self.may_renew() { now + LEAK_GRACE } else { now }, now);
             self.replaces_leak = true;
         }
         self.state.rotate = Some(request);
@@ -175,9 +201,8 @@ impl Planner {
         self.current_verification.doubt(now);
     }
 
-    /// `serial` is the credential that has been tried on every target, if any has.
-    pub fn set_delivered(&mut self, serial: Option<u64>) {
-        self.delivered = serial;
+    pub fn set_copies(&mut self, copies: Copies) {
+        self.copies = copies;
     }
 
     /// A token that is nearly due is renewed along with another source's, so that both cost one write.
@@ -212,6 +237,17 @@ impl Planner {
         Some(recorded).filter(|_| !is_revoked)
     }
 
+    /// That of the [recorded current](Self::recorded_current) credential, unless a newer is about to be recorded.
+    pub fn trust(&self) -> Option<Trust> {
+        let current = self.recorded_current().filter(|_| self.current_is_recorded())?;
+        let is_checked = self.desired.verify && !current.is_empty();
+        Some(if is_checked { Trust::of(current, &self.current_verification) } else { Trust::FULL })
+    }
+
+    fn is_tried(&self, credential: &Credential) -> bool {
+        self.copies.tried == Some(credential.serial)
+    }
+
     fn current_is_recorded(&self) -> bool {
         let serial = |state: &State| state.current.as_ref().map(|current| current.serial);
         serial(&self.state) == serial(&self.stored)
@@ -227,11 +263,12 @@ impl Planner {
         self.desired.ending
             && self.state.retired.iter().all(|kept| kept.deadline.is_none())
             && !self.sweeps.any(Sweep::is_owed)
+            && !(self.is_unlocated() && self.sweeps.unplaced.deadline.is_some())
     }
 
     /// No copy holds a credential of this source, and no token of it is left.
     pub fn is_drained(&self) -> bool {
-        let is_nowhere = |current: &Credential| current.is_empty() && Some(current.serial) == self.delivered;
+        let is_nowhere = |current: &Credential| current.is_empty() && self.is_tried(current);
         self.state.candidate.is_none()
             && self.state.current.iter().all(is_nowhere)
             && self.locations().next().is_none()
@@ -241,8 +278,8 @@ impl Planner {
         !self.desired.ending && !self.desired.suspended
     }
 
-    /// Suspension never blocks a deletion.
-    fn may_revoke(&self) -> bool {
+    /// Suspension stops the routine revocations and sweeps. It never keeps alive what someone has ended.
+    fn may_tidy(&self) -> bool {
         self.desired.ending || !self.desired.suspended
     }
 
@@ -257,11 +294,8 @@ impl Planner {
         }
         let has_present = self.desired.kind == SourceKind::Revocable && !self.desired.ending;
         self.sweeps.set_present(self.state.locations.last().filter(|_| has_present), now);
-        let step = self.choose(now);
-        if let Some((Action::Mint(_), _)) = step.action {
-            self.minting_since = now;
-        }
-        step
+        self.acting_since = now;
+        self.choose(now)
     }
 
     /// Returns a token that is given up on, and why.
@@ -277,19 +311,36 @@ impl Planner {
             }
             Outcome::Located(location, path) => self.paths.take(&location, path, now),
             Outcome::Minted(scope, result) => self.minted(scope, result, now),
-            Outcome::Checked { serial, login, images } => self.checked(serial, login, images, now),
+            Outcome::Searched(found) => self.searched(found, now),
+            Outcome::Checked { serial, findings } => self.checked(serial, findings, now),
             Outcome::Revoked(handle, result) => return self.revoked(handle, result, now),
             Outcome::Swept { location, since, found } => self.swept(location, since, found, now),
         }
         None
     }
 
-    /// Takes in that an action was abandoned. Only a mint may have left something behind.
+    /// Takes in that an action was abandoned. A mint may have left a token behind. And a server that never
+    /// answers must show in status, though edits of the spec keep cutting its calls short.
     pub fn abandoned(&mut self, action: Action, now: Time) {
-        if let Action::Mint(scope) = action {
-            let message = "A mint was still under way when more urgent work fell due. It is tried again.";
-            let failure = Failure::new(Reason::Unreachable, message);
-            self.minted(scope, Err(MintError { failure, maybe_created: true }), now);
+        let is_unanswered = now >= self.acting_since + UNANSWERED_AFTER;
+        let unanswered =
+            || Failure::new(Reason::Unreachable, "The provider has not answered. It is tried again.");
+        match action {
+            Action::Mint(scope) => {
+                let message = "A mint was still under way when more urgent work fell due. It is tried again.";
+                let failure = Failure::new(Reason::Unreachable, message);
+                self.minted(scope, Err(MintError { failure, maybe_created: true }), now);
+            }
+            Action::Revoke(handle) if is_unanswered && self.has_deadline(&handle) => {
+                self.revoked(handle, Err(unanswered().into()), now);
+            }
+            Action::Sweep { location, since }
+                if is_unanswered && self.sweeps.at(&location).is_some_and(|it| it.deadline.is_some()) =>
+            {
+                self.swept(location, since, Err(unanswered()), now);
+            }
+            Action::Search if is_unanswered => self.searched(Err(unanswered()), now),
+            _ => {}
         }
     }
 
@@ -304,28 +355,23 @@ impl Planner {
         self.record_failure = Some(failure);
     }
 
-    fn checked(&mut self, serial: u64, login: Option<Verdict>, images: Option<Verdict>, now: Time) {
+    fn checked(&mut self, serial: u64, findings: Findings, now: Time) {
         let is = |credential: &Option<Credential>| credential.as_ref().is_some_and(|c| c.serial == serial);
         if is(&self.state.candidate) {
             // One refusal of a new token is most likely a replica that lags, and an outage stops no delivery.
-            let is_down =
-                matches!(&login, Some(Verdict::Unknown(failure)) if failure.reason == Reason::Unreachable);
+            let is_down = matches!(&findings.login, Verdict::Unknown(it) if it.reason == Reason::Unreachable);
             if is_down && self.state.candidate.as_ref().is_some_and(Credential::is_minted) {
                 self.candidate_verification.forget_unproven_refusal();
             }
-            let was_refused = self.candidate_verification.refusal().is_some();
-            self.candidate_verification.take(login, now, self.rng.f64());
-            // A refused candidate is held back only while the current credential works, so check that too.
-            if self.candidate_verification.refusal().is_some() && !was_refused {
+            let is_denied = |it: &Verification| it.refusal().is_some() || it.rejections().next().is_some();
+            let was_denied = is_denied(&self.candidate_verification);
+            self.candidate_verification.take(findings, now, self.rng.f64());
+            // A candidate is held back only while the current credential does better, so check that too.
+            if is_denied(&self.candidate_verification) && !was_denied {
                 self.current_verification.next_at = now;
             }
         } else if is(&self.state.current) {
-            self.current_verification.take(login, now, self.rng.f64());
-            if images.as_ref().is_some_and(|verdict| *verdict != Verdict::Accepted) {
-                self.current_verification.next_at =
-                    self.current_verification.next_at.min(now + RECHECK_IMAGES);
-            }
-            self.images = images;
+            self.current_verification.take(findings, now, self.rng.f64());
         }
     }
 }

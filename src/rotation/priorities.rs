@@ -14,13 +14,16 @@ use crate::{
 /// A kind of work. Actions are built only once one is chosen, since some hold a copy of the whole state.
 #[derive(Clone, Copy, PartialEq)]
 enum Work {
+    Withdrawal,
+    Locate,
     UrgentRevocation,
     Record,
+    FailingWithdrawal,
+    Search,
     FirstCheck,
-    Locate,
     Renew,
-    OtherUrgentRevocation,
     UrgentSweep,
+    OtherUrgentRevocation,
     RepeatedCheck,
     Revocation,
     CurrentCheck,
@@ -29,15 +32,20 @@ enum Work {
 }
 
 /// One action runs at a time, so whatever stands earlier can delay all that follows.
-const BY_URGENCY: [(Work, Priority); 12] = [
+const BY_URGENCY: [(Work, Priority); 15] = [
+    // These two call only the issuer's GitLab. They stand before every call that a tenant can make hang.
+    (Work::Withdrawal, Leak),
+    (Work::Locate, Renewal),
     // A leaked token does harm for as long as it lives, and revoking it needs no record first.
     (Work::UrgentRevocation, Leak),
     // Nothing is delivered or minted until the state is stored.
     (Work::Record, Renewal),
-    // Delivery waits for it, and it is short.
+    // While the issuer's GitLab is down, the entry must still be taken out of the copies.
+    (Work::FailingWithdrawal, Leak),
+    // No lost token can be revoked without it.
+    (Work::Search, Leak),
+    // Delivery waits for it.
     (Work::FirstCheck, Renewal),
-    // It is rare, and a tenant must not be able to put it off by keeping its renewals busy.
-    (Work::Locate, Renewal),
     // Pulls stop without it.
     (Work::Renew, Renewal),
     // A leak also covers tokens that were never recorded.
@@ -66,9 +74,10 @@ impl Planner {
                 until = until.into_iter().chain([due]).min();
                 continue;
             }
-            // Abandoning these could lose a token, so only a leak interrupts them.
+            // Abandoning these could lose a token, so only the end of someone's access interrupts them.
             if matches!(work, Work::Record | Work::Renew) {
-                until = self.due(Work::UrgentRevocation, now);
+                let urgent = [Work::Withdrawal, Work::UrgentRevocation];
+                until = urgent.into_iter().filter_map(|work| self.due(work, now)).min();
             }
             let priority = if work == Work::Renew && self.replaces_leak { Leak } else { priority };
             return Step { action: self.action(work, now).map(|action| (action, priority)), until };
@@ -79,7 +88,7 @@ impl Planner {
     /// The times at which what is delivered changes, though no action is due.
     fn turning_points(&self, now: Time) -> [Option<Time>; 3] {
         [
-            self.usable_candidate(now).and_then(|_| self.hold_ends_at(now)),
+            self.hold(now).and_then(|hold| hold.until),
             self.recorded_current().and_then(|current| current.expires_at),
             self.state.candidate.as_ref().and_then(|candidate| candidate.expires_at),
         ]
@@ -89,17 +98,20 @@ impl Planner {
         match work {
             Work::Record => {
                 let is_dirty = self.overwritten || !self.is_recorded();
-                (is_dirty && !self.is_over()).then(|| self.record_backoff.delay(now))
+                (is_dirty && !self.is_over() && !self.is_unreadable).then(|| self.record_backoff.delay(now))
             }
             Work::Locate => self.to_locate().map(|(due, _)| due),
+            Work::Search => self.search_time(now),
             Work::Renew => self.renewal_time(now).filter(|_| self.may_renew()),
             Work::FirstCheck | Work::RepeatedCheck => {
                 self.to_check(work, now).map(|_| self.candidate_verification.next_at)
             }
             Work::CurrentCheck => self.to_check(work, now).map(|_| self.current_verification.next_at),
-            Work::UrgentRevocation | Work::OtherUrgentRevocation | Work::Revocation => {
-                self.to_revoke(work).map(|revocation| revocation.due)
-            }
+            Work::Withdrawal
+            | Work::FailingWithdrawal
+            | Work::UrgentRevocation
+            | Work::OtherUrgentRevocation
+            | Work::Revocation => self.to_revoke(work).map(|revocation| revocation.due),
             Work::UrgentSweep | Work::Sweep | Work::FormerSweep => {
                 self.to_sweep(work, now).map(|(due, _)| due)
             }
@@ -111,11 +123,16 @@ impl Planner {
         match work {
             Work::Record => Some(Action::Record(self.state.clone().into())),
             Work::Locate => self.to_locate().map(|(_, location)| Action::Locate(location.clone())),
+            Work::Search => Some(Action::Search),
             Work::Renew => Some(self.renewal_action(now)),
             Work::FirstCheck => check(Check::NewCandidate),
             Work::RepeatedCheck => check(Check::HeldCandidate),
             Work::CurrentCheck => check(Check::Current),
-            Work::UrgentRevocation | Work::OtherUrgentRevocation | Work::Revocation => {
+            Work::Withdrawal
+            | Work::FailingWithdrawal
+            | Work::UrgentRevocation
+            | Work::OtherUrgentRevocation
+            | Work::Revocation => {
                 self.to_revoke(work).map(|revocation| Action::Revoke(revocation.handle.clone()))
             }
             Work::UrgentSweep | Work::Sweep | Work::FormerSweep => {
@@ -135,33 +152,38 @@ impl Planner {
     }
 
     fn to_revoke(&self, work: Work) -> Option<Revocation<'_>> {
-        // Nothing that a tenant does to its resource may hold up a withdrawal.
-        let is_withdrawn = |it: &Revocation| it.has_deadline && it.handle.location.access().is_some();
-        let work_for = |it: &Revocation| match it.has_deadline {
-            true if !it.is_failing && (is_withdrawn(it) || self.is_latest(&it.handle.location)) => {
-                Work::UrgentRevocation
+        let work_for = |it: &Revocation| {
+            let location = &it.handle.location;
+            match (it.has_deadline, location.access().is_some(), it.is_failing) {
+                (false, ..) => Work::Revocation,
+                (true, true, false) => Work::Withdrawal,
+                (true, true, true) => Work::FailingWithdrawal,
+                (true, false, false) if self.replaces_leak || self.is_latest(location) => {
+                    Work::UrgentRevocation
+                }
+                (true, false, _) => Work::OtherUrgentRevocation,
             }
-            true => Work::OtherUrgentRevocation,
-            false => Work::Revocation,
         };
         // A successor would deliver the recorded candidate, so one that a newer has displaced outlives that record.
         let displaced = self.state.candidate.as_ref().and(self.stored.candidate.as_ref());
         let may_go = |it: &Revocation| {
-            (self.may_revoke() || is_withdrawn(it))
+            (it.has_deadline || self.may_tidy())
                 && displaced.is_none_or(|old| old.handle.as_ref() != Some(it.handle))
         };
         let revocations = self.revocations().filter(|it| may_go(it) && work_for(it) == work);
-        revocations.min_by_key(|revocation| revocation.due)
+        revocations.min_by_key(|it| (it.due, !self.is_latest(&it.handle.location)))
     }
 
     fn to_sweep(&self, work: Work, now: Time) -> Option<(Time, Action)> {
         let work_for = |location: &Location, sweep: &Sweep| match self.is_latest(location) {
-            true if sweep.is_urgent() => Work::UrgentSweep,
+            true if sweep.is_untried() => Work::UrgentSweep,
             true => Work::Sweep,
             false => Work::FormerSweep,
         };
+        // A first listing revokes nothing by itself, and a withdrawal needs it to know of lost tokens.
+        let may_list = |sweep: &Sweep| self.may_tidy() || sweep.deadline.is_some() || !sweep.was_listed;
         let wanted =
-            |location: &Location, sweep: &Sweep| self.may_revoke() && work_for(location, sweep) == work;
+            |location: &Location, sweep: &Sweep| may_list(sweep) && work_for(location, sweep) == work;
         let (due, location, since) = self.sweeps.next(wanted, now)?;
         Some((due, Action::Sweep { location: location.clone(), since }))
     }

@@ -1,4 +1,4 @@
-//! Getting the next credential, and deciding when it replaces the current one.
+//! Getting the next credential.
 
 use chrono::TimeDelta;
 
@@ -9,16 +9,15 @@ use super::{
 };
 use crate::{
     api::{Failure, Reason, human_duration},
-    registry::{Logins, Verdict},
-    source::{MintError, Minted, Scope, SourceKind},
+    registry::Logins,
+    source::{Location, MintError, Minted, Scope, SourceKind},
+    util::backoff::doubling_delta,
 };
 
 /// Resolving also reads the provider's clock, so a scope is minted in only while it is this fresh.
 const SCOPE_KEEPS: TimeDelta = TimeDelta::seconds(30);
 /// `revoke:` is exempt from the limit on mints that are asked for, and is paced by this alone.
 const LEAK_MINT_GAP: TimeDelta = TimeDelta::seconds(5);
-/// A candidate that is held back is let through at most this long before the current token expires.
-const TIME_TO_DELIVER: TimeDelta = TimeDelta::seconds(30);
 
 impl Planner {
     fn newest(&self) -> Option<(&Credential, &Verification)> {
@@ -34,9 +33,11 @@ impl Planner {
     pub(super) fn is_unwanted(&self, credential: &Credential) -> bool {
         credential.superseded
             || credential.source_key != self.desired.source_key
-            || credential
-                .lifetime_seconds
-                .is_some_and(|asked| asked != self.desired.schedule.lifetime.num_seconds())
+            || self.has_other_lifetime(credential)
+    }
+
+    pub(super) fn has_other_lifetime(&self, credential: &Credential) -> bool {
+        credential.lifetime_seconds.is_some_and(|asked| asked != self.desired.schedule.lifetime.num_seconds())
     }
 
     /// When a credential is routinely replaced: on its own schedule, or up to a fifth sooner with a sibling.
@@ -52,13 +53,19 @@ impl Planner {
         let Some((newest, verification)) = self.wanted_newest() else {
             return self.next_asked_mint().map_or(now, |allowed| now.max(allowed));
         };
-        let scheduled = self.rotation_time(newest).unwrap_or(now);
+        let scheduled = match newest.life().filter(|_| self.copies.is_blocked) {
+            // The targets will take this one when they can be written again, so it only has to be alive then.
+            Some(life) => newest.issued_at + life * 4 / 5,
+            None => self.rotation_time(newest).unwrap_or(now),
+        };
         if !verification.is_dead() && !newest.is_expired(now) {
             return scheduled;
         }
         // A registry that refuses every token must not make us mint without end.
-        let interval = self.desired.schedule.interval_for(newest);
-        scheduled.min(self.state.unscheduled_at.map_or(now, |last| now.max(last + interval)))
+        let schedule = &self.desired.schedule;
+        let times = self.early_mints.saturating_sub(1);
+        let wait = doubling_delta(schedule.shortest_life, times, schedule.interval_for(newest));
+        scheduled.min(self.state.unscheduled_at.map_or(now, |last| now.max(last + wait)))
     }
 
     /// When the limit on mints that people and changes of spec ask for has room again.
@@ -91,19 +98,22 @@ impl Planner {
     }
 
     pub(super) fn resolved(&mut self, mut scope: Scope, now: Time) {
-        if let Some(location) = &mut scope.location {
-            // The copy that the ledger shares already, where there is one.
-            if let Some(known) = self.state.locations.iter().find(|known| *known == location) {
-                *location = known.clone();
-            }
-            self.state.locations.retain(|known| !known.is_same_place(location));
-            self.state.locations.push(location.clone());
-            self.sweeps.add(location, now);
-            if let Some(access) = location.access() {
-                self.paths.take(location, Some(access.path.clone()), now);
-            }
-        }
+        scope.location.iter_mut().for_each(|location| self.add_location(location, now));
         self.scope = Some((scope, now));
+    }
+
+    /// Makes it the latest of the state's locations.
+    pub(super) fn add_location(&mut self, location: &mut Location, now: Time) {
+        // The copy that the ledger shares already, where there is one.
+        if let Some(known) = self.state.locations.iter().find(|known| *known == location) {
+            *location = known.clone();
+        }
+        self.state.locations.retain(|known| !known.is_same_place(location));
+        self.state.locations.push(location.clone());
+        self.sweeps.add(location, now);
+        if let Some(access) = location.access() {
+            self.paths.take(location, Some(access.path.clone()), now);
+        }
     }
 
     pub(super) fn minted(&mut self, scope: Scope, result: Result<Minted, MintError>, now: Time) {
@@ -130,7 +140,7 @@ impl Planner {
             ..self.next_credential(logins, now)
         };
         // Counted from the request, so that a slow reply is not taken for a short grant.
-        let granted = expires_at.map(|expiry| expiry - self.minting_since);
+        let granted = expires_at.map(|expiry| expiry - self.acting_since);
         if let Some(granted) = granted.filter(|granted| schedule.is_too_short(*granted)) {
             self.state.serial = credential.serial;
             self.retire(Some(credential), Some(now));
@@ -149,10 +159,13 @@ impl Planner {
     fn count_mint(&mut self, now: Time) {
         self.replaces_leak = false;
         match self.wanted_newest() {
-            Some((newest, _)) if self.rotation_time(newest) > Some(now) => {
-                self.state.unscheduled_at = Some(now);
+            Some((newest, verification)) if self.rotation_time(newest) <= Some(now) => {
+                self.early_mints *= u32::from(verification.is_dead());
             }
-            Some(_) => {}
+            Some(_) => {
+                (self.state.unscheduled_at, self.early_mints) =
+                    (Some(now), self.early_mints.saturating_add(1));
+            }
             None => {
                 self.asked_mints.retain(|at| *at + TimeDelta::minutes(1) > now);
                 self.asked_mints.push(now);
@@ -216,73 +229,5 @@ impl Planner {
         self.candidate_verification = Verification::new(now, false);
         self.mint_backoff.reset();
         self.renewal = Some(Ok(()));
-    }
-
-    /// The candidate, once it is recorded and for as long as it could be delivered.
-    pub(super) fn usable_candidate(&self, now: Time) -> Option<&Credential> {
-        let candidate = self.state.candidate.as_ref().filter(|candidate| !candidate.is_expired(now))?;
-        (self.stored.candidate.as_ref()?.serial == candidate.serial).then_some(candidate)
-    }
-
-    /// From when a doubtful candidate is no worse than the current credential. `None` means never.
-    pub(super) fn hold_ends_at(&self, now: Time) -> Option<Time> {
-        let works = self.current_verification.refusal().is_none();
-        if self.state.current.as_ref().is_some_and(|current| !current.is_empty()) && works {
-            self.last_moment()
-        } else {
-            Some(now)
-        }
-    }
-
-    /// When a candidate has to be on its way, if the current token is not to expire in the copies.
-    fn last_moment(&self) -> Option<Time> {
-        let current = self.state.current.as_ref()?;
-        // One that our own limits left unchecked is likely to be good, so it is let through sooner.
-        let share = if self.candidate_verification.is_deferred() { 5 } else { 10 };
-        Some(current.expires_at? - (current.life()? / share).min(TIME_TO_DELIVER))
-    }
-
-    pub(super) fn promote_if_ready(&mut self, now: Time) {
-        if self.usable_candidate(now).is_none() || !self.candidate_may_pass(now) {
-            return;
-        }
-        let replaced = std::mem::replace(&mut self.state.current, self.state.candidate.take());
-        let is_routine = self.current_verification.refusal().is_none()
-            && replaced
-                .as_ref()
-                .is_some_and(|old| old.is_minted() && !old.is_expired(now) && !self.is_unwanted(old));
-        self.routine_serial = self.state.current.as_ref().filter(|_| is_routine).map(|new| new.serial);
-        self.retire(replaced, None);
-        self.forget_expired(now);
-        let mut verification =
-            std::mem::replace(&mut self.candidate_verification, Verification::new(now, false));
-        let is_unchecked = verification.verdict.is_none();
-        if is_unchecked
-            || (self.desired.verifies_images && verification.verdict.iter().any(Verdict::is_let_in))
-        {
-            verification.next_at = now;
-        }
-        if is_unchecked && self.current_verification.refusal().is_none() {
-            // Until its own check, the last word on the registry stands.
-            verification.verdict = self.current_verification.verdict.take();
-        }
-        self.current_verification = verification;
-    }
-
-    /// A registry that is down or slow stops no delivery. A refusal does, and so does a check that our own
-    /// limits prevented: a neighbour's failed log-ins must not be what lets a mistyped password through.
-    fn candidate_may_pass(&self, now: Time) -> bool {
-        let verification = &self.candidate_verification;
-        let is_doubtful = verification.refusal().is_some()
-            || verification.is_deferred()
-            || (self.previous_refused && verification.is_unknown_for(Reason::RateLimited));
-        match verification.tried_at {
-            _ if !self.desired.verify || self.state.candidate.iter().all(Credential::is_empty) => true,
-            None => {
-                self.current_verification.is_unknown_for(Reason::Unreachable)
-                    || self.last_moment().is_some_and(|at| at <= now)
-            }
-            Some(_) => !is_doubtful || self.hold_ends_at(now).is_some_and(|at| at <= now),
-        }
     }
 }

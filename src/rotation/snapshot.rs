@@ -2,11 +2,13 @@
 
 use super::{
     Planner,
+    continuity::Objection,
     state::{Time, TokenHandle},
 };
 use crate::{
-    api::{Failure, Reason},
+    api::{Failure, Reason, RotateRequest},
     registry::Verdict,
+    source::Location,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -16,6 +18,10 @@ pub struct Snapshot {
     pub current: Option<Summary>,
     /// Its entry was taken away on purpose.
     pub is_withdrawn: bool,
+    /// The copies hold a credential that the state lacks, so status is the only record of it.
+    pub is_lost: bool,
+    /// What the spec references cannot be read, or is not granted.
+    pub source_fails: bool,
     /// A new credential is on its way, and nothing has gone wrong with it.
     pub is_renewing: bool,
     /// The last credential that replaced, on schedule, one that still worked.
@@ -30,10 +36,16 @@ pub struct Snapshot {
     pub next_rotation_at: Option<Time>,
     /// The rotate request, once it has been carried out or has failed.
     pub handled_rotate: Option<String>,
+    /// The user name that was in use when the last `revoke:` was taken in.
+    pub revoked_username: Option<String>,
+    /// When the first of the tokens expires that are kept for copies which could not be written.
+    pub held_until: Option<Time>,
     /// Replaced credentials that still work, by serial, with their expiry.
     pub still_valid: Vec<(u64, Option<Time>)>,
     /// Tokens that should be gone, and why they are not.
     pub unrevoked: Vec<(TokenHandle, Failure)>,
+    /// Where tokens that should be gone could not be looked for, if that place is known, and why.
+    pub unlisted: Vec<(Option<Location>, Failure)>,
     /// While the resource is ending, the tokens that are left.
     pub retired: Vec<TokenHandle>,
 }
@@ -49,6 +61,8 @@ pub struct Summary {
     pub expires_at: Option<Time>,
     /// It was made for an earlier spec.
     pub outdated: bool,
+    /// It was asked for with another lifetime than the spec's.
+    pub has_other_lifetime: bool,
 }
 
 impl Planner {
@@ -56,8 +70,10 @@ impl Planner {
         let current = self.recorded_current();
         let verification = current.filter(|_| self.current_is_recorded()).map(|_| &self.current_verification);
         let issued = self.issued(now);
+        let only_revokes = !self.may_renew()
+            && self.state.rotate.as_deref().is_some_and(|it| RotateRequest::parse(it).revokes);
         let is_carried_out =
-            current.is_some_and(|c| !self.is_unwanted(c) && Some(c.serial) == self.delivered);
+            only_revokes || current.is_some_and(|it| !self.is_unwanted(it) && self.is_tried(it));
         let has_failed = matches!(issued, Some(Err(_))) && self.mint_limit(now).is_none();
         let is_handled = (is_carried_out || has_failed) && !self.has_pressing_work();
         let is_changing = self.state.candidate.is_some()
@@ -67,31 +83,33 @@ impl Planner {
         Snapshot {
             generation: self.desired.generation,
             is_withdrawn: current.is_some_and(|current| current.is_empty()),
+            is_lost: self.lost.as_ref().is_some_and(|lost| lost.is_wanted) || self.is_unlocated(),
+            source_fails: self.desired.source.is_err(),
             is_renewing: self.may_renew() && is_changing && !matches!(issued, Some(Err(_))),
             routine_serial: self.routine_serial,
             current: current.filter(|current| !current.is_empty()).map(|current| Summary {
                 serial: current.serial,
                 registries: current.logins.keys().map(ToString::to_string).collect(),
-                username: current
-                    .handle
-                    .as_ref()
-                    .and(current.logins.values().next())
-                    .map(|it| it.username.clone()),
+                username: current.username().map(str::to_owned),
                 issued_at: current.issued_at,
                 expires_at: current.expires_at,
                 outdated: current.source_key != self.desired.source_key,
+                has_other_lifetime: self.has_other_lifetime(current),
             }),
             verified: verification
                 .filter(|it| it.refusal() == it.proven_refusal())
                 .and_then(|it| it.verdict.clone()),
             refused: verification.filter(|_| self.desired.verify).and_then(|it| it.proven_refusal().cloned()),
-            images: self.images.clone(),
+            images: self.current_verification.images.clone(),
             next_rotation_at: current.and_then(|current| self.desired.schedule.rotation_time(current)),
             handled_rotate: self.state.rotate.clone().filter(|_| is_handled),
+            revoked_username: self.revoked_username.clone(),
+            held_until: self.held_until(now),
             still_valid: retired()
                 .filter_map(|retired| Some((retired.serial?, retired.expires_at)))
                 .collect(),
             unrevoked: self.unrevoked(),
+            unlisted: self.unlisted(),
             retired: retired()
                 .filter(|_| self.desired.ending)
                 .filter_map(|retired| retired.handle.clone())
@@ -108,7 +126,7 @@ impl Planner {
                 Reason::Expired,
                 "The newest token expired before it could be recorded and checked. Raise spec.rotation.lifetime.",
             )),
-            (_, _, Some(_)) => self.candidate_hold(),
+            (_, _, Some(_)) => self.candidate_hold(now),
             _ => None,
         };
         let has_renewed = self.renewal.is_some() || self.desired.suspended || now < self.mint_time(now);
@@ -119,15 +137,23 @@ impl Planner {
     }
 
     /// Why the candidate is held back, if it is for more than a moment.
-    fn candidate_hold(&self) -> Option<Failure> {
+    fn candidate_hold(&self, now: Time) -> Option<Failure> {
         let verification = &self.candidate_verification;
-        let refusal = verification.proven_refusal().map(|why| (Reason::LoginRefused, why));
-        let (reason, why) = refusal.or(verification.lasting_deferral().map(|why| (why.reason, why)))?;
+        let (reason, why, cure) = match self.hold(now)?.objection {
+            Objection::Unchecked => return None,
+            Objection::Refused(why) => {
+                (Reason::LoginRefused, verification.proven_refusal().and(Some(why))?, "")
+            }
+            Objection::CannotPull(why) => (why.reason, why, ""),
+            Objection::Unanswered(_) if verification.is_briefly_deferred() => return None,
+            Objection::Unanswered(why) => {
+                (why.reason, why, " To deliver it unchecked, set spec.verify.enabled to false.")
+            }
+        };
         let why = why.message.trim_end_matches('.');
-        Some(Failure::new(
-            reason,
-            format!("The new credential is held back, and the one before it stays in use: {why}."),
-        ))
+        let message =
+            format!("The new credential is held back, and the one before it stays in use: {why}.{cure}");
+        Some(Failure::new(reason, message))
     }
 
     /// Says so while a mint that was asked for waits for our own limit on those.

@@ -20,7 +20,7 @@ const TRIES_OTHERWISE: u32 = 2;
 pub struct Sweeps {
     known: Vec<(Location, Sweep)>,
     /// What was asked for while there was no location, as after the state was lost. The first inherits it.
-    unplaced: Sweep,
+    pub unplaced: Sweep,
 }
 
 #[derive(Default)]
@@ -36,6 +36,8 @@ pub struct Sweep {
     doubtful: bool,
     /// The deadline for what is found after a leak or a deletion.
     pub deadline: Option<Time>,
+    /// Why the listing that has a deadline failed.
+    pub failure: Option<Failure>,
     /// Nothing is minted there any more, so the sweeps that are owed are its last.
     is_former: bool,
 }
@@ -54,7 +56,8 @@ impl Sweeps {
             known.0 = location.clone();
             return;
         }
-        let mut sweep = std::mem::take(&mut self.unplaced);
+        let mut sweep =
+            Sweep { backoff: Backoff::default(), failure: None, ..std::mem::take(&mut self.unplaced) };
         sweep.owed.insert(sweep.owed.last().copied().unwrap_or(now));
         self.known.push((location.clone(), sweep));
     }
@@ -80,7 +83,7 @@ impl Sweeps {
     /// Has whatever turns up revoked by `deadline`.
     pub fn request_urgently(&mut self, deadline: Time, now: Time) {
         self.request(now);
-        self.each(|sweep| sweep.deadline = Some(deadline));
+        self.each(|sweep| (sweep.deadline, sweep.failure) = (Some(deadline), None));
     }
 
     /// A mint there may have made a token that nobody has.
@@ -127,6 +130,10 @@ impl Sweeps {
         self.known.iter().any(|(_, sweep)| test(sweep))
     }
 
+    pub fn failing(&self) -> impl Iterator<Item = (&Location, &Failure)> {
+        self.known.iter().filter_map(|(location, sweep)| Some((location, sweep.failure.as_ref()?)))
+    }
+
     fn each(&mut self, change: impl Fn(&mut Sweep)) {
         if self.known.is_empty() {
             change(&mut self.unplaced);
@@ -141,8 +148,13 @@ impl Sweep {
     }
 
     /// It follows a leak or a deletion, and has not failed yet.
-    pub fn is_urgent(&self) -> bool {
-        self.deadline.is_some() && self.backoff.failures() == 0
+    pub fn is_untried(&self) -> bool {
+        self.deadline.is_some() && self.failure.is_none()
+    }
+
+    /// `due`, or the end of the wait after a failure if that is later.
+    pub fn delay(&self, due: Time) -> Time {
+        self.backoff.delay(due)
     }
 
     /// Takes in a listing that was begun at `since` or later, and of which the ledger took everything.
@@ -157,7 +169,10 @@ impl Sweep {
 
     /// `is_likely` says that a token may well be there.
     pub fn failed(&mut self, failure: &Failure, is_likely: bool, now: Time, jitter: f64) {
-        self.backoff.fail(failure, now, None, jitter);
+        // A token that someone wants gone is looked for every few seconds.
+        let is_pressing = self.deadline.is_some_and(|deadline| now < deadline + LATE_COMMIT);
+        self.backoff.fail(failure, now, is_pressing.then_some(now + TimeDelta::seconds(10)), jitter);
+        self.failure = self.deadline.map(|_| failure.clone());
         let tries = if self.doubtful || is_likely { TRIES_IF_LIKELY } else { TRIES_OTHERWISE };
         if self.is_former && self.backoff.failures() >= tries {
             self.settle(Time::MAX_UTC);
@@ -167,7 +182,7 @@ impl Sweep {
     fn settle(&mut self, since: Time) {
         self.owed.retain(|owed| *owed > since);
         self.doubtful &= self.is_owed();
-        self.deadline = None;
+        (self.deadline, self.failure) = (None, None);
         self.backoff.reset();
     }
 }

@@ -2,10 +2,10 @@
 
 use chrono::TimeDelta;
 
-use super::state::Time;
+use super::{Findings, state::Time};
 use crate::{
     api::{Failure, Reason},
-    registry::Verdict,
+    registry::{ProbeTarget, Verdict},
     util::backoff::{doubling_delta, scale},
 };
 
@@ -13,6 +13,8 @@ const ROUTINE: TimeDelta = TimeDelta::minutes(5);
 /// A new token may be refused for a moment, until all of its provider's database replicas have it.
 const SECOND_TRY: TimeDelta = TimeDelta::seconds(2);
 const AFTER_TROUBLE: TimeDelta = TimeDelta::seconds(20);
+/// A missing image may be pushed at any moment.
+const RECHECK_IMAGES: TimeDelta = TimeDelta::seconds(25);
 /// The least time between two checks, however many pods are refused.
 const LEAST_GAP: TimeDelta = TimeDelta::seconds(5);
 
@@ -20,6 +22,12 @@ const LEAST_GAP: TimeDelta = TimeDelta::seconds(5);
 pub struct Verification {
     /// The last answer. One that proves nothing never hides a refusal.
     pub verdict: Option<Verdict>,
+    /// The last answer about `verify.images`.
+    pub images: Option<Verdict>,
+    /// What `verdict` and `images` sum up.
+    targets: Vec<(ProbeTarget, Verdict)>,
+    /// Some check has left no question open, so the operator can reach this registry.
+    pub was_answered: bool,
     pub tried_at: Option<Time>,
     pub next_at: Time,
     /// Refusals in a row.
@@ -32,18 +40,23 @@ pub struct Verification {
 
 impl Verification {
     pub fn new(now: Time, established: bool) -> Self {
-        Self { verdict: None, tried_at: None, next_at: now, refusals: 0, deferrals: 0, established }
+        Self {
+            verdict: None,
+            images: None,
+            targets: Vec::new(),
+            was_answered: false,
+            tried_at: None,
+            next_at: now,
+            refusals: 0,
+            deferrals: 0,
+            established,
+        }
     }
 
-    /// `verdict` is absent if the check was cut short.
-    pub fn take(&mut self, verdict: Option<Verdict>, now: Time, jitter: f64) {
+    pub fn take(&mut self, Findings { login: verdict, images, targets }: Findings, now: Time, jitter: f64) {
         self.tried_at = Some(now);
-        let is_deferred = matches!(verdict, Some(Verdict::Deferred(_)));
+        let is_deferred = matches!(verdict, Verdict::Deferred(_));
         self.deferrals = if is_deferred { self.deferrals.saturating_add(1) } else { 0 };
-        let Some(verdict) = verdict else {
-            self.next_at = now + SECOND_TRY;
-            return;
-        };
         let wait = match &verdict {
             Verdict::Accepted => {
                 (self.refusals, self.established) = (0, true);
@@ -61,15 +74,22 @@ impl Verification {
                 asked.unwrap_or(AFTER_TROUBLE).clamp(SECOND_TRY, ROUTINE)
             }
         };
-        self.next_at = now + wait;
+        let lacks_an_image = images.as_ref().is_some_and(|verdict| *verdict != Verdict::Accepted);
+        self.next_at = now + if lacks_an_image { wait.min(RECHECK_IMAGES) } else { wait };
+        self.images = images;
+        let proves_something = verdict.is_let_in() || matches!(verdict, Verdict::Rejected(_));
+        if proves_something || self.rejections().next().is_none() {
+            self.targets = targets;
+        }
         if self.refusals == 0 || !matches!(verdict, Verdict::Unknown(_) | Verdict::Deferred(_)) {
             self.verdict = Some(verdict);
         }
+        self.was_answered |= self.open_question().is_none();
     }
 
     pub fn forget_unproven_refusal(&mut self) {
         if !self.is_proven() {
-            self.refusals = 0;
+            (self.refusals, self.targets) = (0, Vec::new());
         }
     }
 
@@ -90,16 +110,34 @@ impl Verification {
         self.refusal().filter(|_| self.is_proven())
     }
 
+    pub fn verdict_on(&self, target: &ProbeTarget) -> Option<&Verdict> {
+        self.targets.iter().find(|(known, _)| known == target).map(|(_, verdict)| verdict)
+    }
+
+    /// The registries, repositories and images that it was denied.
+    pub fn rejections(&self) -> impl Iterator<Item = (&ProbeTarget, &Failure)> {
+        self.targets.iter().filter_map(|(target, verdict)| match verdict {
+            Verdict::Rejected(failure) => Some((target, failure)),
+            _ => None,
+        })
+    }
+
+    /// Why the last check gave no answer, where a later one may.
+    pub fn open_question(&self) -> Option<&Failure> {
+        self.verdict.iter().chain(&self.images).find_map(|verdict| match verdict {
+            Verdict::Unknown(Failure { reason: Reason::Disabled | Reason::LoginNotRequested, .. }) => None,
+            Verdict::Unknown(failure) | Verdict::Deferred(failure) => Some(failure),
+            Verdict::Accepted | Verdict::Rejected(_) => None,
+        })
+    }
+
     pub fn is_deferred(&self) -> bool {
         matches!(self.verdict, Some(Verdict::Deferred(_)))
     }
 
-    /// Why our own limits keep it from being checked, once that is more than a moment's queue.
-    pub fn lasting_deferral(&self) -> Option<&Failure> {
-        match &self.verdict {
-            Some(Verdict::Deferred(failure)) if self.deferrals > 1 => Some(failure),
-            _ => None,
-        }
+    /// Our own limits have put off one check, which is no more than a moment's queue.
+    pub fn is_briefly_deferred(&self) -> bool {
+        self.deferrals == 1
     }
 
     /// The password itself is refused, so a new token may help.

@@ -75,8 +75,10 @@ impl Planner {
             let is_there = |it: &mut Credential| it.handle.as_ref().is_some_and(|it| it.location == location);
             let candidate = self.state.candidate.take_if(is_there);
             self.retire(candidate, Some(now));
-            if let Some(current) = self.state.current.take_if(is_there) {
-                self.retire(Some(current), Some(now));
+            let current = self.state.current.take_if(is_there);
+            // After the state was lost, the tokens that a sweep found there are the ones in the copies.
+            if current.is_some() || self.lost.take().is_some() {
+                self.retire(current, Some(now));
                 // Recorded and delivered like any other, so that the entry goes after a crash too.
                 let empty =
                     Credential { source_key: String::new(), ..self.next_credential(Logins::new(), now) };

@@ -34,6 +34,9 @@ impl Issuer {
 pub trait Grants: Send + Sync {
     /// Fails with `NotGranted`. The message does not depend on the path, so it tells nothing about it.
     fn check(&self, ask: &Ask) -> Result<(), Failure>;
+
+    /// The issuer's `maxLifetime`.
+    fn longest_lifetime(&self) -> TimeDelta;
 }
 
 /// A token that a namespace wants or holds.

@@ -146,7 +146,13 @@ pub trait Source: Sync {
         DefaultRotation::SHORT
     }
 
-    /// A sentence on how a person ends a leaked credential without regcred.
+    /// The name that the provider lists its tokens under, if regcred can revoke them.
+    fn token_name(&self, _cluster: &str, _id: &SourceId) -> Option<String> {
+        None
+    }
+
+    /// A sentence on how a person ends a leaked credential without regcred. It follows one that gives the
+    /// [`token_name`](Self::token_name), if there is one.
     fn how_to_revoke(&self) -> &'static str;
 
     /// Checks the spec and reads what it references. No provider is called yet.
@@ -163,6 +169,20 @@ pub struct Request<'a> {
     pub ca_bundle: Option<&'a CaBundleRef>,
     /// If not, the credential may be for something else than a registry.
     pub is_for_pods: bool,
+    /// It is opened only to find tokens that are to be revoked, which needs no grant.
+    pub ignores_grants: bool,
+}
+
+impl<'a> Request<'a> {
+    pub fn new(
+        cluster: &'a str,
+        id: &'a SourceId,
+        spec: &SourceSpec<'a>,
+        registries: &'a [RegistryKey],
+    ) -> Self {
+        let SourceSpec { ca_bundle, is_for_pods, .. } = *spec;
+        Self { cluster, id, registries, ca_bundle, is_for_pods, ignores_grants: false }
+    }
 }
 
 pub enum Opened {

@@ -30,6 +30,11 @@ pub trait Provider: Send + Sync {
         TimeDelta::zero()
     }
 
+    /// The most that it may be asked for, if an issuer sets a limit.
+    fn longest_lifetime(&self) -> Option<TimeDelta> {
+        None
+    }
+
     /// A revocable source has one.
     fn revoker(&self) -> Option<Arc<dyn Revoker>> {
         None

@@ -200,15 +200,8 @@ impl Checker<'_> {
         spec: &SourceSpec<'_>,
         id: &SourceId,
     ) -> Result<(OpenSource, Vec<Image>, Vec<String>), Failure> {
-        let Settings { source, registries, images, schedule } =
-            Settings::new(spec, &subject.spec.verify, false)?;
-        let request = Request {
-            cluster: &self.id,
-            id,
-            registries: &registries,
-            ca_bundle: spec.ca_bundle,
-            is_for_pods: spec.is_for_pods,
-        };
+        let Settings { source, registries, images, .. } = Settings::new(spec, &subject.spec.verify, false)?;
+        let request = Request::new(&self.id, id, spec, &registries);
         let template = Template::parse(&subject.spec)?;
         let Opening { opened, used } = self.origins.open(source, spec, request).await?;
         let (opened, namespace) = (opened?, &subject.key.namespace);
@@ -223,6 +216,7 @@ impl Checker<'_> {
         if let Some(name) = source.issuer() {
             // The resource's lifetime has to be granted, and the check's own may not be.
             let (grants, client) = self.origins.issuer(namespace, name).await?;
+            let schedule = Settings::schedule(spec, false, Some(grants.longest_lifetime()))?;
             grants.check(&Ask { path: None, scopes: &[], lifetime: Some(schedule.lifetime) })?;
             open.lifetime = LIFETIME.min(schedule.lifetime);
             if spec.ca_bundle.is_none() {

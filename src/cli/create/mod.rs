@@ -164,7 +164,7 @@ async fn open_sources(connection: &Connection, net: &Net, resource: &Resource) -
             spec.registries.iter().filter_map(|key| RegistryKey::parse(key).ok()).collect();
         let id = &SourceId::new(&resource.key(), spec.name);
         let request =
-            Request { cluster: "", id, registries: &registries, ca_bundle: None, is_for_pods: true };
+            Request { ca_bundle: None, is_for_pods: true, ..Request::new("", id, &spec, &registries) };
         let (namespace, operator_namespace) = (resource.namespace(), names::DEFAULT_NAMESPACE);
         source.open(request, &mut LiveInputs { connection, namespace, operator_namespace, net }).await?;
     }

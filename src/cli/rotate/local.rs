@@ -117,13 +117,7 @@ async fn revoke_source(
         return Ok((source.how_to_revoke(), format!("{id}: {note}")));
     }
     let registries: Vec<_> = spec.registries.iter().filter_map(|key| RegistryKey::parse(key).ok()).collect();
-    let request = Request {
-        cluster,
-        id,
-        registries: &registries,
-        ca_bundle: spec.ca_bundle,
-        is_for_pods: spec.is_for_pods,
-    };
+    let request = Request { ignores_grants: true, ..Request::new(cluster, id, spec, &registries) };
     let Opened::Provider(provider) = source.open(request, &mut inputs).await? else {
         bail!("it mints no tokens")
     };

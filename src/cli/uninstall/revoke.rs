@@ -173,13 +173,8 @@ impl Cleaner<'_> {
             spec.as_ref().and_then(source::of).zip(spec).context("its spec cannot be read")?;
         let registries: Vec<_> =
             spec.registries.iter().filter_map(|key| RegistryKey::parse(key).ok()).collect();
-        let request = Request {
-            cluster: self.cluster_id,
-            id,
-            registries: &registries,
-            ca_bundle: spec.ca_bundle,
-            is_for_pods: spec.is_for_pods,
-        };
+        let request =
+            Request { ignores_grants: true, ..Request::new(self.cluster_id, id, &spec, &registries) };
         match source.open(request, &mut self.inputs(resource.namespace())).await? {
             Opened::Provider(provider) => Ok(provider),
             Opened::Logins(_) => bail!("its source mints no tokens"),

@@ -10,7 +10,7 @@ use crate::{
         template::{Rendered, Template},
     },
     registry::{Logins, docker_config},
-    rotation::merge::Merged,
+    rotation::merge::{Merged, Reservations},
     util::{
         hash::{digest, fingerprint},
         token::Token,
@@ -29,6 +29,7 @@ pub struct Bundle {
     pub withdraws: bool,
     /// See [`Merged::is_complete`].
     pub is_complete: bool,
+    pub reservations: Reservations,
     pub logins: Logins,
     /// The logins as a Docker config, and its digest.
     pub config: Token,
@@ -43,8 +44,19 @@ pub struct Bundle {
 impl Bundle {
     /// Fails if the resource's template is bad, or does not suit these log-ins.
     pub fn new(merged: Merged, credential: &CachedCredential) -> Result<Self, Failure> {
-        let Merged { serial, logins, is_outdated, up_to_date, sources, is_complete, withdraws, .. } = merged;
+        let Merged {
+            serial,
+            logins,
+            is_outdated,
+            up_to_date,
+            sources,
+            reservations,
+            is_complete,
+            withdraws,
+            ..
+        } = merged;
         let template = Template::parse(&credential.resource.spec)?;
+        let is_for_pods = credential.resource.spec.target.secret.is_for_pods();
         let of = |logins: Logins, with_outdated: bool| {
             let data = template.render(|name| {
                 let source = sources.iter().find(|source| source.name.as_deref() == name)?;
@@ -52,23 +64,33 @@ impl Bundle {
             })?;
             let values = data.values.iter().map(|(key, value)| (key, Some(value.expose().as_bytes())));
             let config = docker_config::render(&logins);
+            let mut reservations = reservations.clone();
+            let left_out = sources.iter().filter(|source| source.is_outdated && !with_outdated);
+            reservations.kept.extend(left_out.flat_map(|source| source.logins.keys()).cloned());
+            reservations.kept.retain(|key| is_for_pods && !logins.contains_key(key));
             Ok::<_, Failure>(Self {
                 serial,
                 source_keys: (!with_outdated).then(|| credential.source_keys.clone()),
                 up_to_date: None,
                 withdraws,
                 is_complete,
+                reservations,
                 logins,
                 digest: digest(config.expose().as_bytes()),
                 config,
                 template: credential.template,
                 data_digest: DataDigest::of(values),
                 data,
-                is_for_pods: credential.resource.spec.target.secret.is_for_pods(),
+                is_for_pods,
             })
         };
         let up_to_date = up_to_date.map(|logins| of(logins, false).map(Box::new)).transpose()?;
         Ok(Self { up_to_date, ..of(logins, is_outdated)? })
+    }
+
+    /// Changes with what may be done to someone else's content, while the log-ins stay the same.
+    pub fn trust_digest(&self) -> u64 {
+        digest((&self.reservations, self.is_complete))
     }
 
     pub fn passwords(&self) -> impl Iterator<Item = &Token> {

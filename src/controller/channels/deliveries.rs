@@ -5,15 +5,15 @@ use std::{collections::HashMap, sync::Arc};
 use parking_lot::Mutex;
 
 use super::{ObjectProblem, Reader};
-use crate::api::ResourceKey;
+use crate::{api::ResourceKey, rotation::merge::Holding};
 
 /// What a problem means for the pods of a namespace, the worst first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Impact {
     /// They may not pull.
     Unserved,
-    /// They pull with the earlier credential that has this serial, or with a later one.
-    Lagging(u64),
+    /// They pull with an earlier credential, for as long as that lasts.
+    Lagging,
     /// None: only clean-up is failing, if anything.
     None,
 }
@@ -39,6 +39,10 @@ pub struct Delivery {
     pub failing: usize,
     /// That of the worst problem.
     pub impact: Impact,
+    /// What the targets' Secrets hold that are not up to date, without repeats.
+    pub holdings: Vec<Holding>,
+    /// The last credential that was tried on every target could be written to none.
+    pub is_blocked: bool,
 }
 
 pub struct Deliveries {

@@ -10,6 +10,7 @@ use super::{
     Shared,
     overview::{Overview, SourceOverview},
     publisher::Publisher,
+    recollection::former_keys,
     reconciler::Reconciler,
     request,
 };
@@ -17,7 +18,7 @@ use crate::{
     api::{ResourceKey, SourceId},
     index::caches::CachedCredential,
     rotation::{
-        Snapshot,
+        Copies, Snapshot,
         merge::{Entry, Merger, Part, SourceName},
         state::{Time, state_prefix},
     },
@@ -38,10 +39,9 @@ pub struct Report {
 /// What the coordinator tells a reconciler.
 #[derive(Clone, Default, PartialEq)]
 pub struct Feedback {
-    /// The generation of the spec that `delivered` and `may_leave` are about.
+    /// The generation of the spec that `copies` and `may_leave` are about.
     pub generation: Option<i64>,
-    /// The source's credential that has been tried on every target.
-    pub delivered: Option<u64>,
+    pub copies: Copies,
     /// The source was removed, and its entry need not wait for a successor.
     pub may_leave: bool,
     /// Every copy and reference of a deleted resource has been taken away.
@@ -170,15 +170,26 @@ impl Coordinator {
             return None;
         }
         let keys = self.cached.iter().flat_map(|it| source_names(it).zip(it.source_keys.iter().copied()));
-        let keys: Vec<(SourceName, u64)> = keys.collect();
-        let present = keys.iter().map(|(name, key)| (name, Some(*key)));
-        let removed = reports.keys().filter(|name| keys.iter().all(|(known, _)| known != *name));
-        let part = |(name, source_key)| {
+        let former = |name: &SourceName| {
+            let lacks_entry = reports.get(name).is_none_or(|report| report.entry.is_none());
+            let cached = self.cached.as_ref().filter(|_| lacks_entry);
+            cached.map_or_else(Vec::new, |cached| former_keys(&cached.resource, name.as_deref()))
+        };
+        let keys: Vec<_> = keys.map(|(name, key)| (former(&name), name, key)).collect();
+        let present = keys.iter().map(|(former, name, key)| (name, Some(*key), former.as_slice()));
+        let removed = reports.keys().filter(|name| keys.iter().all(|(_, known, _)| known != *name));
+        let part = |(name, source_key, former_keys)| {
             let report = reports.get(name);
             let snapshot = report.and_then(|report| report.snapshot.as_ref()).unwrap_or(&unreported);
-            Part { name, source_key, entry: report.and_then(|report| report.entry.as_ref()), snapshot }
+            Part {
+                name,
+                source_key,
+                entry: report.and_then(|report| report.entry.as_ref()),
+                former_keys,
+                snapshot,
+            }
         };
-        let parts: Vec<Part> = present.chain(removed.map(|name| (name, None))).map(part).collect();
+        let parts: Vec<Part> = present.chain(removed.map(|name| (name, None, &[][..]))).map(part).collect();
 
         let gone = self.feedback.keys().map(|name| reports.get(name)?.gone).collect::<Option<Vec<bool>>>();
         match gone.filter(|retains| !retains.is_empty()) {
@@ -195,11 +206,13 @@ impl Coordinator {
         }
 
         let generation = self.cached.as_ref().and_then(|cached| cached.resource.metadata.generation);
-        let (delivered, is_released) = (self.publisher.delivered(generation), self.publisher.is_released());
+        let (tried, is_released) = (self.publisher.delivered(generation), self.publisher.is_released());
+        let (holdings, is_blocked) = self.publisher.shortfall();
+        self.merger.set_holdings(holdings);
         for (part, sender) in parts.iter().filter_map(|part| Some((part, self.feedback.get(part.name)?))) {
             let feedback = Feedback {
                 generation,
-                delivered: delivered.and_then(|delivery| self.merger.serial_in(delivery, part.name)),
+                copies: self.merger.copies(part.name, tried, is_blocked),
                 may_leave: part.source_key.is_none() && !part.awaits_successor(&parts, now),
                 is_released,
                 renewed_at: self.merger.renewed_at(),
@@ -231,10 +244,7 @@ impl Coordinator {
             template_failure: self.publisher.template_failure().cloned(),
             is_merging: self.merger.held_until().is_some(),
             handled_rotate: self.cached.as_ref().and_then(|cached| request::handled(&cached.resource, parts)),
-            lagging_until: self
-                .publisher
-                .lagging()
-                .and_then(|delivery| self.merger.valid_until(delivery, parts)),
+            lagging_until: self.merger.lagging_until(parts),
         }
     }
 

@@ -1,17 +1,12 @@
 //! Carries out the planner's actions.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use super::{
-    KIND, Shared,
-    resolver::SpecResolver,
-    store::Store,
-    verify::{check_images, check_logins},
-};
+use super::{KIND, Shared, resolver::SpecResolver, store::Store, verify};
 use crate::{
     api::{Failure, Reason, SourceId},
     net::{Caller, Priority},
-    registry::Verdict,
+    registry::{Start, Verdict},
     rotation::{
         Action, Check, Outcome,
         state::{Credential, Time, TokenHandle},
@@ -19,8 +14,13 @@ use crate::{
     source::{Listed, Location, MintError, Minted, Provider, RevokeError, Revoker, Scope},
 };
 
-/// A registry that is slower than this does not delay delivery.
-const CANDIDATE_CHECK: Duration = Duration::from_secs(2);
+/// Whether the action serves an issuer's withdrawal, which nothing that a tenant does may hold up.
+pub fn is_for_issuer(action: &Action, priority: Priority) -> bool {
+    match action {
+        Action::Revoke(handle) => priority == Priority::Leak && handle.location.access().is_some(),
+        action => matches!(action, Action::Locate(_)),
+    }
+}
 
 pub struct Executor<'a> {
     pub shared: &'a Shared,
@@ -32,12 +32,12 @@ pub struct Executor<'a> {
 impl Executor<'_> {
     pub async fn perform(mut self, action: Action, priority: Priority) -> Outcome {
         let namespace = &self.id.resource.namespace;
-        let is_for_issuer = match &action {
-            Action::Revoke(handle) => priority == Priority::Leak && handle.location.access().is_some(),
-            action => matches!(action, Action::Locate(_)),
-        };
         // A tenant can fill its own queues with calls that hang, and a withdrawal must not wait behind those.
-        let tenant = if is_for_issuer { format!("{namespace}/issuer").into() } else { namespace.clone() };
+        let tenant = if is_for_issuer(&action, priority) {
+            format!("{namespace}/issuer").into()
+        } else {
+            namespace.clone()
+        };
         let caller = Caller { tenant, priority };
         // The largest are boxed, so that a look-up which waits for its turn does not hold their memory.
         let perform = async {
@@ -65,6 +65,10 @@ impl Executor<'_> {
                 Action::Locate(location) => {
                     let path = self.locate(&location).await;
                     Outcome::Located(location, path)
+                }
+                Action::Search => {
+                    let cached = self.shared.caches.resources.get(&self.id.resource);
+                    Outcome::Searched(Box::pin(self.spec.search(cached.as_deref())).await)
                 }
             }
         };
@@ -96,26 +100,15 @@ impl Executor<'_> {
     }
 
     async fn check(&self, credential: &Credential, check: Check) -> Outcome {
-        let (prober, resolved, serial) = (&self.shared.prober, &self.spec.resolved, credential.serial);
-        let client = match &resolved.client {
-            Ok(client) => client,
-            Err(failure) => {
-                return Outcome::Checked {
-                    serial,
-                    login: Some(Verdict::Unknown(failure.clone())),
-                    images: None,
-                };
+        let resolved = &self.spec.resolved;
+        let start = if check == Check::NewCandidate { Start::AtKnownRealm } else { Start::AtRegistry };
+        let findings = match &resolved.client {
+            Ok(client) => {
+                verify::check(&self.shared.prober, client, credential, &resolved.images, start).await
             }
+            Err(failure) => Verdict::Unknown(failure.clone()).into(),
         };
-        let limit = (check == Check::NewCandidate).then_some(CANDIDATE_CHECK);
-        let login = check_logins(prober, client, credential, &resolved.images, limit).await;
-        let images = match (check, &login) {
-            (Check::Current, Some(login)) if login.is_let_in() => {
-                check_images(prober, client, credential, &resolved.images).await
-            }
-            _ => None,
-        };
-        Outcome::Checked { serial, login, images }
+        Outcome::Checked { serial: credential.serial, findings }
     }
 
     async fn revoke(&mut self, TokenHandle { location, id }: &TokenHandle) -> Result<(), RevokeError> {

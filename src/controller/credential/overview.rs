@@ -2,8 +2,9 @@
 
 use chrono::{SecondsFormat, SubsecRound};
 
+use super::recollection::former_status;
 use crate::{
-    api::{Failure, Reason, RegistryCredential, status::SourceStatus},
+    api::{ConditionType, Failure, Reason, RegistryCredential, status::SourceStatus},
     registry::Verdict,
     rotation::{
         Snapshot, Summary,
@@ -132,14 +133,22 @@ impl SourceOverview {
             Some(_) if snapshot.refused.is_some() => snapshot.refused.clone(),
             Some(_) if *omission == Some(Omission::TooLarge) => self.omission(),
             Some(current) if current.outdated && resource.spec.suspend => Some(suspended()),
-            Some(current) => (current.outdated && renewal.is_none()).then(waiting),
+            Some(current) => current.outdated.then(|| renewal.cloned().unwrap_or_else(waiting)),
         }
     }
 
-    /// Why the resource is not ready on account of it.
+    /// Why the resource is not ready on account of it. A failed renewal is no obstacle once the present spec
+    /// has been served, unless the spec can never be served again as it stands.
     pub fn obstacle(&self, resource: &RegistryCredential, now: Time) -> Option<Failure> {
-        let invalid = self.renewal_failure().filter(|failure| failure.reason == Reason::InvalidSpec);
-        invalid.cloned().or_else(|| self.credential_failure(resource, now))
+        let has_other_lifetime = self.snapshot.current.as_ref().is_some_and(|it| it.has_other_lifetime);
+        let is_about_the_spec = |failure: &&Failure| {
+            matches!(failure.reason, Reason::InvalidSpec | Reason::IssuerNotFound)
+                || (has_other_lifetime && failure.reason.is_terminal())
+                || (self.snapshot.source_fails && !was_ready(resource))
+        };
+        let unserved = || self.renewal_failure().filter(is_about_the_spec).cloned();
+        let invalid = unserved().filter(|failure| failure.reason == Reason::InvalidSpec);
+        invalid.or_else(|| self.credential_failure(resource, now)).or_else(unserved)
     }
 
     pub fn omission(&self) -> Option<Failure> {
@@ -163,8 +172,7 @@ impl SourceOverview {
         })
     }
 
-    /// `former` is what status said of its registries before.
-    pub fn status(&self, resource: &RegistryCredential, former: &[String], now: Time) -> SourceStatus {
+    pub fn status(&self, resource: &RegistryCredential, now: Time) -> SourceStatus {
         let (current, seconds) = (self.snapshot.current.as_ref(), |time: Time| time.trunc_subsecs(0));
         let obstacle = self.obstacle(resource, now);
         let ready = obstacle.is_none();
@@ -172,17 +180,30 @@ impl SourceOverview {
             .or_else(|| self.omission())
             .unwrap_or_else(|| Failure::new(Reason::Succeeded, "It has a credential."));
         // The webhook goes by these, and new pods should name the Secret even between two tokens.
-        let former = if self.snapshot.is_withdrawn { &[] } else { former };
+        let former = former_status(resource, self.name.as_deref());
+        let registries = if self.snapshot.is_withdrawn { &[] } else { &*former.registries };
+        let lost = self.snapshot.is_lost.then_some(&former);
         SourceStatus {
             name: self.name.as_deref().unwrap_or_default().to_owned(),
             ready,
             reason: reason.to_string(),
             message,
-            registries: current.map_or(former, |current| &current.registries).to_vec(),
-            username: current.and_then(|current| current.username.clone()),
-            issued_at: current.map(|current| seconds(current.issued_at)),
-            expires_at: current.and_then(|current| current.expires_at).map(seconds),
+            registries: current.map_or(registries, |current| &current.registries).to_vec(),
+            username: current.map(|it| &it.username).or(lost.map(|it| &it.username)).cloned().flatten(),
+            issued_at: current.map(|current| seconds(current.issued_at)).or(lost.and_then(|it| it.issued_at)),
+            expires_at: current
+                .and_then(|current| current.expires_at)
+                .map(seconds)
+                .or(lost.and_then(|it| it.expires_at)),
             next_rotation_at: self.snapshot.next_rotation_at.filter(|_| !resource.spec.suspend).map(seconds),
         }
     }
+}
+
+/// Whether status has called this generation of the spec ready.
+fn was_ready(resource: &RegistryCredential) -> bool {
+    resource.status.as_ref().is_some_and(|status| {
+        status.observed_generation == resource.metadata.generation
+            && ConditionType::Ready.holds(&status.conditions)
+    })
 }

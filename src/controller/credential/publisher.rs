@@ -7,9 +7,9 @@ use tokio::time::Instant;
 use super::Shared;
 use crate::{
     api::{Failure, ResourceKey},
-    controller::channels::{Bundle, Impact, Published},
+    controller::channels::{Bundle, Delivery, Published},
     index::caches::CachedCredential,
-    rotation::merge::Merged,
+    rotation::merge::{Holding, Merged},
 };
 
 pub struct Publisher {
@@ -19,18 +19,20 @@ pub struct Publisher {
     template_failure: Option<Failure>,
     /// When the credential was published, until it has been tried on every target.
     delivering_since: Option<Instant>,
+    /// The report that [`Self::delivered`] last went by.
+    report: Option<Arc<Delivery>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Content {
     Nothing,
-    Credential { serial: u64, digest: u64 },
+    Credential { serial: u64, digest: u64, trust: u64 },
     Gone,
 }
 
 impl Publisher {
     pub fn new(shared: Arc<Shared>, key: ResourceKey) -> Self {
-        Self { shared, key, last: None, template_failure: None, delivering_since: None }
+        Self { shared, key, last: None, template_failure: None, delivering_since: None, report: None }
     }
 
     /// `credential` has the spec that it was merged for. If all of it has expired, or it cannot be rendered, the
@@ -41,7 +43,11 @@ impl Publisher {
         self.template_failure = bundle.as_ref().and_then(|bundle| bundle.as_ref().err().cloned());
         match bundle.and_then(Result::ok) {
             Some(bundle) if is_live => {
-                let content = Content::Credential { serial: bundle.serial, digest: bundle.digest };
+                let content = Content::Credential {
+                    serial: bundle.serial,
+                    digest: bundle.digest,
+                    trust: bundle.trust_digest(),
+                };
                 self.send(content, Published::Credential(bundle.into()));
             }
             unusable => {
@@ -67,8 +73,8 @@ impl Publisher {
 
     /// The bundle that has been tried on every target of this generation of the spec.
     pub fn delivered(&mut self, generation: Option<i64>) -> Option<u64> {
-        let report = self.shared.channels.deliveries.get(&self.key);
-        let serial = report.filter(|report| report.complete && report.generation == generation)?.serial?;
+        self.report = self.shared.channels.deliveries.get(&self.key);
+        let serial = self.report.as_ref().filter(|it| it.complete && it.generation == generation)?.serial?;
         let is_latest = self.serial() == Some(serial);
         if let Some(since) = self.delivering_since.take_if(|_| is_latest) {
             self.shared.leader.cluster.metrics.delivery_duration.observe(since.elapsed().as_secs_f64());
@@ -77,12 +83,9 @@ impl Publisher {
         Some(serial)
     }
 
-    /// The bundle that a copy still holds because its writes fail.
-    pub fn lagging(&self) -> Option<u64> {
-        let Impact::Lagging(serial) = self.shared.channels.deliveries.get(&self.key)?.impact else {
-            return None;
-        };
-        Some(serial)
+    /// Of the same report: what the Secrets hold that could not be written, and whether that is all of them.
+    pub fn shortfall(&self) -> (&[Holding], bool) {
+        self.report.as_ref().map_or((&[], false), |report| (&report.holdings, report.is_blocked))
     }
 
     /// Whether every copy and reference of a deleted resource has been taken away.

@@ -9,8 +9,9 @@ use tokio::sync::watch;
 use super::{
     Shared,
     coordinator::{Feedback, Report, Reports},
-    executor::Executor,
+    executor::{Executor, is_for_issuer},
     issuers::{self, Issuers},
+    recollection::{fresh_state, recollection},
     resolver::{CachedInputs, SpecResolver, unserved},
     store::{Loaded, Store},
 };
@@ -19,9 +20,8 @@ use crate::{
     index::caches::CachedCredential,
     net::Priority,
     rotation::{
-        Action, Check, Desired, Outcome, Planner, Snapshot, Step,
-        merge::Entry,
-        state::{State, Time},
+        Action, Check, Copies, Desired, Outcome, Planner, Recollection, Snapshot, Step, merge::Entry,
+        state::Time,
     },
     runtime::{Listener, References, Severity, Trigger, has_finalizer, sleep_until},
     source::MintError,
@@ -37,8 +37,6 @@ const ADMISSION_RETRY: Duration = Duration::from_secs(20);
 const LONGEST_ACTION: Duration = Duration::from_secs(120);
 /// A call that changes or withdraws a token gets this long to finish before a new spec takes over.
 const GRACE: Duration = Duration::from_secs(3);
-/// After this many failures to read its state, the other sources are delivered without it.
-const LOAD_TRIES: u32 = 3;
 
 pub struct Reconciler {
     shared: Arc<Shared>,
@@ -50,6 +48,8 @@ pub struct Reconciler {
     feedback: watch::Receiver<Feedback>,
     /// The last credential that was offered for delivery.
     entry: Option<Entry>,
+    /// Why the state cannot be read, and when to try again. Until then tokens are only ended.
+    unreadable: Option<(Failure, Time)>,
     /// The resource as last seen.
     cached: Option<Arc<CachedCredential>>,
     /// A live read found no such resource.
@@ -86,6 +86,7 @@ impl Reconciler {
             reports,
             feedback,
             entry: None,
+            unreadable: None,
             is_gone: false,
             retain: false,
             is_admitted: false,
@@ -107,10 +108,18 @@ impl Reconciler {
             self.trigger.clear();
             self.feedback.mark_unchanged();
             let activity = leader.cluster.health.activity("a resource's tokens");
+            if self.unreadable.as_ref().is_some_and(|(_, at)| *at <= Utc::now())
+                && let Some(loaded) = Box::pin(self.load()).await
+            {
+                drop(activity);
+                planner = Box::pin(self.plan_from(loaded)).await;
+                continue;
+            }
             let desired = Box::pin(self.desired()).await;
-            let retry_at = desired.is_none().then(|| Utc::now() + RETRY);
+            let reload_at = self.unreadable.as_ref().map(|(_, at)| *at);
+            let retry_at = reload_at.or(desired.is_none().then(|| Utc::now() + RETRY));
             let desired = desired.unwrap_or_else(|| self.paused());
-            let is_removed = self.is_removed() && !desired.ending;
+            let is_removed = self.is_removed() && !desired.ending && reload_at.is_none();
             if is_removed && planner.is_drained() {
                 drop(activity);
                 if Box::pin(self.finish()).await {
@@ -138,7 +147,7 @@ impl Reconciler {
             let is_released = self.feedback.borrow().is_released;
             if is_removed && planner.is_drained() {
                 continue;
-            } else if !(planner.is_over() && is_released) {
+            } else if !(planner.is_over() && is_released && reload_at.is_none()) {
                 let look_for_room = (!self.is_admitted).then(|| Utc::now() + ADMISSION_RETRY);
                 self.wait([until, look_for_room, retry_at].into_iter().flatten().min()).await;
             } else if Box::pin(self.finish()).await {
@@ -148,58 +157,60 @@ impl Reconciler {
     }
 
     async fn start(&mut self) -> Planner {
-        let (state, sweep_since) = match self.load().await {
-            Some(state) => (state, self.shared.led_since),
-            None => {
-                // An old rotate request must not be carried out a second time.
-                let status = self.cached.as_ref().and_then(|cached| cached.resource.status.as_ref());
-                let rotate = status.and_then(|status| status.last_handled_rotate.clone());
-                (State { rotate, ..State::default() }, Utc::now())
-            }
+        let mut loaded = self.load().await;
+        if let Some((failure, at)) = self.unreadable.clone() {
+            // The other sources go on without this one. Most failures pass, and need no call to the provider.
+            let generation = self.cached.as_ref().and_then(|cached| cached.resource.metadata.generation);
+            let snapshot =
+                Snapshot { generation, issued: Some(Err(failure)), is_lost: true, ..Snapshot::default() };
+            self.send(Report { snapshot: Some(snapshot), ..Report::default() });
+            sleep_until(Some(at)).await;
+            loaded = self.load().await;
+        }
+        self.plan_from(loaded.unwrap_or(Loaded::Absent)).await
+    }
+
+    /// `None` if the state cannot be read.
+    async fn load(&mut self) -> Option<Loaded> {
+        let loaded = self.store.load().await;
+        self.unreadable = loaded.as_ref().err().map(|failure| (failure.clone(), Utc::now() + RETRY));
+        loaded.inspect_err(|failure| tracing::warn!(%failure, "the state could not be loaded")).ok()
+    }
+
+    async fn plan_from(&mut self, loaded: Loaded) -> Planner {
+        if matches!(loaded, Loaded::Corrupt) {
+            let note =
+                "The state Secret was corrupt. A new token is minted, and the old ones are retired as usual.";
+            self.warn("StateReset", note);
+        }
+        let resource = self.cached.as_ref().map(|cached| &cached.resource);
+        let (state, sweep_since) = match loaded {
+            Loaded::Found(state) => (*state, self.shared.led_since),
+            Loaded::Absent | Loaded::Corrupt => (fresh_state(resource), Utc::now()),
         };
-        (self.retain, self.is_established) = (state.retain, state.current.is_some());
+        let recalled = resource.map(|resource| recollection(resource, self.id.name.as_deref(), &state));
+        let recalled =
+            Recollection { is_unreadable: self.unreadable.is_some(), ..recalled.unwrap_or_default() };
+        (self.retain, self.is_established) =
+            (state.retain, state.current.is_some() || recalled.had_credential);
         // At once, so that reading what this source references holds up no other.
         self.entry = state.current.as_ref().map(Entry::of);
-        self.send(Report { entry: self.entry.clone(), ..Report::default() });
+        if self.unreadable.is_none() {
+            self.send(Report { entry: self.entry.clone(), ..Report::default() });
+        }
         loop {
             self.trigger.clear();
             let desired = match self.desired().await {
-                None if self.is_established => Some(self.paused()),
+                None if self.is_established || self.unreadable.is_some() => Some(self.paused()),
                 desired => desired,
             };
             if let Some(desired) = desired {
                 let cluster = self.shared.cluster_id.clone();
                 // One for all of a resource's sources, which keeps their retries together.
                 let seed = digest((&cluster, &self.id.resource));
-                return Planner::new(cluster, state, desired, sweep_since, Utc::now(), seed);
+                return Planner::new(cluster, state, recalled, desired, sweep_since, Utc::now(), seed);
             }
             self.wait(Some(Utc::now() + RETRY)).await;
-        }
-    }
-
-    /// Reads the state, for as long as that takes. `None` if there is none that can be used.
-    async fn load(&mut self) -> Option<State> {
-        let mut failures = 0u32;
-        loop {
-            match self.store.load().await {
-                Ok(Loaded::Found(state)) => return Some(*state),
-                Ok(Loaded::Absent) => return None,
-                Ok(Loaded::Corrupt) => {
-                    let note = "The state Secret was corrupt. A new token is minted, and the old ones are retired as usual.";
-                    self.warn("StateReset", note);
-                    return None;
-                }
-                Err(failure) => {
-                    tracing::warn!(%failure, "the state could not be loaded");
-                    failures = failures.saturating_add(1);
-                    let cached = self.shared.caches.resources.get(&self.id.resource);
-                    let generation = cached.and_then(|cached| cached.resource.metadata.generation);
-                    let snapshot = Snapshot { generation, issued: Some(Err(failure)), ..Snapshot::default() };
-                    let is_loading = self.id.name.is_some() && failures < LOAD_TRIES;
-                    self.send(Report { is_loading, snapshot: Some(snapshot), ..Report::default() });
-                    tokio::time::sleep(RETRY).await;
-                }
-            }
         }
     }
 
@@ -228,7 +239,10 @@ impl Reconciler {
         let is_guarded = self.is_established || desired.ending || has_finalizer(&cached.resource);
         self.is_established |= is_guarded && self.is_admitted;
         (self.cached, self.is_gone, self.retain) = (Some(cached), false, desired.retain);
-        is_guarded.then_some(desired)
+        is_guarded.then_some(match &self.unreadable {
+            Some((failure, _)) => Desired { source: Err(failure.clone()), suspended: true, ..desired },
+            None => desired,
+        })
     }
 
     /// While the resource cannot be read, nothing is done but to take back what is no longer granted.
@@ -249,7 +263,7 @@ impl Reconciler {
         if feedback.generation == generation {
             feedback
         } else {
-            Feedback { delivered: None, may_leave: false, ..feedback }
+            Feedback { copies: Copies { tried: None, ..feedback.copies }, may_leave: false, ..feedback }
         }
     }
 
@@ -271,7 +285,7 @@ impl Reconciler {
     async fn observe(&mut self, planner: &mut Planner) {
         let generation = self.cached.as_ref().and_then(|cached| cached.resource.metadata.generation);
         let feedback = self.feedback_for(generation);
-        planner.set_delivered(feedback.delivered);
+        planner.set_copies(feedback.copies);
         planner.set_sibling_renewed_at(feedback.renewed_at);
         planner.withdraw(|access| self.spec.inputs.issuers.denial(access), Utc::now());
         let refusal =
@@ -292,7 +306,8 @@ impl Reconciler {
             is_loading: false,
             snapshot: Some(planner.snapshot(Utc::now())),
             entry: self.entry.clone(),
-            gone: self.is_gone.then_some(self.retain),
+            // Only the state knows whether the copies of a resource that is gone are to be retained.
+            gone: (self.is_gone && self.unreadable.is_none()).then_some(self.retain),
         });
     }
 
@@ -319,7 +334,7 @@ impl Reconciler {
             while request(shared.caches.resources.get(key).as_deref()) == known {
                 self.trigger.notified().await;
             }
-            if matches!(action, Action::Mint(_) | Action::Record(_) | Action::Revoke(_) | Action::Locate(_)) {
+            if matches!(action, Action::Mint(_) | Action::Record(_) | Action::Revoke(_) | Action::Search) {
                 tokio::time::sleep(GRACE).await;
             }
         };
@@ -335,7 +350,7 @@ impl Reconciler {
             outcome = executor.perform(action.clone(), priority) => Some(outcome),
             () = sleep_until(until) => None,
             () = tokio::time::sleep(LONGEST_ACTION) => None,
-            () = overtaken => None,
+            () = overtaken, if !is_for_issuer(&action, priority) => None,
             true = sibling_renews, if is_routine_check => None,
         };
         let Some(outcome) = outcome else { return planner.abandoned(action, Utc::now()) };

@@ -16,10 +16,15 @@ pub fn addressed_to<'a>(resource: &'a RegistryCredential, source: Option<&str>) 
     }
     let is_handled =
         resource.status.as_ref().is_some_and(|it| it.last_handled_rotate.as_deref() == Some(request));
-    // A mistyped name means every source, so that a leaked token does not live on because of a typo.
-    let named =
-        RotateRequest::parse(request).source.filter(|name| resource.spec.source_named(Some(name)).is_some());
+    let named = parse(resource, request).source;
     (!is_handled && named.is_none_or(|name| Some(name) == source)).then_some(request)
+}
+
+/// A mistyped name means every source, so that a leaked token does not live on because of a typo.
+pub fn parse<'a>(resource: &RegistryCredential, value: &'a str) -> RotateRequest<'a> {
+    let request = RotateRequest::parse(value);
+    let source = request.source.filter(|name| resource.spec.source_named(Some(name)).is_some());
+    RotateRequest { source, ..request }
 }
 
 /// The request that status may call handled.

@@ -16,7 +16,9 @@ use crate::{
     registry::{Image, docker_config::Stored},
     rotation::{Desired, Schedule, SourceState},
     runtime::References,
-    source::{self, Identity, Inputs, Issuer, Opened, Provider, Request, Revokers, Source, SourceKind},
+    source::{
+        self, Identity, Inputs, Issuer, Location, Opened, Provider, Request, Revokers, Source, SourceKind,
+    },
     util::{hash::digest, token::Token},
 };
 
@@ -102,11 +104,24 @@ impl SpecResolver {
             rotate: request::addressed_to(resource, self.id.name.as_deref()).map(str::to_owned),
             asked_per_minute: if is_tenant { ASKED_PER_MINUTE_BY_A_TENANT } else { ASKED_PER_MINUTE },
             verify: spec.verify.enabled,
-            verifies_images: !spec.verify.images.is_empty(),
             suspended: spec.suspend,
             retain: spec.deletion_policy == DeletionPolicy::Retain,
             ending: resource.metadata.deletion_timestamp.is_some(),
             generation: resource.metadata.generation,
+        }
+    }
+
+    /// Where the spec has its tokens minted, even if that is not granted: tokens from before a withdrawal
+    /// have to be found there. The provider is dropped here, so nothing can be minted with it.
+    pub async fn search(&mut self, cached: Option<&CachedCredential>) -> Result<Location, Failure> {
+        let unknown = || Failure::new(Reason::NotFound, "The spec no longer says where they are.");
+        let resource = &cached.ok_or_else(unknown)?.resource;
+        let spec = resource.spec.source_named(self.id.name.as_deref()).ok_or_else(unknown)?;
+        let Settings { source, registries, .. } = Settings::new(&spec, &resource.spec.verify, false)?;
+        let request = Request::new(&self.cluster, &self.id, &spec, &registries);
+        match source.open(Request { ignores_grants: true, ..request }, &mut self.inputs).await? {
+            Opened::Provider(provider) => provider.resolve(None).await?.location.ok_or_else(unknown),
+            Opened::Logins(_) => Err(unknown()),
         }
     }
 
@@ -136,8 +151,9 @@ impl SpecResolver {
         if let Some(issuer) = source::of(spec).and_then(Source::issuer).filter(|_| spec.ca_bundle.is_none()) {
             client = self.inputs.issuers.client(issuer).await.map_or(client, Ok);
         }
-        let settings = Settings::new(spec, &cached.resource.spec.verify, cached.targeting.is_tenant());
-        let (Settings { source, registries, images, schedule }, template) =
+        let is_tenant = cached.targeting.is_tenant();
+        let settings = Settings::new(spec, &cached.resource.spec.verify, is_tenant);
+        let (Settings { source, registries, images, mut schedule }, template) =
             match settings.and_then(|settings| Ok((settings, Template::parse(&cached.resource.spec)?))) {
                 Ok(checked) => checked,
                 // The last good schedule stays, for the overlap of the tokens that are out.
@@ -146,20 +162,18 @@ impl SpecResolver {
                     return Resolved { source: Err(failure), provider: None, schedule, client, images };
                 }
             };
-        let request = Request {
-            cluster: &self.cluster,
-            id: &self.id,
-            registries: &registries,
-            ca_bundle: spec.ca_bundle,
-            is_for_pods: spec.is_for_pods,
-        };
+        let request = Request::new(&self.cluster, &self.id, spec, &registries);
         let state =
             |logins, revision: u64| Ok(SourceState { logins, revision: digest((bundle.ok(), revision)) });
         let (source, provider) = match source.open(request, &mut self.inputs).await {
             Ok(Opened::Logins(logins)) => {
                 (template.check(spec.name, &logins).and_then(|()| state(Some(Arc::new(logins)), 0)), None)
             }
-            Ok(Opened::Provider(provider)) => (state(None, provider.revision()), Some(provider)),
+            Ok(Opened::Provider(provider)) => {
+                let granted = Settings::schedule(spec, is_tenant, provider.longest_lifetime());
+                schedule = granted.clone().unwrap_or(schedule);
+                (granted.and_then(|_| state(None, provider.revision())), Some(provider))
+            }
             Err(failure) => (Err(failure), None),
         };
         Resolved { source, provider, schedule, client, images }
@@ -177,7 +191,6 @@ pub fn unserved(why: Failure) -> Desired {
         rotate: None,
         asked_per_minute: 0,
         verify: false,
-        verifies_images: false,
         suspended: false,
         retain: false,
         ending: false,

@@ -37,18 +37,38 @@ fn invalid(message: String) -> Failure {
 
 impl<'a> Settings<'a> {
     pub fn new(spec: &SourceSpec<'a>, verify: &Verify, is_tenant: bool) -> Result<Self, Failure> {
-        let source = source::of(spec).ok_or_else(|| invalid("Set exactly one kind of source.".into()))?;
-        // A message about an item of `spec.sources` is shown with that item's name.
-        let within = if spec.name.is_some() { "" } else { "spec." };
+        let source = source_of(spec)?;
+        let field = format!("{}registries", field_prefix(spec));
         Ok(Self {
             source,
-            registries: parse_all(&format!("{within}registries"), spec.registries, RegistryKey::spellings)?
-                .concat(),
+            registries: parse_all(&field, spec.registries, RegistryKey::spellings)?.concat(),
             images: parse_all("spec.verify.images", &verify.images, |text| Image::parse(text.trim()))?,
-            schedule: schedule(&spec.rotation, source.kind(), source.default_rotation(), is_tenant)
-                .map_err(|fault| invalid(format!("{within}rotation.{fault}")))?,
+            schedule: Self::schedule(spec, is_tenant, None)?,
         })
     }
+
+    /// The schedule of a source whose issuer grants the `longest` lifetime. That lowers the default, and
+    /// never a lifetime that the spec asks for.
+    pub fn schedule(
+        spec: &SourceSpec,
+        is_tenant: bool,
+        longest: Option<TimeDelta>,
+    ) -> Result<Schedule, Failure> {
+        let source = source_of(spec)?;
+        let mut defaults = source.default_rotation();
+        defaults.lifetime = longest.map_or(defaults.lifetime, |longest| longest.min(defaults.lifetime));
+        schedule(&spec.rotation, source.kind(), defaults, is_tenant)
+            .map_err(|fault| invalid(format!("{}rotation.{fault}", field_prefix(spec))))
+    }
+}
+
+fn source_of<'a>(spec: &SourceSpec<'a>) -> Result<&'a dyn Source, Failure> {
+    source::of(spec).ok_or_else(|| invalid("Set exactly one kind of source.".into()))
+}
+
+/// A message about an item of `spec.sources` is shown with that item's name.
+fn field_prefix(spec: &SourceSpec) -> &'static str {
+    if spec.name.is_some() { "" } else { "spec." }
 }
 
 fn parse_all<T, E: std::fmt::Display>(
@@ -76,12 +96,17 @@ fn schedule(
         let unreadable = || format!("{field} must be a duration such as 15m or 24h, of at most 8760h.");
         value.as_ref().map(|text| parse(text).ok_or_else(unreadable)).transpose()
     };
-    let lifetime = read("lifetime", &rotation.lifetime)?.unwrap_or(defaults.lifetime);
     let overlap = read("overlap", &rotation.overlap)?.unwrap_or(DEFAULT_SCHEDULE.overlap);
+    let interval = read("interval", &rotation.interval)?;
+    // Where the overlap alone would keep too many tokens alive, the default lifetime ends them.
+    let longest_overlap = interval.unwrap_or(defaults.interval) * MOST_OVERLAPPING_TOKENS;
+    let default_lifetime =
+        if overlap > longest_overlap { defaults.lifetime.min(longest_overlap) } else { defaults.lifetime };
+    let lifetime = read("lifetime", &rotation.lifetime)?.unwrap_or(default_lifetime);
     // An expiring source decides how long a token lives, and the interval follows from that.
     let asks_for_lifetime = kind != SourceKind::Expiring;
     let default_interval = asks_for_lifetime.then(|| defaults.interval.min(lifetime * 2 / 3));
-    let interval = read("interval", &rotation.interval)?.or(default_interval);
+    let interval = interval.or(default_interval);
     let shortest_life = if is_tenant { SHORTEST_TENANT_INTERVAL } else { DEFAULT_SCHEDULE.shortest_life };
     let schedule = Schedule { lifetime, interval, overlap, shortest_life };
     let Some(interval) = interval else { return Ok(schedule) };
@@ -111,20 +136,39 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+    use crate::api::credential::RegistryCredentialSpec;
 
     fn read(rotation: Value, kind: SourceKind, is_tenant: bool) -> Option<Schedule> {
         schedule(&serde_json::from_value(rotation).unwrap(), kind, DefaultRotation::SHORT, is_tenant).ok()
     }
 
-    fn seconds(rotation: Value, is_tenant: bool) -> Option<[i64; 3]> {
-        let Schedule { lifetime, interval, overlap, .. } = read(rotation, SourceKind::Revocable, is_tenant)?;
+    /// The lifetime, interval and overlap of a GitLab source whose issuer grants `longest` seconds.
+    fn within(longest: Option<i64>, rotation: Value, is_tenant: bool) -> Option<[i64; 3]> {
+        let spec = json!({"source": {"gitlab": {"issuer": "company", "project": 1}}, "rotation": rotation});
+        let spec: RegistryCredentialSpec = serde_json::from_value(spec).unwrap();
+        let longest = longest.map(TimeDelta::seconds);
+        let Schedule { lifetime, interval, overlap, .. } =
+            Settings::schedule(&spec.source_named(None)?, is_tenant, longest).ok()?;
         Some([lifetime, interval?, overlap].map(|duration| duration.num_seconds()))
+    }
+
+    fn seconds(rotation: Value, is_tenant: bool) -> Option<[i64; 3]> {
+        within(None, rotation, is_tenant)
+    }
+
+    #[test]
+    fn an_issuer_lowers_the_default_lifetime_and_no_other() {
+        assert_eq!(within(Some(3600), json!({}), true), Some([3600, 600, 300]));
+        assert_eq!(within(Some(300), json!({}), true), Some([300, 200, 300]));
+        assert_eq!(within(Some(604_800), json!({}), true), Some([86_400, 600, 300]));
+        assert_eq!(within(Some(300), json!({"lifetime": "15m"}), true), Some([900, 600, 300]));
     }
 
     #[test]
     fn fills_in_and_bounds_the_schedule() {
-        assert_eq!(seconds(json!({}), true), Some([900, 600, 300]));
-        assert_eq!(seconds(json!({"lifetime": "24h"}), true), Some([86_400, 600, 300]));
+        assert_eq!(seconds(json!({}), true), Some([86_400, 600, 300]));
+        assert_eq!(seconds(json!({"lifetime": "15m"}), true), Some([900, 600, 300]));
+        assert_eq!(seconds(json!({"interval": "1m", "overlap": "12h"}), true), Some([30_000, 60, 43_200]));
         assert_eq!(seconds(json!({"lifetime": "30s"}), false), Some([30, 20, 300]));
         assert_eq!(seconds(json!({"lifetime": "30s"}), true), None);
         assert_eq!(seconds(json!({"lifetime": "10s", "interval": "8.5s"}), false), None);

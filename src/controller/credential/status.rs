@@ -2,8 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use chrono::SecondsFormat;
+
 use super::{
     overview::{Overview, SourceOverview},
+    problems,
     verify::unmatched_image,
 };
 
@@ -11,8 +14,9 @@ use crate::{
     api::{
         ConditionStatus,
         ConditionType::{Delivered, Issued, PodsPulling, Ready, Verified},
-        Conditions, Failure, Reason, RegistryCredential, ResourceKey, RotateRequest, TokenHealth,
+        Conditions, Failure, Reason, RegistryCredential, ResourceKey, TokenHealth,
         status::{CredentialStatus, MAX_PROBLEMS, NamespaceCounts, Problem, SourceStatus},
+        target::AdoptionPolicy,
     },
     controller::channels::{Delivery, Impact, ObjectProblem, PodReport},
     registry::Verdict,
@@ -23,6 +27,8 @@ use crate::{
 
 pub struct Facts<'a> {
     pub resource: &'a RegistryCredential,
+    /// The cluster's id, which is part of its tokens' names.
+    pub cluster: &'a str,
     pub overview: &'a Overview,
     pub delivery: Option<&'a Delivery>,
     /// Every target has been tried with a credential that works, since the spec last changed. Later
@@ -44,7 +50,7 @@ pub fn status(facts: &Facts) -> (CredentialStatus, Option<Time>) {
     let previous = resource.status.clone().unwrap_or_default();
     let mut conditions = Conditions::new(resource.conditions(), resource.metadata.generation, now);
     let mut sources: Vec<SourceStatus> =
-        overview.sources.iter().map(|source| facts.source_status(source, &previous)).collect();
+        overview.sources.iter().map(|source| source.status(resource, now)).collect();
     let leaving = overview.removed.iter().flat_map(|it| &it.snapshot.current).flat_map(|it| &it.registries);
     let registries: BTreeSet<&String> = sources.iter().flat_map(|it| &it.registries).chain(leaving).collect();
     let mut registries: Vec<String> = registries.into_iter().cloned().collect();
@@ -78,7 +84,7 @@ pub fn status(facts: &Facts) -> (CredentialStatus, Option<Time>) {
     let earliest = |time: fn(&SourceStatus) -> Option<Time>| sources.iter().filter_map(time).min();
     let count = |count: usize| i64::try_from(count).unwrap_or(i64::MAX);
     let counts = delivery.filter(|report| !report.releasing);
-    let mut status = CredentialStatus {
+    let status = CredentialStatus {
         observed_generation: resource.metadata.generation,
         registries,
         username: sources
@@ -100,10 +106,6 @@ pub fn status(facts: &Facts) -> (CredentialStatus, Option<Time>) {
         warnings: facts.warnings(),
         conditions: conditions.finish(),
     };
-    // An upgrade writes nothing, so a status from a release without this field gets it with its next change.
-    if previous == (CredentialStatus { username: None, ..status.clone() }) {
-        status.username = None;
-    }
     let expiries = overview.snapshots().map(|snapshot| snapshot.current.as_ref()?.expires_at);
     (
         status,
@@ -116,14 +118,6 @@ pub fn status(facts: &Facts) -> (CredentialStatus, Option<Time>) {
 }
 
 impl Facts<'_> {
-    fn source_status(&self, source: &SourceOverview, previous: &CredentialStatus) -> SourceStatus {
-        let former = match source.name.as_deref() {
-            None => Some(&previous.registries),
-            Some(name) => previous.sources.iter().find(|it| it.name == name).map(|it| &it.registries),
-        };
-        source.status(self.resource, former.map_or(&[], Vec::as_slice), self.now)
-    }
-
     fn set_ready(&self, conditions: &mut Conditions) {
         let renewal = self.overview.issued().and_then(Result::err);
         let failure = if self.resource.metadata.deletion_timestamp.is_some() {
@@ -156,9 +150,9 @@ impl Facts<'_> {
     fn shortfall(&self, renewal: Option<&Failure>) -> Option<Failure> {
         let Some(delivery) = self.delivery.filter(|_| self.settled) else { return Some(delivering()) };
         match delivery.impact {
-            Impact::Lagging(_) if self.overview.lagging_until <= Some(self.now) => self.delivery_failure(),
+            Impact::Lagging if self.overview.lagging_until <= Some(self.now) => self.delivery_failure(),
             Impact::Unserved => self.delivery_failure(),
-            _ => has_unserved(delivery).then(|| renewal.cloned().unwrap_or_else(delivering)),
+            _ => has_unserved(delivery).then(|| renewal.cloned().unwrap_or_else(|| self.unserved())),
         }
     }
 
@@ -172,7 +166,12 @@ impl Facts<'_> {
                 ..=1 => String::new(),
                 count => format!(" {count} namespaces are affected: see status.problems."),
             };
-            return Some(Failure::new(failure.reason, format!("{}{more}", failure.message)));
+            let held_until = self.overview.snapshots().filter_map(|snapshot| snapshot.held_until).min();
+            let kept = held_until.map_or_else(String::new, |at| {
+                let at = at.to_rfc3339_opts(SecondsFormat::Secs, true);
+                format!(" The older token is kept for the Secrets that hold it, and expires at {at}.")
+            });
+            return Some(Failure::new(failure.reason, format!("{}{more}{kept}", failure.message)));
         }
         if delivery.complete && delivery.eligible.unwrap_or(delivery.targeted) == 0 && !delivery.releasing {
             let message = "No namespace matches spec.target.namespaces. Check the names and labels; a tenant's \
@@ -180,7 +179,19 @@ impl Facts<'_> {
             return Some(Failure::new(Reason::NoNamespaces, message));
         }
         let is_under_way = !delivery.complete && !self.settled;
-        (is_under_way || has_unserved(delivery) || delivery.releasing).then(delivering)
+        (is_under_way || has_unserved(delivery) || delivery.releasing).then(|| self.unserved())
+    }
+
+    fn unserved(&self) -> Failure {
+        let spec = &self.resource.spec;
+        let is_unproven =
+            self.overview.verified(!spec.verify.images.is_empty()).is_some_and(|it| !it.is_let_in());
+        if spec.target.secret.adoption_policy != AdoptionPolicy::Replace || !is_unproven {
+            return delivering();
+        }
+        let message = "Someone else's Secret is replaced only by a credential that the registry accepts: see Verified. \
+                       To replace it unchecked, set spec.verify.enabled to false.";
+        Failure::new(Reason::Progressing, message)
     }
 
     fn set_verified(&self, conditions: &mut Conditions, registries: &[String]) {
@@ -212,16 +223,7 @@ impl Facts<'_> {
     }
 
     fn problems(&self) -> Vec<Problem> {
-        let unrevoked =
-            self.overview.snapshots().flat_map(|snapshot| &snapshot.unrevoked).map(|(token, failure)| {
-                ObjectProblem {
-                    object: format!("{} {}", token.location.token_kind(), token.id),
-                    failure: Failure::new(
-                        failure.reason,
-                        format!("The {token} could not be revoked yet. {failure}"),
-                    ),
-                }
-            });
+        let unrevoked = problems::about_tokens(self.resource, self.overview, self.cluster);
         let delivery = self.delivery.into_iter().flat_map(|delivery| delivery.problems.iter().cloned());
         let pods = self.pods.failing().into_iter().flat_map(|pods| pods.problems.iter().cloned());
         let pattern = self.regex_like.map(|pattern| ObjectProblem {
@@ -252,28 +254,6 @@ impl Facts<'_> {
 
 fn problem(ObjectProblem { object, failure }: ObjectProblem) -> Problem {
     Problem { object, reason: failure.reason.to_string(), message: failure.message }
-}
-
-/// The note for a `revoke:` that this status is the first to answer, about the sources that cannot revoke.
-pub fn nothing_to_revoke(
-    resource: &RegistryCredential,
-    status: &CredentialStatus,
-    overview: &Overview,
-) -> Option<String> {
-    let before = resource.status.as_ref().and_then(|status| status.last_handled_rotate.as_ref());
-    let request = status.last_handled_rotate.as_ref().filter(|request| Some(*request) != before)?;
-    let named = Some(RotateRequest::parse(request)).filter(|request| request.revokes)?.source;
-    let note = |it: &SourceOverview| {
-        let spec = resource.spec.source_named(it.name.as_deref())?;
-        let source =
-            source::of(&spec).filter(|_| named.is_none() || spec.name.is_none() || spec.name == named)?;
-        // If no new token could be had, the leaked one is still the current one.
-        let unreplaced = it.renewal_failure().and(it.snapshot.current.as_ref()).and_then(|it| it.expires_at);
-        let last_expiry =
-            it.snapshot.still_valid.iter().filter_map(|(_, expiry)| *expiry).chain(unreplaced).max();
-        Some(Failure::new(Reason::Unknown, source::cannot_revoke(source, last_expiry)?))
-    };
-    overview.failure(note).map(|note| note.message)
 }
 
 fn delivering() -> Failure {
@@ -309,6 +289,7 @@ mod tests {
             issued_at: at(0),
             expires_at: Some(at(200)),
             outdated: false,
+            has_other_lifetime: false,
         };
         let snapshot = Snapshot { current: Some(current), issued: Some(Ok(())), ..Snapshot::default() };
         let mut overview = Overview {
@@ -327,10 +308,13 @@ mod tests {
             warnings: Vec::new(),
             failing: 0,
             impact: Impact::None,
+            holdings: Vec::new(),
+            is_blocked: false,
         };
         change(&mut overview, &mut delivery);
         let facts = Facts {
             resource: &resource,
+            cluster: "here",
             overview: &overview,
             delivery: Some(&delivery),
             settled: true,
@@ -362,6 +346,24 @@ mod tests {
     }
 
     #[test]
+    fn a_spec_that_has_never_been_served_is_not_ready_though_an_old_token_lasts() {
+        let failing = |reason, change: fn(&mut Snapshot)| {
+            faults(|overview, _| {
+                overview.sources[0].snapshot.issued = Some(Err(Failure::new(reason, "")));
+                change(&mut overview.sources[0].snapshot);
+            })
+        };
+        let outdated = |it: &mut Snapshot| it.current.as_mut().unwrap().outdated = true;
+        let longer = |it: &mut Snapshot| it.current.as_mut().unwrap().has_other_lifetime = true;
+        assert_eq!(failing(Reason::NotFound, outdated), ["Ready NotFound", "Issued NotFound"]);
+        assert_eq!(failing(Reason::Unreachable, outdated), ["Ready Unreachable", "Issued Unreachable"]);
+        assert_eq!(failing(Reason::NotGranted, longer), ["Ready NotGranted", "Issued NotGranted"]);
+        assert_eq!(failing(Reason::Unreachable, longer), ["Issued Unreachable"]);
+        assert_eq!(failing(Reason::SecretNotFound, |it| it.source_fails = true)[0], "Ready SecretNotFound");
+        assert_eq!(failing(Reason::IssuerNotFound, |_| ())[0], "Ready IssuerNotFound");
+    }
+
+    #[test]
     fn a_copy_that_could_not_be_updated_counts_until_its_token_is_gone() {
         let lagging = |until| {
             faults(|overview, delivery| {
@@ -369,7 +371,7 @@ mod tests {
                 let problem =
                     ObjectProblem { object: String::new(), failure: Failure::new(Reason::WriteFailed, "") };
                 (delivery.problems, delivery.failing, delivery.synced) = (vec![problem], 1, 1);
-                delivery.impact = Impact::Lagging(1);
+                delivery.impact = Impact::Lagging;
             })
         };
         assert_eq!(lagging(Some(at(150))), ["Delivered WriteFailed"]);

@@ -14,8 +14,8 @@ use super::{
     finalizer::{self, FinalizerStep},
     gauges,
     overview::Overview,
-    revocation_note::RevocationNote,
-    status::{Facts, nothing_to_revoke, status},
+    revocation_note::{self, nothing_to_revoke},
+    status::{Facts, status},
     warnings,
 };
 use crate::{
@@ -35,7 +35,6 @@ pub struct StatusWriter {
     key: ResourceKey,
     metrics: Option<ResourceMetrics>,
     debounce: Debounce,
-    revocation: RevocationNote,
     failures: u32,
 }
 
@@ -47,14 +46,7 @@ enum StatusStep {
 
 impl StatusWriter {
     pub fn new(shared: Arc<Shared>, key: ResourceKey) -> Self {
-        Self {
-            shared,
-            key,
-            metrics: None,
-            debounce: Debounce::default(),
-            revocation: RevocationNote::default(),
-            failures: 0,
-        }
+        Self { shared, key, metrics: None, debounce: Debounce::default(), failures: 0 }
     }
 
     pub async fn run(mut self, trigger: Trigger, mut inputs: watch::Receiver<StatusInput>) {
@@ -97,7 +89,7 @@ impl StatusWriter {
                     StatusStep::Wait(until) => return until.into_iter().chain(deadline).min(),
                     StatusStep::Write(status) => {
                         self.debounce.wrote(now);
-                        revoked = self.revocation.observe(resource, &status);
+                        revoked = overview.and_then(|it| revocation_note::revoked(resource, &status, it));
                         let note =
                             overview.and_then(|overview| nothing_to_revoke(resource, &status, overview));
                         events.extend(note.map(|note| ("NothingToRevoke".to_owned(), note)));
@@ -138,6 +130,7 @@ impl StatusWriter {
         let api_token = api_tokens::health(&self.shared, resource, overview);
         let facts = Facts {
             resource,
+            cluster: &self.shared.cluster_id,
             overview,
             delivery,
             settled,

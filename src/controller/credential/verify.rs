@@ -1,52 +1,46 @@
 //! Asking the registries about a whole credential.
 
-use std::time::Duration;
-
 use futures::future::join_all;
 
 use crate::{
     api::{Failure, Reason},
     net::Client,
-    registry::{Image, Login, ProbeTarget, Prober, RegistryKey, Verdict},
-    rotation::state::Credential,
+    registry::{Image, Login, ProbeTarget, Prober, RegistryKey, Start, Verdict},
+    rotation::{Findings, state::Credential},
 };
 
-/// None if a registry took longer than `limit` to answer, and no other refused.
-pub async fn check_logins(
+/// Logs in, and then tries those of `images` that the credential is for.
+pub async fn check(
     prober: &Prober,
     client: &Client,
     credential: &Credential,
     images: &[Image],
-    limit: Option<Duration>,
-) -> Option<Verdict> {
+    start: Start,
+) -> Findings {
     // Only a minted token has endpoints, and that is one log-in.
     let endpoints = credential.logins.values().take(1).flat_map(|login| {
-        credential
-            .endpoints
-            .iter()
-            .map(move |endpoint| prober.check_endpoint_within(client, endpoint, login, limit))
+        credential.endpoints.iter().map(move |endpoint| prober.check_endpoint(client, endpoint, login))
     });
-    let (targets, endpoints) = (targets(credential), join_all(endpoints));
-    let (registries, endpoints) = tokio::join!(prober.check_all(client, &targets, images, limit), endpoints);
-    worst([registries, endpoints].concat())
-}
-
-/// Tries those of `images` that the credential is for.
-pub async fn check_images(
-    prober: &Prober,
-    client: &Client,
-    credential: &Credential,
-    images: &[Image],
-) -> Option<Verdict> {
+    let (logins, endpoints) = (targets(credential), join_all(endpoints));
+    let (mut targets, endpoints) = tokio::join!(prober.check_all(client, &logins, images, start), endpoints);
+    let worst = |targets: &[(ProbeTarget, Verdict)], others: Vec<Verdict>| {
+        Verdict::worst(targets.iter().map(|(_, verdict)| verdict.clone()).chain(others))
+            .unwrap_or(Verdict::Accepted)
+    };
+    let login = worst(&targets, endpoints);
+    if !login.is_let_in() || images.is_empty() {
+        return Findings { login, images: None, targets };
+    }
     // The kubelet tries the longest key first.
-    let target = |image: &Image| {
+    let pull = |image: &Image| {
         let (_, login) = credential.logins.iter().rfind(|(key, _)| key.matches(image))?;
         Some((ProbeTarget::Image(image.clone()), login))
     };
-    match images.iter().filter_map(target).collect::<Vec<_>>().as_slice() {
-        [] => (!images.is_empty()).then_some(Verdict::Accepted),
-        targets => worst(prober.check_all(client, targets, &[], None).await),
-    }
+    let pulls: Vec<_> = images.iter().filter_map(pull).collect();
+    let pulls = prober.check_all(client, &pulls, &[], Start::AtRegistry).await;
+    let images = Some(worst(&pulls, Vec::new()));
+    targets.extend(pulls);
+    Findings { login, images, targets }
 }
 
 /// For the first of `images` that none of the resource's `registries` matches.
@@ -79,16 +73,4 @@ fn targets(credential: &Credential) -> Vec<(ProbeTarget, &Login)> {
     }
     targets.dedup();
     targets
-}
-
-fn worst(verdicts: Vec<Option<Verdict>>) -> Option<Verdict> {
-    let badness = |verdict: &Option<Verdict>| match verdict {
-        Some(Verdict::Unknown(Failure { reason: Reason::Disabled, .. })) => 0,
-        Some(Verdict::Accepted) => 1,
-        Some(Verdict::Unknown(failure)) => 2 + u8::from(failure.reason != Reason::LoginNotRequested),
-        None => 4,
-        Some(Verdict::Deferred(_)) => 5,
-        Some(Verdict::Rejected(failure)) => 6 + u8::from(failure.reason == Reason::LoginRefused),
-    };
-    verdicts.into_iter().max_by_key(badness)?
 }

@@ -14,6 +14,7 @@ use crate::{
         Logins, RegistryKey,
         docker_config::{self, RawConfig, Stored},
     },
+    rotation::merge::Reservations,
     util::{data::Data, hash::fingerprint},
 };
 
@@ -42,11 +43,27 @@ impl Merged {
     }
 }
 
+/// The entries that a write gives a copy with this `data`: those of `logins`, and those that it keeps.
+pub fn entries_for(data: &Data, logins: &Logins, reservations: &Reservations) -> BTreeMap<String, Value> {
+    let config = data.get(names::PULL_SECRET_KEY).and_then(|bytes| RawConfig::parse(bytes).ok());
+    let kept =
+        config.iter().flat_map(RawConfig::entries).filter(|(key, _)| is_among(key, &reservations.kept));
+    kept.map(|(key, entry)| (key.to_owned(), entry.clone())).chain(docker_config::entries(logins)).collect()
+}
+
 /// `made_by_us` says that the Secret is marked as ours and was never shared, though it has no record.
-pub fn merge(data: &Data, logins: &Logins, made_by_us: bool) -> Merged {
-    let ours = docker_config::entries(logins);
+pub fn merge(data: &Data, logins: &Logins, reservations: &Reservations, made_by_us: bool) -> Merged {
+    let mut ours = entries_for(data, logins, reservations);
     let original = without_ours(data, made_by_us.then_some(&ours));
     let mut config = original.as_deref().and_then(|bytes| RawConfig::parse(bytes).ok()).unwrap_or_default();
+    let theirs: BTreeSet<String> = config.entries().map(|(key, _)| canonical(key)).collect();
+    let stored = data.get(names::PULL_SECRET_KEY).and_then(|bytes| RawConfig::parse(bytes).ok());
+    let displaced = our_keys(&stored.unwrap_or_default(), &record_in(data), None);
+    ours.retain(|key, _| {
+        let gives_way = is_among(key, &reservations.refused)
+            || (is_among(key, &reservations.doubtful) && !displaced.contains(key));
+        !(gives_way && theirs.contains(&canonical(key)))
+    });
     // The kubelet would try an entry that differs only in spelling too, and each dead one counts toward a ban.
     for key in keys(&config).iter().filter(|key| ours.contains_key(&canonical(key))) {
         config.remove(key);
@@ -56,11 +73,12 @@ pub fn merge(data: &Data, logins: &Logins, made_by_us: bool) -> Merged {
         original: original.as_ref().map(|bytes| STANDARD.encode(bytes)),
         ours: ours.iter().map(|(key, entry)| (key.clone(), entry_fingerprint(entry))).collect(),
     };
+    let untouched = original.clone().filter(|_| ours.is_empty());
     for (key, entry) in ours {
         config.insert(key, entry);
     }
     Merged {
-        config: config.to_bytes(),
+        config: untouched.unwrap_or_else(|| config.to_bytes()),
         record: serde_json::to_vec(&record).unwrap_or_default(),
         adopted: original.is_some(),
     }
@@ -96,15 +114,8 @@ pub fn foreign_entry(data: &Data, ours: &Logins) -> Option<RegistryKey> {
 fn without_ours(data: &Data, current: Option<&BTreeMap<String, Value>>) -> Option<Vec<u8>> {
     let stored = data.get(names::PULL_SECRET_KEY)?;
     let Ok(mut config) = RawConfig::parse(stored) else { return Some(stored.to_vec()) };
-    let record: AdoptionRecord = data
-        .get(names::ADOPTION_KEY)
-        .and_then(|bytes| serde_json::from_slice(bytes).ok())
-        .unwrap_or_default();
-    let is_ours = |&(key, entry): &(&str, &Value)| {
-        current.and_then(|ours| ours.get(key)) == Some(entry)
-            || record.ours.get(key).is_some_and(|recorded| *recorded == entry_fingerprint(entry))
-    };
-    let held: BTreeSet<String> = config.entries().filter(is_ours).map(|(key, _)| key.to_owned()).collect();
+    let record = record_in(data);
+    let held = our_keys(&config, &record, current);
     if held.is_empty() {
         return Some(stored.to_vec());
     }
@@ -121,6 +132,26 @@ fn without_ours(data: &Data, current: Option<&BTreeMap<String, Value>>) -> Optio
     }
     // Unless someone has changed it since, they get back their very bytes.
     if entries(&config) == entries(&before) { original } else { Some(config.to_bytes()) }
+}
+
+fn record_in(data: &Data) -> AdoptionRecord {
+    data.get(names::ADOPTION_KEY).and_then(|bytes| serde_json::from_slice(bytes).ok()).unwrap_or_default()
+}
+
+fn our_keys(
+    config: &RawConfig,
+    record: &AdoptionRecord,
+    current: Option<&BTreeMap<String, Value>>,
+) -> BTreeSet<String> {
+    let is_ours = |&(key, entry): &(&str, &Value)| {
+        current.and_then(|ours| ours.get(key)) == Some(entry)
+            || record.ours.get(key).is_some_and(|recorded| *recorded == entry_fingerprint(entry))
+    };
+    config.entries().filter(is_ours).map(|(key, _)| key.to_owned()).collect()
+}
+
+fn is_among(key: &str, keys: &BTreeSet<RegistryKey>) -> bool {
+    !keys.is_empty() && RegistryKey::parse(key).is_ok_and(|key| keys.contains(&key))
 }
 
 fn keys(config: &RawConfig) -> BTreeSet<String> {
@@ -151,7 +182,7 @@ mod tests {
         r#"{ "auths": {"https://Reg.test/": {"auth": "am9iOjE="}, "other.test": {"auth": "bzpv"}}, "x": 1 }"#;
 
     fn merge(data: &Data, logins: &Logins) -> Merged {
-        super::merge(data, logins, false)
+        super::merge(data, logins, &Reservations::default(), false)
     }
 
     fn logins(password: &str) -> Logins {
@@ -182,6 +213,30 @@ mod tests {
         assert_eq!(auths.as_object().unwrap().keys().collect::<Vec<_>>(), ["other.test", "reg.test"]);
         assert_eq!(auths["reg.test"]["password"], "two");
         assert_eq!(original(&stored(&second)).unwrap(), THEIRS.as_bytes());
+    }
+
+    #[test]
+    fn their_entry_gives_way_only_to_one_that_is_not_in_doubt_and_returns_for_one_that_is_refused() {
+        let keys = || logins("").into_keys().collect();
+        let doubtful = Reservations { doubtful: keys(), ..Reservations::default() };
+        let refused = Reservations { refused: keys(), ..Reservations::default() };
+        let is_ours = |data: &Data, reservations| {
+            let merged = super::merge(data, &logins("two"), reservations, false);
+            assert_eq!(original(&stored(&merged)), original(data));
+            auths(&merged.config)["reg.test"]["password"] == "two"
+        };
+        let theirs = data(THEIRS.as_bytes(), b"");
+        let adopted = stored(&merge(&theirs, &logins("one")));
+        assert_eq!([&theirs, &adopted].map(|data| is_ours(data, &doubtful)), [false, true]);
+        assert_eq!([&theirs, &adopted].map(|data| is_ours(data, &refused)), [false, false]);
+        assert!(is_ours(&Data::default(), &refused), "it displaces nothing there");
+    }
+
+    #[test]
+    fn an_entry_that_is_kept_stays_ours() {
+        let adopted = stored(&merge(&data(THEIRS.as_bytes(), b""), &logins("one")));
+        let kept = Reservations { kept: logins("").into_keys().collect(), ..Reservations::default() };
+        assert!(super::merge(&adopted, &Logins::new(), &kept, false).is_stored_in(&adopted));
     }
 
     #[test]

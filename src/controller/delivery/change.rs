@@ -71,6 +71,15 @@ impl<'a> Change<'a> {
         self.is_for_account() || matches!(self.operation, Compare(..) | Withdraw(_) | Strip(_))
     }
 
+    /// Whether a copy keeps an older credential until this is done. One that cannot be changed is released first.
+    pub fn renews_a_copy(&self) -> bool {
+        match &self.operation {
+            Operation::Recreate(..) => true,
+            Operation::Release { copy, .. } => copy.immutable || copy.shared,
+            _ => self.purpose() == Purpose::Refresh,
+        }
+    }
+
     /// The object as a status names it.
     pub fn object(&self, namespace: &str) -> String {
         let kind = if self.is_for_account() { "ServiceAccount" } else { "Secret" };

@@ -169,7 +169,7 @@ impl Dispatcher {
         match self.progress.current(key).filter(|current| current.revision() == spec.revision()) {
             _ if !has_published => {}
             None => self.start_scan(spec),
-            Some(current) if current.serial() == spec.serial() || self.scanning.contains_key(key) => {}
+            Some(current) if current.content() == spec.content() || self.scanning.contains_key(key) => {}
             // Each namespace that came into reach since the scan has had a sync of its own, or soon will.
             Some(_) => self.begin(spec, &Scan::default()),
         }

@@ -30,6 +30,7 @@ pub fn rotated(name: &str, spec: Value, source_key: Option<&str>, passwords: &[&
             logins,
             is_outdated,
             up_to_date: None,
+            reservations: Default::default(),
             is_complete: !is_outdated,
             withdraws: false,
             is_live: true,

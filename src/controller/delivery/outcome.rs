@@ -1,6 +1,6 @@
 //! How each resource stands in a namespace when a sync ends. Pure.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use tokio::time::Instant;
 
@@ -33,6 +33,10 @@ pub struct SpecOutcome {
     pub targeted: bool,
     /// False in a target if there was no credential to give it.
     pub has_copy: bool,
+    /// The names of its copies that lack the credential, and so hold an older one.
+    pub behind: Vec<Arc<str>>,
+    /// See [`Presence::is_foreign`](super::plan::Presence::is_foreign).
+    pub is_foreign: bool,
     /// The most urgent of the changes that remain and have not failed.
     pub pending: Option<Purpose>,
     /// The worst problem, and what it keeps from being done.
@@ -79,6 +83,8 @@ pub async fn conclude(
         .map(|(presence, (_, reach))| SpecOutcome {
             targeted: *reach != Reach::Outside,
             has_copy: presence.has_copy,
+            behind: Vec::from_iter(presence.passed_over.clone()),
+            is_foreign: presence.is_foreign,
             pending: None,
             warning: presence.warning.clone(),
             problem: presence.obstacle.clone().map(|obstacle| (obstacle, Purpose::Provide)),
@@ -91,6 +97,9 @@ pub async fn conclude(
     for change in &plan.changes {
         pacer.tick().await;
         let (specs, purpose) = (change.specs.iter().copied(), change.purpose());
+        if change.renews_a_copy() {
+            specs.clone().for_each(|index| outcomes[index].behind.push(change.name.clone()));
+        }
         if is_suspended(change, view) {
             let problem = suspension(change.object(view.namespace));
             specs.for_each(|index| outcomes[index].suffers(&problem, purpose));

@@ -72,9 +72,11 @@ impl<'a> DesiredSecret<'a> {
         let shares = all.shares || (all.waits_to_replace() && copy.is_some_and(|copy| copy.adopted));
         let copy = copy.filter(|copy| all.has_type_of(copy));
         let holds_all = copy.is_some_and(|copy| spec.recent_credentials.contains(&copy.credential));
-        let bundle = all.bundle.up_to_date.as_deref().filter(|_| !holds_all).unwrap_or(all.bundle);
+        let bundle =
+            if holds_all || all.is_for_spec() { all.bundle } else { all.bundle.up_to_date.as_deref()? };
         let desired = Self { bundle, shares, ..all };
-        (copy.is_some() || (desired.is_for_spec() && desired.has_a_password())).then_some(desired)
+        (holds_all || (desired.is_for_spec() && (copy.is_some() || desired.has_a_password())))
+            .then_some(desired)
     }
 
     /// Whether someone else's content goes for good.
@@ -82,7 +84,7 @@ impl<'a> DesiredSecret<'a> {
         self.target().adoption_policy == AdoptionPolicy::Replace && !self.shares
     }
 
-    /// Someone else's log-in may be all that works while one of the sources has nothing to put in its place.
+    /// Someone else's log-in may be all that works while one of the sources has nothing proven to put in its place.
     pub fn waits_to_replace(&self) -> bool {
         self.replaces() && !(self.bundle.is_complete && self.is_for_spec())
     }
@@ -103,15 +105,25 @@ impl<'a> DesiredSecret<'a> {
         self.credential.is_on_demand() && !self.recent_credentials.contains(&copy.credential)
     }
 
-    /// Whether a shared Secret has our entries and their record already.
+    /// Whether it includes some of what a copy holds, so that the cache cannot tell if that copy is right.
+    pub fn merges(&self) -> bool {
+        self.shares || !self.bundle.reservations.kept.is_empty()
+    }
+
+    /// Whether a Secret that it [merges](Self::merges) with has our entries, and any record of them, already.
     pub fn is_merged_into(&self, copy: &CachedSecret, data: &Data) -> bool {
+        if !self.shares {
+            let has_config = data.get(names::PULL_SECRET_KEY) == Some(self.config(data).expose().as_bytes());
+            return has_config
+                && self.is_held_by(&CachedSecret { config: self.bundle.digest, ..copy.clone() });
+        }
         let merged = self.merge(Some(copy), data);
         merged.adopted == copy.adopted && merged.is_stored_in(data) && copy.data == DataDigest::default()
     }
 
     /// If not, [`Self::update`] can do with an empty content, and a rotation takes one request.
     pub fn depends_on_content_of(&self, copy: &CachedSecret) -> bool {
-        self.shares
+        self.merges()
             || copy.applied != self.credential.applied
             || copy.data.keys != self.bundle.data_digest.keys
     }
@@ -129,7 +141,7 @@ impl<'a> DesiredSecret<'a> {
     pub fn update(&self, copy: &CachedSecret, content: &SecretContent) -> Body {
         if self.has_the_metadata_of(copy) {
             return Body(
-                json!({"metadata": {"resourceVersion": copy.version}, "data": self.unshared_data()}),
+                json!({"metadata": {"resourceVersion": copy.version}, "data": self.unshared_data(&content.data)}),
             );
         }
         let mut patch = unmarking(copy, &content.applied);
@@ -183,7 +195,7 @@ impl<'a> DesiredSecret<'a> {
             secret["data"][names::PULL_SECRET_KEY] = STANDARD.encode(merged.config).into();
             secret["data"][names::ADOPTION_KEY] = STANDARD.encode(merged.record).into();
         } else {
-            secret["data"] = self.unshared_data();
+            secret["data"] = self.unshared_data(data);
             if copy.is_some_and(|copy| copy.shared) {
                 secret["data"][names::ADOPTION_KEY] = Value::Null;
             }
@@ -195,8 +207,18 @@ impl<'a> DesiredSecret<'a> {
         secret
     }
 
-    fn unshared_data(&self) -> Value {
-        let config = self.target().is_for_pods().then_some((names::PULL_SECRET_KEY, &self.bundle.config));
+    /// The Docker config of a copy that is not shared, and has this `data`.
+    fn config(&self, data: &Data) -> Token {
+        let Bundle { config, logins, reservations, .. } = self.bundle;
+        if reservations.kept.is_empty() {
+            return config.clone();
+        }
+        Token::new(json!({"auths": adoption::entries_for(data, logins, reservations)}).to_string())
+    }
+
+    fn unshared_data(&self, data: &Data) -> Value {
+        let config = self.config(data);
+        let config = self.target().is_for_pods().then_some((names::PULL_SECRET_KEY, &config));
         let templated = self.templated().map(|(key, value)| (key.as_str(), value));
         config
             .into_iter()
@@ -207,7 +229,7 @@ impl<'a> DesiredSecret<'a> {
 
     fn merge(&self, copy: Option<&CachedSecret>, data: &Data) -> adoption::Merged {
         let made_by_us = copy.is_some_and(|copy| copy.owner.is_some() && !copy.adopted);
-        adoption::merge(data, &self.bundle.logins, made_by_us)
+        adoption::merge(data, &self.bundle.logins, &self.bundle.reservations, made_by_us)
     }
 }
 

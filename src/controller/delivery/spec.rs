@@ -97,6 +97,12 @@ impl DeliverySpec {
         self.bundle().map(|bundle| bundle.serial)
     }
 
+    /// Changes when the copies may need another write for the same [`revision`](Self::revision).
+    pub fn content(&self) -> Option<(u64, Option<u64>)> {
+        let (bundle, adopts) = (self.bundle()?, self.credential()?.resource.spec.target.secret.adopt);
+        Some((bundle.serial, adopts.then(|| bundle.trust_digest())))
+    }
+
     /// Changes exactly when the spec asks for something else than a new credential.
     pub fn revision(&self) -> u64 {
         match &self.intent {

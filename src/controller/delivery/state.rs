@@ -15,7 +15,7 @@ pub struct NamespaceState {
     pub retries: RetryTracker,
     /// By the Secret's name.
     pub live_reads: HashMap<Arc<str>, LiveRead>,
-    /// For each Secret of ours that is shared with someone else, by name.
+    /// For each Secret of ours that a credential is merged into, by name.
     pub comparisons: HashMap<Arc<str>, Comparison>,
     /// Digests of the name and owner of each copy that was found genuine: under a former name, or in a
     /// protected namespace.
@@ -38,9 +38,11 @@ pub enum Found {
     Outdated,
 }
 
-/// What came of merging a credential into one version of a shared Secret.
+/// What came of merging a credential into one version of a Secret.
 pub struct Comparison {
     pub version: Box<str>,
+    /// The [`trust_digest`](crate::controller::channels::Bundle::trust_digest) that it holds for.
+    pub trust: u64,
     /// The digest of the bundle, if merging it changed nothing.
     pub holds: Option<u64>,
     /// The key of someone else's entry for one of the bundle's registries.

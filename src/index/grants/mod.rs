@@ -6,6 +6,8 @@ mod tests;
 
 use std::sync::Arc;
 
+use chrono::TimeDelta;
+
 use super::{objects::CachedNamespace, targeting::Matcher};
 use crate::{
     api::{
@@ -54,7 +56,7 @@ impl Grants for Applicant {
         if !self.is_operators && !self.grants().any(covers) {
             return Err(self.denial(&self.what_is_granted(ask.scopes)));
         }
-        let longest = self.issuer.resource.spec.max_lifetime.parse().unwrap_or_default();
+        let longest = self.longest_lifetime();
         match ask.lifetime.filter(|lifetime| *lifetime > longest).map(human_duration) {
             None => Ok(()),
             Some(lifetime) => Err(self.denial(&format!(
@@ -62,6 +64,10 @@ impl Grants for Applicant {
                 human_duration(longest)
             ))),
         }
+    }
+
+    fn longest_lifetime(&self) -> TimeDelta {
+        self.issuer.resource.spec.max_lifetime.parse().unwrap_or_default()
     }
 }
 

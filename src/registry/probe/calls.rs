@@ -1,9 +1,8 @@
-//! The calls of one check: their time in our own queues, and the budget of failed log-ins.
+//! The calls of one check, within the budget of failed log-ins.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use http::StatusCode;
-use parking_lot::Mutex;
 
 use super::{
     Prober, Verdict,
@@ -23,43 +22,16 @@ use crate::{
 pub(super) struct Calls<'a> {
     pub prober: &'a Prober,
     pub client: &'a Client,
-    queueing: Mutex<Queueing>,
-}
-
-/// The time that a check has spent in our own queues.
-#[derive(Default)]
-struct Queueing {
-    /// Each wait that is over, with the limit that it was for.
-    past: Vec<(Duration, String)>,
-    present: Option<String>,
 }
 
 impl<'a> Calls<'a> {
     pub fn new(prober: &'a Prober, client: &'a Client) -> Self {
-        Self { prober, client, queueing: Mutex::default() }
-    }
-
-    /// After `limit` has run out: `Deferred` if our own queues used it up, and None if the registry did.
-    pub fn deferral(&self, limit: Duration) -> Option<Verdict> {
-        let Queueing { past, present } = &*self.queueing.lock();
-        let took_most = past.iter().map(|(waited, _)| waited).sum::<Duration>() > limit / 2;
-        let longest = past.iter().max().filter(|_| took_most).map(|(_, limit)| limit);
-        present.as_ref().or(longest).map(|held_by| Verdict::deferred(held_by, limit))
-    }
-
-    async fn queued<T>(&self, limit: String, turn: impl Future<Output = T>) -> T {
-        let since = Instant::now();
-        self.queueing.lock().present = Some(limit);
-        let turn = turn.await;
-        let Queueing { past, present } = &mut *self.queueing.lock();
-        past.extend(present.take().map(|limit| (since.elapsed(), limit)));
-        turn
+        Self { prober, client }
     }
 
     async fn admit(&self, request: Request) -> Result<Admitted, net::Error> {
-        let limit = format!("calls to {}", net::authority(request.url()));
         // Boxed, since most checks wait for the budget and not here.
-        Box::pin(self.queued(limit, self.client.admit(request))).await
+        Box::pin(self.client.admit(request)).await
     }
 
     pub async fn send(&self, request: Request) -> Result<Reply, net::Error> {
@@ -79,10 +51,9 @@ impl<'a> Calls<'a> {
         }
         let budget = self.prober.budgets.get(&host_key(request.url()));
         let place = budget.enter(digest((&login.username, login.password.expose())));
-        let limit = format!("log-ins to {host}");
-        let mut attempt = match self.queued(limit.clone(), tokio::time::timeout(MAX_WAIT, place)).await {
+        let mut attempt = match tokio::time::timeout(MAX_WAIT, place).await {
             Ok(place) => place.map_err(|withheld| not_sent(&host, withheld))?,
-            Err(_) => return Err(Verdict::deferred(&limit, MAX_WAIT)),
+            Err(_) => return Err(Verdict::deferred(&format!("log-ins to {host}"), MAX_WAIT)),
         };
         let call = self.admit(request.basic(&login.username, &login.password)).await?;
         let password = login.password.clone();

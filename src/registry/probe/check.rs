@@ -1,12 +1,10 @@
 //! One question to a registry, by the steps that a node takes.
 
-use std::time::Duration;
-
 use http::{Method, StatusCode};
 use url::Url;
 
 use super::{
-    ProbeTarget, Prober, TIMEOUT, Verdict,
+    ProbeTarget, Prober, Start, TIMEOUT, Verdict,
     calls::Calls,
     challenge::{self, Challenge},
     realms::Realm,
@@ -27,7 +25,7 @@ const MAX_LOCATION: usize = 8192;
 
 pub(super) struct Check<'a> {
     calls: Calls<'a>,
-    target: &'a ProbeTarget,
+    pub target: &'a ProbeTarget,
     login: Option<&'a Login>,
     /// To try the password on, if the registry asks for none.
     images: &'a [Image],
@@ -61,19 +59,11 @@ impl<'a> Check<'a> {
         Self { calls: Calls::new(prober, client), target, login, images }
     }
 
-    /// None if the registry used up the time, and `Deferred` if our own queues did. With a limit, a
-    /// challenge that is remembered is not asked for again.
-    pub async fn run_within(&self, limit: Option<Duration>) -> Option<Verdict> {
-        let known = self.calls.prober.realms.take(self.target);
-        let Some(limit) = limit else { return Some(self.run().await) };
-        let run = async {
-            let Some(realm) = known else { return self.run().await };
-            self.judge(
-                Box::pin(self.answer_bearer(self.target, realm)).await.unwrap_or_else(Finding::Settled),
-            )
+    pub async fn run_from(&self, start: Start) -> Verdict {
+        let known = self.calls.prober.realms.take(self.target).filter(|_| start == Start::AtKnownRealm);
+        let Some(realm) = known else { return self.run().await };
+        self.judge(Box::pin(self.answer_bearer(self.target, realm)).await.unwrap_or_else(Finding::Settled))
             .await
-        };
-        tokio::time::timeout(limit, run).await.ok().or_else(|| self.calls.deferral(limit))
     }
 
     pub async fn run(&self) -> Verdict {

@@ -1,6 +1,6 @@
 //! Asking GitLab's Git server or package registry whether a log-in works.
 
-use std::{fmt, time::Duration};
+use std::fmt;
 
 use http::Method;
 use serde::{Deserialize, Serialize};
@@ -101,19 +101,6 @@ impl fmt::Display for Protocol {
 impl Prober {
     pub async fn check_endpoint(&self, client: &Client, endpoint: &Endpoint, login: &Login) -> Verdict {
         endpoint.ask(&Calls::new(self, client), login).await
-    }
-
-    /// None if the server took longer than `limit`.
-    pub async fn check_endpoint_within(
-        &self,
-        client: &Client,
-        endpoint: &Endpoint,
-        login: &Login,
-        limit: Option<Duration>,
-    ) -> Option<Verdict> {
-        let calls = Calls::new(self, client);
-        let Some(limit) = limit else { return Some(endpoint.ask(&calls, login).await) };
-        tokio::time::timeout(limit, endpoint.ask(&calls, login)).await.ok().or_else(|| calls.deferral(limit))
     }
 }
 

@@ -100,6 +100,15 @@ impl ProbeTarget {
     }
 }
 
+/// The first request of a check.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Start {
+    /// The one that a node begins with, which brings the registry's challenge.
+    AtRegistry,
+    /// The log-in itself, if the last challenge is remembered.
+    AtKnownRealm,
+}
+
 /// Clones share one budget of failed log-ins for each host.
 #[derive(Clone, Default)]
 pub struct Prober {
@@ -118,23 +127,26 @@ impl Prober {
         Check::new(self, client, target, login, &[]).run().await
     }
 
-    /// Asks about all targets of one credential, a few at a time, and gives each of them `limit`. A verdict
-    /// is None if the registry took longer. They come in no order, and some may be left out where another
-    /// of the same host's already rules out success. Where a registry asks for no log-in, the password is
-    /// tried on those of `images` that it is for.
+    /// Asks about all targets of one credential, a few at a time. The verdicts come in no order, and some may
+    /// be left out where another of the same host's already rules out success. Where a registry asks for no
+    /// log-in, the password is tried on those of `images` that it is for.
     pub async fn check_all(
         &self,
         client: &Client,
         targets: &[(ProbeTarget, &Login)],
         images: &[Image],
-        limit: Option<Duration>,
-    ) -> Vec<Option<Verdict>> {
-        let (tenant, patience) = (self.tenant(), limit.unwrap_or(MAX_WAIT));
-        let mut _place = None;
+        start: Start,
+    ) -> Vec<(ProbeTarget, Verdict)> {
+        let (tenant, mut _place) = (self.tenant(), None);
         if targets.len() > LARGE_CHECK {
             let place = tenant.large[Caller::current().priority as usize].acquire();
-            let Ok(place) = tokio::time::timeout(patience, place).await else {
-                return vec![Some(Verdict::deferred("one namespace's checks of many registries", patience))];
+            let Ok(place) = tokio::time::timeout(MAX_WAIT, place).await else {
+                let deferred = Verdict::deferred("one namespace's checks of many registries", MAX_WAIT);
+                return targets
+                    .iter()
+                    .take(1)
+                    .map(|(target, _)| (target.clone(), deferred.clone()))
+                    .collect();
             };
             _place = Some(place);
         }
@@ -150,7 +162,7 @@ impl Prober {
         }
         let mut verdicts = Vec::new();
         for hosts in Vec::from_iter(hosts.into_values()).chunks(HOSTS_AT_ONCE) {
-            let of_each = join_all(hosts.iter().map(|checks| check_host(checks, limit))).await;
+            let of_each = join_all(hosts.iter().map(|checks| check_host(checks, start))).await;
             verdicts.extend(of_each.into_iter().flatten());
         }
         verdicts
@@ -162,14 +174,15 @@ impl Prober {
 }
 
 /// Stops at a refused password and at a host that gives no answers: more log-ins would tell nothing new.
-async fn check_host(checks: &[Check<'_>], limit: Option<Duration>) -> Vec<Option<Verdict>> {
-    let is_worth_more = |verdict: &Option<Verdict>| match verdict {
-        Some(Verdict::Rejected(failure)) => failure.reason != Reason::LoginRefused,
-        other => other.as_ref().is_some_and(Verdict::is_let_in),
+async fn check_host(checks: &[Check<'_>], start: Start) -> Vec<(ProbeTarget, Verdict)> {
+    let is_worth_more = |(_, verdict): &(ProbeTarget, Verdict)| match verdict {
+        Verdict::Rejected(failure) => failure.reason != Reason::LoginRefused,
+        other => other.is_let_in(),
     };
     let mut verdicts = Vec::new();
     for checks in checks.chunks(TARGETS_AT_ONCE_PER_HOST) {
-        verdicts.extend(join_all(checks.iter().map(|check| check.run_within(limit))).await);
+        let answers = join_all(checks.iter().map(|check| check.run_from(start))).await;
+        verdicts.extend(checks.iter().map(|check| check.target.clone()).zip(answers));
         if !verdicts.iter().all(is_worth_more) {
             break;
         }

@@ -81,12 +81,13 @@ impl Server {
     }
 
     /// A candidate's check of one user for each of `users`.
-    async fn check_all(&self, users: usize, password: &str, limit: Duration) -> Vec<Option<Verdict>> {
+    async fn check_all(&self, users: usize, password: &str) -> Vec<Verdict> {
         let target = ProbeTarget::Registry(RegistryKey::parse(&self.host).unwrap());
         let login = |user: usize| Login { username: user.to_string(), password: Token::new(password) };
         let logins: Vec<Login> = (0..users).map(login).collect();
         let targets: Vec<_> = logins.iter().map(|login| (target.clone(), login)).collect();
-        self.prober.check_all(&self.client, &targets, &[], Some(limit)).await
+        let verdicts = self.prober.check_all(&self.client, &targets, &[], Start::AtKnownRealm).await;
+        verdicts.into_iter().map(|(_, verdict)| verdict).collect()
     }
 
     /// Starts a check, and gives it up once its log-in has reached the server.
@@ -203,23 +204,12 @@ async fn a_log_in_that_was_given_up_counts_as_what_it_turned_out_to_be() {
 }
 
 #[tokio::test]
-async fn a_limit_that_runs_out_blames_whoever_used_it_up() {
-    let (server, limit) = (Server::start(false).await, Duration::from_secs(2));
-    let _slow = server.open.acquire().await;
-    let verdicts =
-        join_all((0..4).map(|_| tenant("team").scope(server.check_all(1, "good", limit)))).await.concat();
-    assert_eq!(verdicts.iter().filter(|verdict| verdict.is_none()).count(), 3);
-    let Some(Verdict::Deferred(failure)) = verdicts.iter().flatten().next() else { panic!("{verdicts:?}") };
-    assert!(failure.message.contains("regcred's own limit on log-ins to"), "{failure}");
-}
-
-#[tokio::test]
 async fn a_credential_with_64_entries_is_checked_whole_unless_one_is_refused() {
     let server = Server::start(false).await;
-    let good = tenant("good").scope(server.check_all(64, "good", MAX_WAIT)).await;
-    assert_eq!(good, vec![Some(Verdict::Accepted); 64]);
+    let good = tenant("good").scope(server.check_all(64, "good")).await;
+    assert_eq!(good, vec![Verdict::Accepted; 64]);
 
-    tenant("bad").scope(join_all((0..20).map(|_| server.check_all(64, "dead", MAX_WAIT)))).await;
+    tenant("bad").scope(join_all((0..20).map(|_| server.check_all(64, "dead")))).await;
     assert!((65..=67).contains(&server.log_ins.load(Ordering::SeqCst)));
     assert_eq!(tenant("good").scope(server.check("", Some("good"))).await, "accepted");
 }
@@ -230,12 +220,13 @@ async fn a_remembered_realm_serves_one_tenant_until_a_check_fails() {
     let target = target(&server.host, "team/app");
     let caller = |tenant: &str| Caller { tenant: tenant.into(), priority: Priority::Renewal };
     let check = async |tenant: &str, password: &str| {
-        let (login, limit) = (login(password), Some(Duration::from_secs(60)));
+        let login = login(password);
         let targets = [(target.clone(), &login)];
-        let verdicts =
-            caller(tenant).scope(server.prober.check_all(&server.client, &targets, &[], limit)).await;
+        let verdicts = caller(tenant)
+            .scope(server.prober.check_all(&server.client, &targets, &[], Start::AtKnownRealm))
+            .await;
         let log_ins = [&former, &server].map(|it| it.log_ins.load(Ordering::SeqCst));
-        (summary(verdicts[0].as_ref().unwrap()), log_ins)
+        (summary(&verdicts[0].1), log_ins)
     };
     let url = Url::parse(&format!("http://{}/auth", former.host)).unwrap();
     let realm = realms::Realm { challenger: target.url("http").unwrap(), url, service: None };

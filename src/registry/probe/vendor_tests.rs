@@ -209,9 +209,10 @@ async fn a_private_image_proves_what_an_open_registry_does_not() {
     ] {
         let images: Vec<_> =
             names.iter().map(|name| Image::parse(&format!("{host}/{name}")).unwrap()).collect();
-        let verdicts =
-            Prober::new().check_all(&client(), &[(target(&host, ""), &login(password))], &images, None).await;
-        assert_eq!(verdicts.iter().flatten().map(summary).collect::<Vec<_>>(), [expected]);
+        let verdicts = Prober::new()
+            .check_all(&client(), &[(target(&host, ""), &login(password))], &images, Start::AtRegistry)
+            .await;
+        assert_eq!(verdicts.iter().map(|(_, verdict)| summary(verdict)).collect::<Vec<_>>(), [expected]);
     }
 }
 

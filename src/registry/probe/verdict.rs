@@ -27,6 +27,17 @@ impl Verdict {
         matches!(self, Self::Accepted | Self::Unknown(Failure { reason: Reason::LoginNotRequested, .. }))
     }
 
+    /// The one that says most against a credential.
+    pub fn worst(verdicts: impl IntoIterator<Item = Self>) -> Option<Self> {
+        verdicts.into_iter().max_by_key(|verdict| match verdict {
+            Self::Unknown(Failure { reason: Reason::Disabled, .. }) => 0,
+            Self::Accepted => 1,
+            Self::Unknown(failure) => 2 + u8::from(failure.reason != Reason::LoginNotRequested),
+            Self::Deferred(_) => 4,
+            Self::Rejected(failure) => 5 + u8::from(failure.reason == Reason::LoginRefused),
+        })
+    }
+
     pub(super) fn unknown(reason: Reason, message: String) -> Self {
         Self::Unknown(Failure::new(reason, message))
     }

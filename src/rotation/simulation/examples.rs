@@ -1,5 +1,4 @@
-//! Single stories, for what random schedules reach too rarely or do not last long enough to see. One leader
-//! runs them, and delivery is instant.
+//! Single stories, for what random schedules reach too rarely or do not last long enough to see.
 
 use chrono::TimeDelta;
 
@@ -7,94 +6,14 @@ use super::{
     faults::Outage,
     seconds,
     spec::{Edit, Spec},
-    world::{START, World, row_of},
+    story::{DAY, HOUR, Story},
+    world::START,
 };
 use crate::{
     api::Reason,
-    rotation::{
-        Action, Outcome, Planner, SourceState, Step,
-        state::{State, Time},
-    },
+    rotation::{Action, Outcome, SourceState, state::Time},
     source::SourceKind,
 };
-
-const HOUR: i64 = 3600;
-const DAY: i64 = 24 * HOUR;
-
-struct Story {
-    planner: Planner,
-    world: World,
-    actions: Vec<(Time, Action)>,
-}
-
-impl Story {
-    fn new(spec: Spec) -> Self {
-        let world = World::new(spec, fastrand::Rng::with_seed(0), None, false);
-        let planner =
-            Planner::new("here".into(), State::default(), world.spec.desired.clone(), START, START, 0);
-        Self { planner, world, actions: Vec::new() }
-    }
-
-    /// A few seconds after the first token.
-    fn settled(spec: Spec) -> Self {
-        let mut story = Self::new(spec);
-        story.run(3);
-        assert_eq!(story.delivered(), Some(0));
-        story
-    }
-
-    /// No rotation is due for hours.
-    fn calm() -> Self {
-        Self::settled(Spec::new(DAY, 12 * HOUR, 300, DAY))
-    }
-
-    fn run(&mut self, span: i64) {
-        self.run_for(seconds(span));
-    }
-
-    fn run_for(&mut self, span: TimeDelta) {
-        let Self { planner, world, actions } = self;
-        let end = world.now + span;
-        while world.now < end {
-            planner.set_desired(world.spec.desired.clone(), world.now);
-            planner.set_delivered(planner.deliverable(world.now).map(|current| current.serial));
-            let step = planner.next(world.now);
-            world.check_step(&step).unwrap();
-            let Step { action: Some((action, _)), until } = step else {
-                world.now = step.until.map_or(end, |until| until.min(end));
-                continue;
-            };
-            actions.push((world.now, action.clone()));
-            let takes = world.time_for(&action);
-            world.now += takes;
-            if let Some(until) = until.filter(|until| *until < world.now) {
-                world.now = until;
-                planner.abandoned(action, until);
-            } else {
-                let mut version = world.etcd.state_version;
-                planner.take(world.perform(action, &mut version, false).unwrap(), world.now);
-            }
-        }
-    }
-
-    fn restart(&mut self) {
-        let (state, now) = (self.world.etcd.state.clone().unwrap_or_default(), self.world.now);
-        self.planner = Planner::new("here".into(), state, self.world.spec.desired.clone(), now, now, 0);
-    }
-
-    fn delivered(&self) -> Option<usize> {
-        self.planner.deliverable(self.world.now).map(row_of)
-    }
-
-    fn issued(&self) -> Option<Result<(), Reason>> {
-        self.planner.snapshot(self.world.now).issued.map(|issued| issued.map_err(|failure| failure.reason))
-    }
-
-    /// Mints a token where the spec says, of which the planner knows nothing.
-    fn mint_elsewhere(&mut self) -> usize {
-        self.world.add_row(self.world.spec.location.clone(), self.world.now + seconds(DAY))
-    }
-}
 
 #[test]
 fn a_token_revoked_by_hand_is_replaced_in_minutes_though_no_pod_complains() {
@@ -313,4 +232,78 @@ fn a_failed_mint_is_retried_every_minute_while_the_current_token_is_refused() {
     let since = story.world.now;
     story.run(HOUR);
     assert!(longest_wait(&story, |action| matches!(action, Action::Mint(_)), since) < seconds(61));
+}
+
+#[test]
+fn a_token_that_is_deleted_again_and_again_is_replaced_after_growing_waits() {
+    let mut story = Story::calm();
+    let mut waits = Vec::new();
+    for token in 0..5 {
+        let deleted_at = story.world.now;
+        story.world.tokens[token].deleted_at = Some(deleted_at);
+        story.world.disturb(1);
+        while story.delivered() == Some(token) {
+            story.planner.doubt_current(story.world.now);
+            story.run(1);
+        }
+        waits.push(
+            (story.world.tokens[token + 1].minted_at - story.world.tokens[token].minted_at).num_seconds(),
+        );
+    }
+    assert_eq!(waits[1..], [10, 20, 40, 80]);
+}
+
+#[test]
+fn while_no_copy_can_be_written_their_token_lives_and_one_successor_waits() {
+    let mut story = Story::settled(Spec::new(DAY, 600, 300, DAY));
+    story.stuck_with = Some(1);
+    story.run(20 * 600);
+    assert_eq!((story.world.logs_in(0), story.world.tokens.len()), (true, 2));
+    let held_until = story.planner.snapshot(story.world.now).held_until;
+    assert_eq!(held_until, Some(story.world.tokens[0].expires_at));
+    story.stuck_with = None;
+    story.run(310);
+    assert_eq!([0, 1, 2].map(|token| story.world.logs_in(token)), [false, false, true]);
+}
+
+#[test]
+fn a_changed_password_waits_for_a_registry_that_is_down_unless_it_has_never_answered() {
+    for (has_answered, delivered) in [(true, 0), (false, 1)] {
+        let mut story = Story::new(Spec::new(DAY, HOUR, 300, DAY));
+        story.world.edit(Edit::Source(SourceKind::Copied));
+        story.run(if has_answered { 3 } else { 0 });
+        story.world.begin(Outage::RegistryDown, seconds(HOUR));
+        story.run(600);
+        story.world.edit(Edit::MistypePassword);
+        story.run(600);
+        assert_eq!(story.delivered(), Some(delivered));
+    }
+}
+
+#[test]
+fn a_deletion_after_the_state_was_lost_finds_the_token_and_spares_it_only_with_retain() {
+    for retain in [false, true] {
+        let mut story = Story::calm();
+        story.world.etcd.state = None;
+        (story.world.spec.desired.ending, story.world.spec.desired.retain) = (true, retain);
+        story.restart();
+        story.run(5);
+        assert_eq!((story.planner.is_over(), story.world.logs_in(0)), (true, retain));
+    }
+}
+
+#[test]
+fn a_leak_whose_tokens_cannot_be_listed_is_reported_until_they_are_gone() {
+    let mut story = Story::calm();
+    story.world.etcd.state = None;
+    story.world.edit(Edit::Suspend);
+    story.world.ask_to_rotate(true);
+    story.world.begin(Outage::ProviderDown, seconds(20));
+    story.restart();
+    story.run(10);
+    let snapshot = story.planner.snapshot(story.world.now);
+    assert_eq!((snapshot.handled_rotate.is_some(), snapshot.unlisted.len()), (true, 1));
+    story.run(20);
+    assert!(story.planner.snapshot(story.world.now).unlisted.is_empty());
+    assert_eq!((story.world.logs_in(0), story.world.tokens.len()), (false, 1));
 }

@@ -1,6 +1,11 @@
 //! What can go wrong, and what people can ask for.
 
-use super::{replica::Replica, seconds, spec::Edit, world::World};
+use super::{
+    replica::Replica,
+    seconds,
+    spec::Edit,
+    world::{TARGETS, World},
+};
 use crate::{runtime::lease::elector::LEASE_DURATION, source::SourceKind};
 
 /// A fault that lasts.
@@ -14,7 +19,7 @@ pub enum Outage {
     RepliesLost,
     GrantsTooShort,
     RegistryDown,
-    /// A log-in takes 3 s, which is longer than a new candidate's check may.
+    /// A log-in takes 3 s, and so does its refusal.
     SlowLogIn,
     /// Neighbours have used up our own budget of failed log-ins.
     LogInsUsedUp,
@@ -41,6 +46,8 @@ pub enum Fault {
     Suspended(i64),
     SourceUnusable(i64),
     Typo(i64),
+    /// Writes to this many copies are refused.
+    WritesRefused(usize, i64),
 }
 
 impl Fault {
@@ -66,7 +73,7 @@ impl Fault {
             SlowTargets,
         ];
         let source = |kind| Self::Edit(Edit::Source(kind));
-        match rng.usize(..outages.len() + 27) {
+        match rng.usize(..outages.len() + 34) {
             0..3 => vec![Self::Crash],
             3..6 => vec![Self::Pause(length)],
             6 => vec![Self::StateDeleted],
@@ -87,7 +94,13 @@ impl Fault {
             23 => vec![Self::Outage(LogInsUsedUp, length), Self::Typo(length)],
             24 => vec![Self::RefusedOnce],
             25..27 => vec![Self::RefusedOnce, Self::Outage(SlowLogIn, 5 * interval)],
-            other => vec![Self::Outage(outages[other - 27], length)],
+            27..29 => vec![Self::WritesRefused(1, length + interval)],
+            29 => vec![Self::WritesRefused(TARGETS, length + interval)],
+            30 => vec![Self::Outage(SlowLogIn, length), Self::Typo(length)],
+            31 => vec![Self::Typo(length + 60), Self::Crash, Self::StateDeleted],
+            32 => vec![Self::Suspended(length + 40), Self::Leak],
+            33 => vec![Self::Crash, Self::StateDeleted, Self::Suspended(length + 150), Self::Leak],
+            other => vec![Self::Outage(outages[other - 34], length)],
         }
     }
 
@@ -104,6 +117,9 @@ impl Fault {
             Self::Suspended(length) => for_a_while(Edit::Suspend, length, Edit::Resume),
             Self::SourceUnusable(length) => for_a_while(Edit::BreakSource, length, Edit::MendSource),
             Self::Typo(length) => for_a_while(Edit::MistypePassword, length, Edit::MendSource),
+            Self::WritesRefused(count, length) => {
+                for_a_while(Edit::RefuseWrites(count), length, Edit::RefuseWrites(0))
+            }
             Self::Outage(outage, length) => begin(world, outage, length),
             Self::Crash => {
                 replicas[leader].crash(now + seconds(world.rng.i64(1..20)));
@@ -155,6 +171,9 @@ impl Fault {
             }
         };
         world.disturb(disturbs_for);
+        if !matches!(self, Self::Suspended(_) | Self::Typo(_) | Self::WritesRefused(..)) {
+            world.obstruct(disturbs_for);
+        }
         let is_edit = matches!(self, Self::Rotate | Self::Leak | Self::Edit(_) | Self::Suspended(_));
         replicas
             .iter_mut()
@@ -167,7 +186,10 @@ const FAILOVER: i64 = LEASE_DURATION.as_secs() as i64 + 3;
 /// Returns for how many seconds the outage may stop a renewal.
 pub fn begin(world: &mut World, outage: Outage, length: i64) -> i64 {
     world.begin(outage, seconds(length));
-    if matches!(outage, Outage::RegistryDown | Outage::SlowLogIn) {
+    if outage == Outage::SlowLogIn {
+        return 0;
+    }
+    if outage == Outage::RegistryDown {
         // The last verdict on the registry stands until the next check.
         world.unverifiable_until = world.unverifiable_until.max(world.now + seconds(length + 25));
         return 0;

@@ -58,6 +58,13 @@ impl World {
         }
     }
 
+    /// A fault may stop a revocation for this many seconds, and then a back-off may.
+    pub fn obstruct(&mut self, length: i64) {
+        if length > 0 {
+            self.obstructed_until = self.obstructed_until.max(self.now + seconds(length + 60));
+        }
+    }
+
     pub fn was_disturbed(&self, since: Time) -> bool {
         self.disturbed_until >= since
     }
@@ -97,19 +104,30 @@ impl World {
             let is_stale = row.is_some_and(|row| !row.is_copied() && row.minted_at < overdue);
             require(!is_stale || self.was_disturbed(overdue - recovery), Violation::RotationStalled)?;
         }
-        if let Some((at, count)) = self.leak.filter(|(at, _)| self.now > *at + seconds(30)) {
+        if let Some((_, count)) =
+            self.leak.filter(|(at, _)| self.now > self.obstructed_until.max(*at) + seconds(30))
+        {
             let survives = |token: usize| {
                 let row = &self.tokens[token];
-                row.location.is_some() && row.recorded && !row.hidden && self.logs_in(token)
+                let can_be_found =
+                    !row.hidden || (row.location == self.spec.location && token >= self.restored_over);
+                row.location.is_some() && row.recorded && can_be_found && self.logs_in(token)
             };
-            require(self.was_disturbed(at) || !(0..count).any(survives), Violation::LeakedTokenSurvived)?;
+            require(!(0..count).any(survives), Violation::LeakedTokenSurvived)?;
         }
         Ok(())
     }
 
     pub fn check_step(&self, Step { action, until }: &Step) -> Result<(), Violation> {
         require(until.is_none_or(|until| until > self.now), Violation::PlannerSpins)?;
-        let changes_tokens = matches!(action, Some((Action::Mint(_) | Action::Revoke(_), _)));
+        let changes_tokens = match action {
+            Some((Action::Mint(_), _)) => true,
+            Some((Action::Revoke(handle), _)) => {
+                let row = &self.tokens[handle.id.number().unwrap() as usize];
+                row.left_at.is_some() && !row.hidden && self.leak.is_none()
+            }
+            _ => false,
+        };
         let is_suspended = self.spec.desired.suspended && !self.spec.desired.ending;
         require(!(changes_tokens && is_suspended), Violation::ActedWhileSuspended)
     }
@@ -125,7 +143,7 @@ impl World {
             && row.deleted_at == Some(row.minted_at)
             && row.minted_at > self.unverifiable_until;
         let is_good =
-            |old: usize| self.tokens[old].is_copied() && !self.tokens[old].hidden && self.logs_in(old);
+            |old: usize| self.tokens[old].is_copied() && old >= self.restored_over && self.logs_in(old);
         require(!(is_typo && before.is_some_and(is_good)), Violation::GoodPasswordOverwritten)
     }
 
@@ -141,7 +159,8 @@ impl World {
         require(!self.logs_in(token) || asked || !(is_held || overlaps), Violation::RevokedEarly)
     }
 
-    /// Within one jittered interval there is a scheduled mint, and at most one that is not.
+    /// Within one jittered interval there is a scheduled mint. After a fault, a dead token is replaced at once,
+    /// and its dead successors after waits that double from ten seconds.
     pub fn check_mints(&self) -> Result<(), Violation> {
         let minted_since = |since| self.tokens.iter().rev().take_while(move |row| row.minted_at > since);
         require(
@@ -149,7 +168,11 @@ impl World {
             Violation::TooManyMints,
         )?;
         let since = self.now - self.spec.interval * if self.spec.has_siblings { 79 } else { 89 } / 100;
-        let allowed = if self.was_disturbed(since - self.spec.interval * 2) { 2 } else { 1 };
+        let allowed = if self.was_disturbed(since - self.spec.interval * 2) {
+            2 + (self.spec.interval.num_seconds() / 10 + 1).ilog2() as usize
+        } else {
+            1
+        };
         require(minted_since(since).filter(|row| !row.explained).count() <= allowed, Violation::TooManyMints)
     }
 

@@ -9,6 +9,7 @@ mod invariants;
 mod replica;
 mod several;
 mod spec;
+mod story;
 mod world;
 
 use chrono::TimeDelta;
@@ -28,13 +29,13 @@ enum Sabotage {
     TakeALostReplyForAFailure,
     WorkOnAfterTheLeaseLapses,
     WriteCopiesWithoutAVersion,
-    DropChecksThatTimeOut,
-    TakeOurOwnLimitForAnOutage,
+    DropSlowChecks,
+    DeliverWithoutAVerdict,
     HideSuspension,
+    TakeAFailedWriteForADelivery,
+    IgnoreRequestsWhileSuspended,
+    ForgetStatus,
 }
-
-/// Each once found a fault that about one schedule in 100,000 reaches.
-const RARE_SEEDS: [u64; 3] = [32_808, 60_733, 94_685];
 
 const fn seconds(count: i64) -> TimeDelta {
     TimeDelta::seconds(count)
@@ -142,7 +143,7 @@ fn no_schedule_breaks_an_invariant() {
     match (setting("REGCRED_SIM_SEED"), setting("REGCRED_SIM_ROTATIONS")) {
         (Some(seed), _) => simulate([seed].into_iter(), u64::MAX, true),
         (None, Some(rotations)) => simulate(0.., rotations, false),
-        (None, None) => simulate((0..2000).chain(RARE_SEEDS), u64::MAX, false),
+        (None, None) => simulate(0..2000, u64::MAX, false),
     }
 }
 
@@ -156,9 +157,13 @@ fn each_rule_broken_on_purpose_is_caught() {
         (TakeALostReplyForAFailure, TokenOutsideTheLedger),
         (WorkOnAfterTheLeaseLapses, TwoLeaders),
         (WriteCopiesWithoutAVersion, CopyWentBack),
-        (DropChecksThatTimeOut, RotationStalled),
-        (TakeOurOwnLimitForAnOutage, GoodPasswordOverwritten),
+        (DropSlowChecks, RotationStalled),
+        (DeliverWithoutAVerdict, GoodPasswordOverwritten),
         (HideSuspension, ActedWhileSuspended),
+        (TakeAFailedWriteForADelivery, RevokedEarly),
+        (IgnoreRequestsWhileSuspended, LeakedTokenSurvived),
+        (ForgetStatus, GoodPasswordOverwritten),
+        (ForgetStatus, LeakedTokenSurvived),
     ] {
         let mut violations = (0..2000).filter_map(|seed| Run::schedule(seed, Some(sabotage), false).err());
         assert!(violations.any(|violation| violation == expected), "{sabotage:?}");

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     registry::Verdict,
-    rotation::{Action, Outcome, Planner, Step, state::Time},
+    rotation::{Action, Copies, Outcome, Planner, Step, state::Time},
     runtime::lease::elector::{Elector, LEASE_DURATION, LeaseRecord},
 };
 
@@ -43,7 +43,9 @@ struct Work {
     reconciler: (Time, Request),
     /// A copy's write that is on its way: when it commits, the target, the token, the version seen.
     write: Option<(Time, usize, usize, u64)>,
-    reported: Option<u64>,
+    copies: Copies,
+    /// For each copy, the serial that it was last seen to hold, or else the first that it was refused.
+    seen: [Option<Result<u64, u64>>; TARGETS],
 }
 
 pub enum Request {
@@ -171,7 +173,8 @@ impl Replica {
                 state_version: world.etcd.state_version,
                 reconciler: (now, Request::None),
                 write: None,
-                reported: None,
+                copies: Copies::default(),
+                seen: [None; TARGETS],
             });
         }
     }
@@ -193,7 +196,7 @@ impl Work {
             }
             _ if !leads => return Ok(false),
             Request::Committed(outcome) => {
-                if let Some(outcome) = sabotaged(outcome, world.sabotage) {
+                if let Some(outcome) = sabotaged(outcome, world) {
                     self.planner.take(outcome, now);
                 }
                 (now, Request::None)
@@ -207,6 +210,9 @@ impl Work {
         let now = world.now;
         let mut desired = world.spec.desired.clone();
         desired.suspended &= world.sabotage != Some(Sabotage::HideSuspension);
+        if desired.suspended && world.sabotage == Some(Sabotage::IgnoreRequestsWhileSuspended) {
+            desired.rotate = None;
+        }
         self.planner.set_desired(desired, now);
         if self.state_version != world.etcd.state_version && !world.has(Outage::ApiServerDown) {
             self.state_version = world.etcd.state_version;
@@ -220,6 +226,9 @@ impl Work {
         self.deliver(world);
         let step = self.planner.next(now);
         world.check_step(&step)?;
+        if world.sabotage != Some(Sabotage::ForgetStatus) {
+            world.write_status(&self.planner);
+        }
         self.deliver(world);
         let Step { action, until } = step;
         let Some((action, _)) = action else { return Ok((until.unwrap_or(NEVER), Request::None)) };
@@ -242,26 +251,37 @@ impl Work {
             return;
         };
         let token = row_of(offer);
-        let behind = (0..TARGETS).find(|target| world.etcd.copies[*target].token != Some(token));
+        let lacks = |target: &usize| world.etcd.copies[*target].token != Some(token);
+        for (target, seen) in self.seen.iter_mut().enumerate() {
+            *seen = if lacks(&target) { seen.or(Some(Err(offer.serial))) } else { Some(Ok(offer.serial)) };
+        }
+        let behind = (world.refused_targets..TARGETS).find(lacks);
         if behind.is_none() || world.sabotage == Some(Sabotage::ReportDeliveryBeforeItHappens) {
-            self.reported = Some(offer.serial);
+            let is_reported = world.sabotage != Some(Sabotage::TakeAFailedWriteForADelivery);
+            let refused = (0..world.refused_targets).filter(|target| is_reported && lacks(target));
+            let stale: Vec<_> = refused.filter_map(|target| self.seen[target]).collect();
+            self.copies = Copies {
+                tried: Some(offer.serial),
+                held: stale.iter().filter_map(|seen| seen.ok()).collect(),
+                unknown_before: stale.iter().filter_map(|seen| seen.err()).max(),
+                has_foreign: false,
+                is_blocked: stale.len() == TARGETS,
+            };
         }
         if let Some(target) = behind.filter(|_| self.write.is_none()) {
             let is_slow = world.has(Outage::SlowTargets) || world.has(Outage::ApiServerDown);
             let takes = if is_slow { seconds(6) } else { world.latency() };
             self.write = Some((world.now + takes, target, token, world.etcd.copies[target].version));
         }
-        self.planner.set_delivered(self.reported);
+        self.planner.set_copies(self.copies.clone());
     }
 }
 
-fn sabotaged(mut outcome: Outcome, sabotage: Option<Sabotage>) -> Option<Outcome> {
-    match (&mut outcome, sabotage) {
-        (Outcome::Checked { login: None, .. }, Some(Sabotage::DropChecksThatTimeOut)) => return None,
-        (Outcome::Checked { login: Some(verdict), .. }, Some(Sabotage::TakeOurOwnLimitForAnOutage)) => {
-            if let Verdict::Deferred(failure) = verdict {
-                *verdict = Verdict::Unknown(failure.clone());
-            }
+fn sabotaged(mut outcome: Outcome, world: &World) -> Option<Outcome> {
+    match (&mut outcome, world.sabotage.filter(|_| world.has(Outage::SlowLogIn))) {
+        (Outcome::Checked { .. }, Some(Sabotage::DropSlowChecks)) => return None,
+        (Outcome::Checked { findings, .. }, Some(Sabotage::DeliverWithoutAVerdict)) => {
+            *findings = Verdict::Accepted.into();
         }
         _ => {}
     }
@@ -283,5 +303,6 @@ pub fn describe(action: &Action) -> String {
         Action::Revoke(handle) => format!("Revoke {}", handle.id),
         Action::Sweep { location, .. } => format!("Sweep {location}"),
         Action::Locate(_) => "Locate".into(),
+        Action::Search => "Search".into(),
     }
 }

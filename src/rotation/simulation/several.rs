@@ -16,7 +16,7 @@ use crate::{
     api::{Failure, Reason},
     registry::{Logins, RegistryKey},
     rotation::{
-        Planner, Snapshot, Step,
+        Copies, Planner, Snapshot, Step,
         merge::{Entry, Merged, Merger, Part, SourceName},
         state::Time,
     },
@@ -35,8 +35,8 @@ struct Source {
     reconciler: (Time, Request),
     entry: Option<Entry>,
     snapshot: Snapshot,
-    /// What the merger last said: the credential that was delivered, and when a source began to renew.
-    feedback: (Option<u64>, Option<Time>),
+    /// What the merger last said: what the Secret holds, and when a source began to renew.
+    feedback: (Copies, Option<Time>),
     is_granted: bool,
     /// By when its entry and its tokens must be gone, unless a fault stands in the way.
     withdrawn_by: Option<Time>,
@@ -74,7 +74,7 @@ impl Source {
             reconciler: (START, Request::None),
             entry: None,
             snapshot: Snapshot::default(),
-            feedback: (None, None),
+            feedback: Default::default(),
             is_granted: true,
             withdrawn_by: None,
         }
@@ -108,7 +108,7 @@ impl Source {
             desired.source = Err(not_granted());
         }
         planner.set_desired(desired, now);
-        planner.set_delivered(self.feedback.0);
+        planner.set_copies(self.feedback.0.clone());
         planner.set_sibling_renewed_at(self.feedback.1);
         planner.withdraw(|access| (!*is_granted || access.path != GRANTED_PATH).then(not_granted), now);
         let step = planner.next(now);
@@ -208,6 +208,7 @@ impl Resource {
                 world.say(|| format!("FAULT {outage:?} in {index} for {length} s"));
                 let disturbs_for = faults::begin(world, outage, length);
                 world.disturb(disturbs_for);
+                world.obstruct(disturbs_for);
             }
         }
         source.wake();
@@ -221,6 +222,7 @@ impl Resource {
             let world = &mut source.world;
             world.say(|| format!("CRASH for {down_for} s"));
             world.disturb(down_for + 3);
+            world.obstruct(down_for + 3);
             (world.explanations, world.down_until) = (world.explanations + 1, self.now + seconds(down_for));
             source.planner = world.new_planner();
             source.entry = world.etcd.state.as_ref().and_then(|state| state.current.as_ref()).map(Entry::of);
@@ -257,6 +259,7 @@ impl Resource {
             name,
             source_key: Some(digest(&world.spec.desired.source_key)),
             entry: entry.as_ref(),
+            former_keys: &[],
             snapshot,
         });
         let merged = self.merger.update(&parts.collect::<Vec<_>>(), 0, self.now);
@@ -265,9 +268,9 @@ impl Resource {
             self.write = Some((self.write.take().map_or(commits_at, |(at, _)| at), merged));
         }
         for source in &mut self.sources {
-            let delivered = self.delivered.and_then(|serial| self.merger.serial_in(serial, &source.name));
-            let feedback = (delivered, self.merger.renewed_at());
-            if std::mem::replace(&mut source.feedback, feedback) != feedback {
+            let feedback =
+                (self.merger.copies(&source.name, self.delivered, false), self.merger.renewed_at());
+            if std::mem::replace(&mut source.feedback, feedback) != source.feedback {
                 source.wake();
             }
         }

@@ -43,6 +43,8 @@ pub enum Edit {
     Resume,
     ToggleRetain,
     StopVerifying,
+    /// An admission policy refuses writes to this many of the copies from now on.
+    RefuseWrites(usize),
 }
 
 impl Spec {
@@ -64,7 +66,6 @@ impl Spec {
             rotate: None,
             asked_per_minute: 30,
             verify: true,
-            verifies_images: false,
             suspended: false,
             retain: false,
             ending: false,
@@ -92,8 +93,11 @@ impl World {
     pub fn edit(&mut self, edit: Edit) {
         self.say(|| format!("EDIT {edit:?}"));
         let (spec, is_copied) = (&mut self.spec, |kind| kind == SourceKind::Copied);
-        // The other edits are to the Secret that the source reads.
-        if !matches!(edit, Edit::BreakSource | Edit::MendSource | Edit::MistypePassword) {
+        // The other edits are to the Secret that the source reads, or to the cluster.
+        if !matches!(
+            edit,
+            Edit::BreakSource | Edit::MendSource | Edit::MistypePassword | Edit::RefuseWrites(_)
+        ) {
             spec.desired.generation = spec.desired.generation.map(|generation| generation + 1);
         }
         match edit {
@@ -116,6 +120,7 @@ impl World {
                     row.map(|row| std::sync::Arc::new([(self.spec.registry.clone(), login(row))].into()));
                 self.spec.desired.source = Ok(SourceState { logins, revision: 0 });
             }
+            Edit::RefuseWrites(count) => self.refused_targets = count,
             Edit::Suspend => spec.desired.suspended = true,
             Edit::Resume => spec.desired.suspended = false,
             Edit::ToggleRetain => spec.desired.retain = !spec.desired.retain,

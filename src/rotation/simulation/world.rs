@@ -7,9 +7,9 @@ use chrono::TimeDelta;
 use super::{Sabotage, faults::Outage, invariants::Violation, seconds, spec::Spec};
 use crate::{
     api::{Failure, Reason},
-    registry::{Login, Verdict},
+    registry::{Login, ProbeTarget, Verdict},
     rotation::{
-        Action, Check, Outcome, Planner,
+        Action, Check, Findings, Outcome, Planner, Recollection,
         state::{Credential, State, Time},
     },
     runtime::lease::elector::LeaseRecord,
@@ -46,6 +46,8 @@ pub struct Copy {
 pub struct Etcd {
     pub state: Option<State>,
     pub state_version: u64,
+    /// What the resource's status says.
+    pub status: Recollection,
     pub lease: Option<LeaseRecord>,
     pub copies: [Copy; TARGETS],
 }
@@ -67,6 +69,10 @@ pub struct World {
     pub refuses_once: bool,
     /// Until when a fault, or the wait that it forces, can stop a renewal.
     pub disturbed_until: Time,
+    /// Until when a fault can stop a revocation. Suspension and refused writes cannot.
+    pub obstructed_until: Time,
+    /// Writes to the first so many copies are refused.
+    pub refused_targets: usize,
     /// Until when no replica runs, in a run that does not model the election.
     pub down_until: Time,
     /// Until when a bad password may be delivered, because nothing can tell that it is worse.
@@ -110,6 +116,8 @@ impl World {
             outages: Vec::new(),
             refuses_once: false,
             disturbed_until: START + seconds(3),
+            obstructed_until: Time::MIN_UTC,
+            refused_targets: 0,
             down_until: START,
             unverifiable_until: START,
             leak: None,
@@ -123,7 +131,24 @@ impl World {
     /// That of a replica that has just taken over.
     pub fn new_planner(&mut self) -> Planner {
         let (state, now) = (self.etcd.state.clone().unwrap_or_default(), self.now.max(self.down_until));
-        Planner::new("here".into(), state, self.spec.desired.clone(), now, now, self.rng.u64(..))
+        Planner::new(
+            "here".into(),
+            state,
+            self.etcd.status,
+            self.spec.desired.clone(),
+            now,
+            now,
+            self.rng.u64(..),
+        )
+    }
+
+    pub fn write_status(&mut self, planner: &Planner) {
+        let (snapshot, status) = (planner.snapshot(self.now), &mut self.etcd.status);
+        if !snapshot.is_lost {
+            status.had_credential = snapshot.current.is_some();
+            status.expires_at = snapshot.current.and_then(|current| current.expires_at);
+        }
+        status.was_answered = snapshot.verified.map_or(status.was_answered, |it| it == Verdict::Accepted);
     }
 
     pub fn say(&self, what: impl FnOnce() -> String) {
@@ -154,7 +179,6 @@ impl World {
     /// How long an action takes to reach its server.
     pub fn time_for(&mut self, action: &Action) -> TimeDelta {
         match action {
-            Action::Check(_, Check::NewCandidate) if self.is_slow_to_log_in() => seconds(2),
             Action::Check(..) if self.is_slow_to_log_in() => seconds(3),
             Action::Record(_) | Action::Check(..) => self.latency(),
             _ if self.hangs(action) => seconds(20),
@@ -219,7 +243,8 @@ impl World {
             }
             Action::Check(credential, check) => {
                 let login = self.log_in(row_of(&credential), check);
-                Outcome::Checked { serial: credential.serial, login, images: None }
+                let targets = vec![(ProbeTarget::Registry(self.spec.registry.clone()), login.clone())];
+                Outcome::Checked { serial: credential.serial, findings: Findings { targets, ..login.into() } }
             }
             Action::Revoke(handle) => {
                 let token = handle.id.number().unwrap() as usize;
@@ -236,6 +261,9 @@ impl World {
                 let listed = rows
                     .map(|(id, row): (u64, _)| Listed { id: id.into(), expires_at: Some(row.expires_at) });
                 Outcome::Swept { found: readable.map(|()| listed.collect()), location, since }
+            }
+            Action::Search => {
+                Outcome::Searched(readable.and_then(|()| self.spec.location.clone().ok_or_else(down)))
             }
             Action::Locate(location) => Outcome::Located(location, readable.ok().and(self.spec.path.clone())),
         })
@@ -299,23 +327,22 @@ impl World {
         })
     }
 
-    fn log_in(&mut self, token: usize, check: Check) -> Option<Verdict> {
+    fn log_in(&mut self, token: usize, check: Check) -> Verdict {
         let is_too_new =
             self.began(Outage::NewTokensRefused).is_some_and(|since| self.tokens[token].minted_at >= since);
         let refused = Verdict::Rejected(Failure::new(Reason::LoginRefused, "refused"));
-        Some(if self.has(Outage::LogInsUsedUp) {
+        if self.has(Outage::LogInsUsedUp) {
             Verdict::Deferred(Failure::new(Reason::RateLimited, "our own limit"))
         } else if self.has(Outage::RegistryDown) {
             Verdict::Unknown(down())
-        } else if check == Check::NewCandidate && std::mem::take(&mut self.refuses_once) {
-            refused
-        } else if check == Check::NewCandidate && self.has(Outage::SlowLogIn) {
-            return None;
-        } else if !self.logs_in(token) || is_too_new {
+        } else if check == Check::NewCandidate && std::mem::take(&mut self.refuses_once)
+            || !self.logs_in(token)
+            || is_too_new
+        {
             refused
         } else {
             Verdict::Accepted
-        })
+        }
     }
 
     /// Writes a copy under the version at which the writer saw it.

@@ -92,6 +92,11 @@ impl Credential {
         self.logins.is_empty()
     }
 
+    /// Only of a revocable token: a copied user name may be a secret itself.
+    pub fn username(&self) -> Option<&str> {
+        self.handle.as_ref().and(self.logins.values().next()).map(|login| &*login.username)
+    }
+
     pub fn is_expired(&self, now: Time) -> bool {
         self.expires_at.is_some_and(|expiry| expiry <= now)
     }
@@ -111,7 +116,7 @@ pub struct Retired {
     pub expires_at: Option<Time>,
     /// The credential that it was part of. A token that a sweep found has none.
     pub serial: Option<u64>,
-    /// When its successor had been tried on every target. The overlap counts from here.
+    /// When no copy held it any more. The overlap counts from here.
     pub replaced_at: Option<Time>,
     /// It gets no overlap, and is revoked at this time at the latest.
     pub deadline: Option<Time>,

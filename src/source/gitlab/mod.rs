@@ -10,12 +10,13 @@ mod revoker;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use chrono::TimeDelta;
 
 pub use self::project::{Project, origin};
 use self::{permit::Permit, provider::GitLabProvider, revoker::Session};
-use super::{Inputs, Issuer, Opened, Request, Source, SourceKind};
+use super::{DefaultRotation, Inputs, Issuer, Opened, Request, Source, SourceKind};
 use crate::{
-    api::{Failure, PathOrId, Reason, TokenRef, credential::GitLabSource},
+    api::{Failure, PathOrId, Reason, SourceId, TokenRef, credential::GitLabSource},
     gitlab::{BaseUrl, Destination, OwnerRef},
 };
 
@@ -61,14 +62,25 @@ impl Source for GitLabSource {
         self.issuer.as_deref()
     }
 
+    /// regcred deletes each token long before GitLab would end it. The long life serves only the last one,
+    /// while no new one can be had.
+    fn default_rotation(&self) -> DefaultRotation {
+        DefaultRotation { lifetime: TimeDelta::hours(24), ..DefaultRotation::SHORT }
+    }
+
+    fn token_name(&self, cluster: &str, id: &SourceId) -> Option<String> {
+        Some(project::token_name(cluster, id))
+    }
+
     fn how_to_revoke(&self) -> &'static str {
-        "To be sure, revoke those whose names start with \"regcred\" in GitLab, under Settings > Repository > Deploy tokens."
+        "To be sure, revoke the tokens of exactly that name in GitLab, under Settings > Repository > Deploy tokens."
     }
 
     async fn open(&self, request: Request<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {
         let (owner, session, permit) = match (&self.issuer, &self.api_token_secret_ref) {
             (Some(name), _) => {
                 let Issuer { url, grants, revision, api } = inputs.issuer(name).await?;
+                let grants = (!request.ignores_grants).then_some(grants);
                 let permit = Permit { issuer: name.clone(), grants, revision, scopes: scopes(self) };
                 // First, so that a namespace without any grant learns nothing more about the issuer.
                 permit.check(None, None)?;

@@ -15,7 +15,8 @@ const UNKNOWN_PATH: &str = "";
 
 pub struct Permit {
     pub issuer: String,
-    pub grants: Arc<dyn Grants>,
+    /// Absent in a [search for tokens](crate::source::Request::ignores_grants).
+    pub grants: Option<Arc<dyn Grants>>,
     pub revision: u64,
     pub scopes: Vec<String>,
 }
@@ -56,6 +57,6 @@ impl Permit {
     }
 
     pub fn check(&self, path: Option<&str>, lifetime: Option<TimeDelta>) -> Result<(), Failure> {
-        self.grants.check(&Ask { path, scopes: &self.scopes, lifetime })
+        self.grants.iter().try_for_each(|grants| grants.check(&Ask { path, scopes: &self.scopes, lifetime }))
     }
 }

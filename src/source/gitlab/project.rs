@@ -42,6 +42,21 @@ pub fn origin(url: &BaseUrl, token: &Token) -> String {
     fingerprint(format!("{url}\n{}", token.expose()).as_bytes())
 }
 
+/// The name of all of a source's deploy tokens.
+pub(super) fn token_name(cluster: &str, source: &SourceId) -> String {
+    let name = format!("{}{source}", token_prefix(cluster));
+    if name.len() <= NAME_LIMIT {
+        return name;
+    }
+    let hash = fingerprint(name.as_bytes());
+    format!("{}#{hash}", &name[..name.floor_char_boundary(NAME_LIMIT - 1 - hash.len())])
+}
+
+/// What all of one cluster's token names start with.
+pub(super) fn token_prefix(cluster: &str) -> String {
+    format!("regcred:{cluster}:")
+}
+
 impl Project {
     /// The only way from a location to its ids, which on any other GitLab are someone else's.
     pub(super) fn at<'a>(location: &'a Location, url: &BaseUrl) -> Result<&'a Self, Failure> {
@@ -49,11 +64,6 @@ impl Project {
             Location::GitLab(project) if project.url == *url => Ok(project),
             other => Err(other.is_not_at(url)),
         }
-    }
-
-    /// What all of one cluster's token names start with.
-    pub(super) fn token_prefix(&self) -> String {
-        format!("regcred:{}:", self.cluster)
     }
 
     /// The token in the Secret, if it is the one that was given for this URL or one that a rotation there made.
@@ -106,12 +116,7 @@ impl Locator for Project {
     }
 
     fn token_name(&self, source: &SourceId) -> String {
-        let name = format!("{}{source}", self.token_prefix());
-        if name.len() <= NAME_LIMIT {
-            return name;
-        }
-        let hash = fingerprint(name.as_bytes());
-        format!("{}#{hash}", &name[..name.floor_char_boundary(NAME_LIMIT - 1 - hash.len())])
+        token_name(&self.cluster, source)
     }
 
     fn token_noun(&self) -> &'static str {

@@ -73,6 +73,10 @@ impl Provider for GitLabProvider {
         })
     }
 
+    fn longest_lifetime(&self) -> Option<TimeDelta> {
+        Some(self.permit.as_ref()?.grants.as_ref()?.longest_lifetime())
+    }
+
     fn revoker(&self) -> Option<Arc<dyn Revoker>> {
         Some(self.session.clone())
     }

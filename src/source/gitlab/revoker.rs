@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 use chrono::{DateTime, Utc};
 
-use super::Project;
+use super::{Project, project::token_prefix};
 use crate::{
     gitlab::{BaseUrl, GitLab},
     net::Client,
@@ -50,7 +50,7 @@ impl Revoker for Session {
 
     async fn list(&self, location: &Location, only: Option<&str>) -> Result<Listing, RevokeError> {
         let project = Project::at(location, self.api.base())?;
-        let prefix = project.token_prefix();
+        let prefix = token_prefix(&project.cluster);
         let is_wanted = |name: &str| only.map_or(name.starts_with(&prefix), |only| name == only);
         let tokens = self.api.deploy_tokens(project.owner, is_wanted).await;
         let listed = tokens.map_err(RevokeError::classify)?.into_iter().map(|(name, token)| {

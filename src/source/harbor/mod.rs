@@ -15,7 +15,7 @@ pub use self::project::Project;
 use self::{client::Harbor, provider::HarborProvider};
 use super::{DefaultRotation, Inputs, Opened, Request, ServiceUrl, Source, SourceKind, exchange};
 use crate::{
-    api::{Failure, Reason, harbor::HarborSource},
+    api::{Failure, Reason, SourceId, harbor::HarborSource},
     registry::{Login, docker_config::Stored},
 };
 
@@ -42,8 +42,12 @@ impl Source for HarborSource {
         DefaultRotation { lifetime: TimeDelta::hours(48), interval: TimeDelta::hours(12) }
     }
 
+    fn token_name(&self, cluster: &str, id: &SourceId) -> Option<String> {
+        Some(project::token_name(cluster, id))
+    }
+
     fn how_to_revoke(&self) -> &'static str {
-        "To be sure, delete the robots whose descriptions start with \"Made by regcred\" in Harbor, under the project's Robot Accounts."
+        "To be sure, delete the robots that have that name, with any ending, in Harbor, under the project's Robot Accounts."
     }
 
     async fn open(&self, request: Request<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {

@@ -45,7 +45,7 @@ impl Project {
 
     /// What the names of all of one cluster's robots start with.
     pub(super) fn robot_prefix(&self) -> String {
-        format!("regcred-{:.12}-", fingerprint(self.cluster.as_bytes()))
+        robot_prefix(&self.cluster)
     }
 
     /// The [token name](Locator::token_name) within the name of one of this cluster's robots.
@@ -62,6 +62,15 @@ impl Project {
         );
         RevokeError { failure: Failure::new(Reason::SecretNotFound, message), retry: Retry::Never }
     }
+}
+
+fn robot_prefix(cluster: &str) -> String {
+    format!("regcred-{:.12}-", fingerprint(cluster.as_bytes()))
+}
+
+/// What the names of all of a source's robots start with.
+pub(super) fn token_name(cluster: &str, source: &SourceId) -> String {
+    format!("{}{:.16}", robot_prefix(cluster), fingerprint(source.to_string().as_bytes()))
 }
 
 pub(super) fn new_robot_name(token_name: &str) -> String {
@@ -89,7 +98,7 @@ impl Locator for Project {
     }
 
     fn token_name(&self, source: &SourceId) -> String {
-        format!("{}{:.16}", self.robot_prefix(), fingerprint(source.to_string().as_bytes()))
+        token_name(&self.cluster, source)
     }
 
     fn token_noun(&self) -> &'static str {

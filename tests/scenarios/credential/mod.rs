@@ -2,6 +2,7 @@
 
 pub mod app;
 mod conditions;
+mod continuity;
 mod deletion;
 mod examples;
 mod gitlab_settings;
@@ -24,6 +25,7 @@ pub fn scenarios() -> Vec<Scenario> {
         restart::scenarios(),
         rotation::scenarios(),
         verification::scenarios(),
+        continuity::scenarios(),
         on_request::scenarios(),
         suspension::scenarios(),
         stalls::scenarios(),

@@ -13,7 +13,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::own(pulls_work_at_every_instant_of_five_rotations).heavy(),
         Scenario::shared(a_new_node_pulls_after_the_first_token_is_gone).with_nodes(),
         Scenario::shared(renews_in_time_when_gitlab_returns_shortly_before_expiry),
-        Scenario::shared(the_default_is_fifteen_minutes_and_a_longer_lifetime_rotates_as_often),
+        Scenario::shared(the_default_lasts_a_day_and_rotates_as_often_as_fifteen_minutes),
         Scenario::shared(a_replaced_token_lives_for_the_overlap_and_no_longer),
         Scenario::shared(an_expired_token_is_deleted_before_the_overlap_ends),
         Scenario::shared(the_overlap_starts_when_every_target_was_tried),
@@ -124,10 +124,10 @@ async fn renews_in_time_when_gitlab_returns_shortly_before_expiry(w: World) -> R
     same(ready_since(&app.resource).await?, since)
 }
 
-async fn the_default_is_fifteen_minutes_and_a_longer_lifetime_rotates_as_often(w: World) -> Result<()> {
+async fn the_default_lasts_a_day_and_rotates_as_often_as_fifteen_minutes(w: World) -> Result<()> {
     let rows = [
-        ("default", (json!({}), 900, 600)),
-        ("day", (json!({"lifetime": "24h"}), 86_400, 600)),
+        ("default", (json!({}), 86_400, 600)),
+        ("enforced", (json!({"lifetime": "15m"}), 900, 600)),
         ("short", (json!({"lifetime": "6m"}), 360, 240)),
         ("hourly", (json!({"lifetime": "1h30m", "interval": "1h"}), 5_400, 3_600)),
     ];

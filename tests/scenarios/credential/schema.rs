@@ -88,7 +88,7 @@ async fn a_wrong_shape_is_rejected_with_the_field_and_the_cure(w: World) -> Resu
         (rotation(json!({"overlap": "-5m"})), "overlap", "such as 90s, 15m or 24h"),
         (rotation(json!({"overlap": ""})), "overlap", "such as 90s, 15m or 24h"),
         (rotation(json!({"interval": "0s"})), "rotation", "interval must be at least 1s"),
-        (rotation(json!({"interval": "12m1s"})), "spec", "at most 80% of lifetime"),
+        (rotation(json!({"interval": "19h12m1s"})), "spec", "at most 80% of lifetime"),
         (rotation(json!({"lifetime": "1h", "interval": "49m"})), "rotation", "at most 80% of lifetime"),
         (json!({"source": copied, "rotation": {"lifetime": "1h"}}), "spec", "only to a source that mints"),
         (namespaces(json!({"names": []})), "namespaces.names", "must not be empty"),
@@ -136,7 +136,7 @@ async fn values_at_the_limits_are_accepted(w: World) -> Result<()> {
     let names: Vec<_> = (0..1000).map(|number| format!("{number:063}")).collect();
     let specs = [
         rotation(json!({"lifetime": "10s", "interval": "8s", "overlap": "0s"})),
-        rotation(json!({"interval": "12m"})),
+        rotation(json!({"interval": "19h12m"})),
         rotation(json!({"lifetime": "8760h", "interval": "1.5h"})),
         gitlab(json!({"project": 9_007_199_254_740_993_u64})),
         gitlab(json!({"project": null, "group": 7, "dependencyProxy": true})),

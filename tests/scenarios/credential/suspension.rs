@@ -8,6 +8,7 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::shared(nothing_is_minted_revoked_or_written_until_it_is_resumed),
         Scenario::shared(a_resource_that_starts_suspended_gets_no_token),
+        Scenario::shared(a_leak_is_answered_and_nothing_is_minted),
         Scenario::shared(suspension_does_not_block_deletion),
     ]
 }
@@ -50,6 +51,23 @@ async fn a_resource_that_starts_suspended_gets_no_token(w: World) -> Result<()> 
         app.is_absent_from(&app.namespace).await
     })
     .await
+}
+
+async fn a_leak_is_answered_and_nothing_is_minted(w: World) -> Result<()> {
+    w.excuse(Invariant::ValidToken);
+    let app = App::ready(&w, json!({})).await?;
+    let leaked = app.rotate().await?;
+    app.change(json!({"suspend": true})).await?;
+    app.resource.wait_for("Ready", "True", "Suspended").await?;
+
+    app.ask_to_rotate("revoke:leak").await?;
+    same((app.listed(), app.mints()), (vec![], 2))?;
+    app.resource.wait_for("Ready", "False", "Suspended").await?;
+    announces(&app.resource, "Normal", &["Revoked", &format!("last in use: {}.", leaked.username)]).await?;
+
+    app.change(json!({"suspend": false})).await?;
+    app.token_after(&leaked).await?;
+    app.resource.ready().await
 }
 
 async fn suspension_does_not_block_deletion(w: World) -> Result<()> {

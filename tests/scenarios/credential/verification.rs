@@ -42,7 +42,11 @@ async fn a_refused_token_does_not_replace_a_working_one(w: World) -> Result<()> 
     throughout(secs(10), "the working token stays", async || same(app.token().await?, working.clone()))
         .await?;
     same(ready_since(&app.resource).await?, since)?;
-    ensure!(app.mints() <= 3, "{} mints for one request", app.mints());
+    // The token that was asked for is replaced at once, and its successors after waits that double.
+    for (pair, least) in app.gitlab.minted(&app.project).windows(2).skip(2).zip([10, 20, 40, 80]) {
+        let wait = pair[1].created_at - pair[0].created_at;
+        ensure!(wait >= TimeDelta::seconds(least - 1), "token {} followed after {wait}", pair[1].id);
+    }
     app.remove().await?;
     same(app.listed(), [0; 0])
 }

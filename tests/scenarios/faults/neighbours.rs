@@ -4,11 +4,12 @@ use futures::future::try_join_all;
 use testbed::gitlab;
 use testbed::prelude::*;
 
-use super::rig::{Rig, calm, restless, writes_copy_in};
+use super::rig::{Rig, calm, restless, until, writes_copy_in};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::shared(a_quota_refuses_the_secret),
+        Scenario::own(a_copy_that_cannot_be_written_keeps_its_token_under_any_leader),
         Scenario::own(admission_hangs_in_many_namespaces),
         Scenario::own(a_tenant_floods),
     ]
@@ -42,6 +43,42 @@ async fn a_quota_refuses_the_secret(w: World) -> Result<()> {
 
     quota.delete().await?;
     eventually("the namespace is served", async || rig.token_in(&full).await).await?;
+    rig.is_sound().await
+}
+
+async fn a_copy_that_cannot_be_written_keeps_its_token_under_any_leader(w: World) -> Result<()> {
+    let operator = w.start_operator().await?;
+    let rig = Rig::new(&w, calm()).await?;
+    let [stuck, served] = [0, 1].map(|index| &*rig.namespaces[index]);
+    let (held, policy) = (rig.token().await?, w.refuse_secret_updates(&[stuck]).await?);
+    let is_live = |token: &gitlab::DeployToken| w.gitlab().live_tokens(&rig.project.path).contains(token);
+    let rotate = async || {
+        let before = rig.token_in(served).await?;
+        rig.ask_for_rotation().await?;
+        eventually("the other namespaces get the next token", async || {
+            ensure!(rig.token_in(served).await?.id > before.id);
+            Ok(before.clone())
+        })
+        .await
+    };
+    let others_are_revoked_as_usual = async || {
+        rotate().await?;
+        let replaced = rotate().await?;
+        until("the token that no copy holds is revoked", || !is_live(&replaced)).await?;
+        ensure!(is_live(&held), "the token in {stuck} was revoked");
+        let message = rig.resource.wait_for("Delivered", "False", "WriteFailed").await?.message;
+        let day = held.expires_at.context("it never expires")?.format("%Y-%m-%dT").to_string();
+        ensure!(message.contains(stuck) && message.contains(&format!("expires at {day}")), "{message}");
+        Ok(())
+    };
+    others_are_revoked_as_usual().await?;
+    rig.resource.ready().await?;
+    operator.stop().await?;
+    w.start_operator().await?;
+    others_are_revoked_as_usual().await?;
+
+    policy.lift().await?;
+    until("the held token is revoked", || !is_live(&held)).await?;
     rig.is_sound().await
 }
 
@@ -85,8 +122,6 @@ async fn admission_hangs_in_many_namespaces(w: World) -> Result<()> {
         probe.await.err().context("writes still pass")
     })
     .await?;
-    // Their token is retired when the overlap is over, and nothing can give them the next.
-    w.excuse(Invariant::ValidToken);
 
     // Taking turns with the slow ones would cost 30 s for each of these steps.
     let promptly = async {

@@ -1,6 +1,7 @@
 //! Several sources in one Secret, and teams that serve themselves through a RegistryIssuer.
 
 mod grants;
+mod lost_state;
 mod merging;
 mod teams;
 mod withdrawal;
@@ -8,10 +9,16 @@ mod withdrawal;
 use testbed::prelude::*;
 
 pub fn scenarios() -> Vec<Scenario> {
-    [merging::scenarios(), grants::scenarios(), withdrawal::scenarios(), teams::scenarios()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        merging::scenarios(),
+        grants::scenarios(),
+        withdrawal::scenarios(),
+        lost_state::scenarios(),
+        teams::scenarios(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 /// The name of each scenario's RegistryCredential and pull Secret, outside the operator's namespace.

@@ -8,6 +8,7 @@ use super::*;
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::shared(suspension_and_a_hanging_call_hold_up_no_withdrawal),
+        Scenario::shared(endless_edits_and_a_hanging_revocation_hold_up_no_withdrawal),
         Scenario::shared(a_withdrawal_empties_templated_keys_and_no_bad_template_holds_it_up),
         Scenario::shared(a_deleted_issuer_withdraws_nothing),
         Scenario::own(a_withdrawal_survives_kill_9_and_uninstall_revokes_the_rest),
@@ -15,16 +16,16 @@ pub fn scenarios() -> Vec<Scenario> {
 }
 
 /// A team whose resource pulls from its own project and from the platform's.
-struct Team {
+pub struct Team {
     company: Company,
-    namespace: String,
-    cart: Project,
-    base: Project,
-    resource: Object,
+    pub namespace: String,
+    pub cart: Project,
+    pub base: Project,
+    pub resource: Object,
 }
 
 impl Team {
-    async fn new(w: &World) -> Result<Self> {
+    pub async fn new(w: &World) -> Result<Self> {
         let company = Company::new(w).await?;
         let (namespace, cart, base) =
             (company.team(w, "shop").await?, w.project("shop/cart"), w.project("platform/os"));
@@ -34,7 +35,7 @@ impl Team {
         Ok(Self { company, namespace, cart, base, resource })
     }
 
-    async fn keep_only_the_platforms_grant(&self) -> Result<()> {
+    pub async fn keep_only_the_platforms_grant(&self) -> Result<()> {
         let mut grants = self.company.grants.clone();
         grants[0]["paths"] = json!([grants[0]["paths"][1]]);
         self.company.issuer.patch(json!({"spec": {"grants": grants}})).await
@@ -86,6 +87,45 @@ async fn suspension_and_a_hanging_call_hold_up_no_withdrawal(w: World) -> Result
     has_keys(&w, namespace, NAME, &[]).await
 }
 
+async fn endless_edits_and_a_hanging_revocation_hold_up_no_withdrawal(w: World) -> Result<()> {
+    let Team { namespace, cart, resource, .. } = Team::new(&w).await?;
+    w.excuse(Invariant::NotRevokedEarly);
+    w.excuse(Invariant::ValidToken);
+    // The team's own server lists an expired token of the source's name, hangs on its deletion, and mints nothing.
+    let (trap, name) = (w.project("trap"), w.gitlab().live_tokens(&cart.path).remove(0).name);
+    let strikes = |operation: Operation, fault| {
+        let path = trap.path.clone();
+        w.gitlab().inject(move |it| it.operation == operation && it.concerns(&path), fault)
+    };
+    let listed = json!([{"id": 7, "name": name, "expires_at": "2020-01-01T00:00:00Z", "revoked": false}]);
+    let _faults = [
+        strikes(Operation::ListDeployTokens, gitlab::Fault::Json(200, listed)),
+        strikes(Operation::DeleteDeployToken, gitlab::Fault::Hang),
+        strikes(Operation::CreateDeployToken, gitlab::Fault::ReadOnly),
+    ];
+    w.secret_with(&namespace, "own", json!({"token": trap.api_token})).await?;
+    let own = json!({"url": w.gitlab().url(), "project": trap.path, "apiTokenSecretRef": {"name": "own"}});
+    resource.patch(json!({"spec": {"sources": [{"name": "cart", "gitlab": own}]}})).await?;
+    eventually("the deletion hangs", async || {
+        ensure!(w.gitlab().count(&trap.path, Operation::DeleteDeployToken) > 0);
+        Ok(())
+    })
+    .await?;
+
+    let keep_editing = async {
+        for minutes in 1.. {
+            resource.patch(json!({"spec": {"rotation": {"overlap": format!("{minutes}m")}}})).await?;
+            tokio::time::sleep(secs(2)).await;
+        }
+        Ok(())
+    };
+    w.object("Namespace", "", &namespace).patch(json!({"metadata": {"labels": {"team": null}}})).await?;
+    tokio::select! {
+        edits = keep_editing => edits,
+        ended = has_live_tokens(&w, &cart, 0) => ended,
+    }
+}
+
 async fn a_withdrawal_empties_templated_keys_and_no_bad_template_holds_it_up(w: World) -> Result<()> {
     let team = Team::new(&w).await?;
     let Team { company, namespace, base, resource, .. } = &team;
@@ -111,7 +151,7 @@ async fn a_deleted_issuer_withdraws_nothing(w: World) -> Result<()> {
     let before = w.logins(&namespace, NAME).await?;
     company.issuer.delete().await?;
     resource.wait_for("Issued", "False", "IssuerNotFound").await?;
-    resource.ready().await?;
+    resource.wait_for("Ready", "False", "IssuerNotFound").await?;
     ensure!(
         w.logins(&namespace, NAME).await? == before && w.registry().accepts(&before[&cart.prefix]).await?
     );

@@ -217,7 +217,9 @@ spec:
                 type: array
               maxLifetime:
                 default: 24h
-                description: The longest lifetime that a source may ask for.
+                description: >-
+                  The longest lifetime that a source may ask for. A source that sets none gets
+                  this, up to 24h.
                 maxLength: 32
                 type: string
                 x-kubernetes-validations:

@@ -73,17 +73,16 @@ impl Judge<'_> {
         verify: &Verify,
     ) -> Result<Opening, Failure> {
         let is_tenant = *key.namespace != self.origins.operator_namespace;
-        let Settings { source, registries, schedule, .. } = Settings::new(spec, verify, is_tenant)?;
+        let Settings { source, registries, .. } = Settings::new(spec, verify, is_tenant)?;
         let id = &SourceId::new(key, spec.name);
         if let Some((issuer, gitlab)) = source.issuer().zip(spec.source.gitlab.as_ref()) {
+            let (grants, _) = self.origins.issuer(&key.namespace, issuer).await?;
+            let schedule = Settings::schedule(spec, is_tenant, Some(grants.longest_lifetime()))?;
             let ask =
                 Ask { path: gitlab_path(spec), scopes: &gitlab.scopes, lifetime: Some(schedule.lifetime) };
-            let (grants, _) = self.origins.issuer(&key.namespace, issuer).await?;
             grants.check(&ask)?;
         }
-        let SourceSpec { ca_bundle, is_for_pods, .. } = *spec;
-        let request = Request { cluster: "", id, registries: &registries, ca_bundle, is_for_pods };
-        self.origins.open(source, spec, request).await
+        self.origins.open(source, spec, Request::new("", id, spec, &registries)).await
     }
 
     fn report(&mut self, key: &ResourceKey, spec: &SourceSpec, failure: Failure) {

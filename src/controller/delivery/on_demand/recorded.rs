@@ -40,6 +40,7 @@ impl Recorded {
                 name: &source.name,
                 source_key: Some(*key),
                 entry: entry.as_ref(),
+                former_keys: &[],
                 snapshot,
             });
         let merged = Merger::default()

@@ -111,6 +111,7 @@ impl<'a> PlanBuilder<'a, '_> {
             Some((name, _)) if spec.bundle().is_some() => {
                 let what = "It holds no recent credential of this resource, so it is not renewed.";
                 self.plan.presence[index].obstacle = problem(name, Reason::Conflict, what);
+                self.plan.presence[index].passed_over = Some(name.clone());
             }
             Some(_) => {}
             // The copy went during this sync, and the next one finds that this is no target.

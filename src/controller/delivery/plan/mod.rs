@@ -90,6 +90,10 @@ pub struct NamespacePlan<'a> {
 pub struct Presence {
     /// Though perhaps with an old credential.
     pub has_copy: bool,
+    /// Someone else's Secret has the copy's name.
+    pub is_foreign: bool,
+    /// The name of a copy that may not be given the credential, and so keeps whatever it holds.
+    pub passed_over: Option<Arc<str>>,
     /// Why it cannot have one, which no write of ours can mend.
     pub obstacle: Option<ObjectProblem>,
     pub warning: Option<ObjectProblem>,
@@ -168,6 +172,7 @@ impl<'a> PlanBuilder<'a, '_> {
     fn serve(&mut self, index: usize, spec: &'a DeliverySpec, credential: &'a CachedCredential) {
         let name = credential.resource.secret_name();
         let copy = self.view.secrets.get(name);
+        self.plan.presence[index].is_foreign = copy.is_some_and(|copy| copy.owner.is_none());
         if let Some(message) = self.conflict(spec, credential, copy.map(Arc::as_ref)) {
             let object = format!("Secret {}/{name}", self.view.namespace);
             let failure = Failure::new(Reason::Conflict, format!("{object} {message}"));
@@ -188,7 +193,10 @@ impl<'a> PlanBuilder<'a, '_> {
         if spec.is_suspended() || !self.plan.presence[index].has_copy {
             self.fates.insert(name.into(), Fate::Keep);
         }
-        let Some(desired) = desired else { return };
+        let Some(desired) = desired else {
+            self.plan.presence[index].passed_over = ours.map(|_| name.into());
+            return;
+        };
         let operation = match (copy, self.state.live_reads.get(name).map(|read| &read.found)) {
             (Some(copy), _) if copy.owner.is_some() => self.refresh(desired, name, copy),
             (Some(copy), _) if copy.retained_from.as_ref() == Some(&spec.key) => {
@@ -247,9 +255,12 @@ impl<'a> PlanBuilder<'a, '_> {
                 false => (!copy.deleting).then(|| Operation::Recreate(desired, copy.clone())),
             };
         }
-        let comparison = self.state.comparisons.get(name).filter(|known| known.version == copy.version);
+        let comparison =
+            self.state.comparisons.get(name).filter(|known| {
+                known.version == copy.version && known.trust == desired.bundle.trust_digest()
+            });
         let holds_credential = match comparison {
-            _ if !desired.shares => desired.is_held_by(copy),
+            _ if !desired.merges() => desired.is_held_by(copy),
             Some(known) => known.holds == Some(desired.bundle.digest),
             None => return Some(Operation::Compare(desired, copy.clone())),
         };
@@ -322,7 +333,8 @@ impl<'a> PlanBuilder<'a, '_> {
     fn phase_out(&mut self, index: usize, name: &Arc<str>, copy: &Arc<CachedSecret>) {
         let spec: &'a DeliverySpec = &self.view.specs[index].0;
         let is_genuine = self.is_genuine(spec, name, copy);
-        let desired = DesiredSecret::of(spec).map(|desired| DesiredSecret { shares: copy.shared, ..desired });
+        let desired =
+            DesiredSecret::for_copy(spec, Some(copy)).map(|it| DesiredSecret { shares: copy.shared, ..it });
         let desired = desired.map(|desired| self.accepted(desired, Some(copy)));
         if is_genuine && !spec.is_suspended() {
             let refresh = desired
@@ -332,7 +344,10 @@ impl<'a> PlanBuilder<'a, '_> {
                 .changes
                 .extend(refresh.map(|operation| Change::of_secret(name.clone(), index, operation)));
         }
-        if spec.is_suspended() || !self.plan.presence[index].has_copy || (!is_genuine && desired.is_none()) {
+        if spec.is_suspended()
+            || !self.plan.presence[index].has_copy
+            || (!is_genuine && spec.bundle().is_none())
+        {
             self.fates.insert(name.clone(), Fate::Keep);
         } else if !is_genuine {
             self.release(index, name, Operation::Release { copy: copy.clone(), retain: false });

@@ -190,7 +190,11 @@ fn someone_elses_login_is_replaced_only_by_a_whole_credential() {
 
 #[test]
 fn a_credential_for_an_earlier_spec_reaches_no_new_namespace() {
-    assert!(steps(&[(spec("a", json!({}), Some("another project")), Reach::Target)], vec![], &[]).is_empty());
+    let outdated = [(spec("a", json!({}), Some("another project")), Reach::Target)];
+    assert!(steps(&outdated, vec![], &[]).is_empty());
+    let forged = || copy(&rotated("a", json!({}), None, &["forged"]));
+    assert!(steps(&outdated, vec![("a", forged())], &["a"]).is_empty());
+    assert_eq!(steps(&outdated, vec![("a", forged()), ("old", forged())], &["a"]), ["release old if unused"]);
 }
 
 #[test]
@@ -245,12 +249,13 @@ fn a_name_that_someone_else_had_is_read_before_it_is_tried_again() {
 fn a_shared_secret_is_compared_once_for_each_version() {
     let a = [(spec("a", json!({"target": {"secret": {"adopt": true}}}), None), Reach::Target)];
     let (current, state) = (a[0].0.bundle().unwrap().digest, &mut NamespaceState::default());
+    let trust = a[0].0.bundle().unwrap().trust_digest();
     for (version, holds, expected) in
         [("7", current, &[][..]), ("7", current ^ 1, &["update a"]), ("6", current, &["compare a"])]
     {
         state.comparisons.insert(
             "a".into(),
-            Comparison { version: version.into(), holds: Some(holds), foreign_entry: None },
+            Comparison { version: version.into(), trust, holds: Some(holds), foreign_entry: None },
         );
         let shared = CachedSecret { version: "7".into(), ..copy(&a[0].0) };
         assert_eq!(steps_in(state, &a, vec![("a", shared)], vec![]), expected);

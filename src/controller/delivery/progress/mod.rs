@@ -1,7 +1,9 @@
 //! How far each resource's delivery has come, summed over namespaces. Pure.
 //!
-//! Old tokens are revoked only once delivery is complete, so no namespace may be waited for without end.
+//! Old tokens are revoked only once delivery is complete, so no namespace may be waited for without end. One
+//! that could not be written counts as tried, and [`holdings`] keeps its token alive.
 
+mod holdings;
 #[cfg(test)]
 mod tests;
 
@@ -13,6 +15,7 @@ use std::{
 
 use tokio::time::Instant;
 
+use self::holdings::Holdings;
 use super::{change::Purpose, outcome::SpecOutcome, scan::Scan, spec::DeliverySpec};
 use crate::{
     api::{ResourceKey, status::MAX_PROBLEMS},
@@ -45,6 +48,9 @@ struct ResourceProgress {
     problems: BTreeMap<Arc<str>, (ObjectProblem, Impact)>,
     warnings: BTreeMap<Arc<str>, ObjectProblem>,
     busy_since: HashMap<Arc<str>, Instant>,
+    holdings: Holdings,
+    /// See [`Delivery::is_blocked`].
+    is_blocked: bool,
     sums: Sums,
     eligible: Option<usize>,
 }
@@ -55,7 +61,7 @@ struct NamespaceProgress {
     awaited: bool,
     targeted: bool,
     synced: bool,
-    /// The credential that it was last seen to hold.
+    /// The credential that was last tried on its copies. Those that are not behind hold it.
     serial: Option<u64>,
 }
 
@@ -80,8 +86,17 @@ impl ResourceProgress {
 
     fn record(&mut self, namespace: &Arc<str>, outcome: SpecOutcome, now: Instant) {
         let serial = self.spec.serial();
-        let before = self.namespaces.get(namespace).copied().unwrap_or_default();
-        let SpecOutcome { targeted, has_copy, pending, problem, warning } = outcome;
+        let mut before = self.namespaces.get(namespace).copied().unwrap_or_default();
+        match serial {
+            _ if !outcome.targeted => _ = self.holdings.forget(namespace),
+            Some(serial) => {
+                self.holdings.record(namespace, &outcome, before.serial, serial);
+                before.serial = (outcome.has_copy || !outcome.behind.is_empty()).then_some(serial);
+                self.set(namespace, Some(before));
+            }
+            None => {}
+        }
+        let SpecOutcome { targeted, has_copy, pending, problem, warning, .. } = outcome;
         match warning {
             Some(warning) => self.warnings.insert(namespace.clone(), warning),
             None => self.warnings.remove(namespace),
@@ -92,10 +107,9 @@ impl ResourceProgress {
         }
         match (problem, pending) {
             (Some((problem, purpose)), _) => {
-                let impact = match (purpose, before.serial) {
-                    (Purpose::CleanUp, _) => Impact::None,
-                    // Had it held the current credential, the write would be a repair.
-                    (Purpose::Refresh, Some(held)) if Some(held) != serial => Impact::Lagging(held),
+                let impact = match purpose {
+                    Purpose::CleanUp => Impact::None,
+                    Purpose::Refresh if self.holdings.is_lagging(namespace, serial) => Impact::Lagging,
                     _ => Impact::Unserved,
                 };
                 self.problems.insert(namespace.clone(), (problem, impact));
@@ -110,9 +124,14 @@ impl ResourceProgress {
             }
             (None, None | Some(Purpose::CleanUp)) => {
                 self.problems.remove(namespace);
-                let entry = NamespaceProgress { synced: has_copy, serial: serial.or(before.serial), ..tried };
+                let entry = NamespaceProgress { synced: has_copy, ..tried };
                 self.set(namespace, (targeted || pending.is_some()).then_some(entry));
             }
+        }
+        if let Some(serial) = serial {
+            let is_tried = self.sums.awaited == 0 && !self.scanning;
+            let is_nowhere = self.sums.targeted > 0 && !self.holdings.has_reached(serial);
+            self.is_blocked = is_nowhere && (is_tried || self.is_blocked);
         }
     }
 
@@ -131,6 +150,8 @@ impl ResourceProgress {
             warnings: self.warnings.values().take(MAX_PROBLEMS).cloned().collect(),
             failing: self.problems.len(),
             impact: problems.first().map_or(Impact::None, |(_, impact)| *impact),
+            holdings: self.holdings.distinct(),
+            is_blocked: self.is_blocked,
         }
     }
 }
@@ -186,6 +207,8 @@ impl Progress {
             problems: BTreeMap::new(),
             warnings: BTreeMap::new(),
             busy_since: HashMap::new(),
+            holdings: Holdings::default(),
+            is_blocked: false,
             sums: Sums::default(),
             eligible: None,
         });

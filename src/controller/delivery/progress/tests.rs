@@ -26,7 +26,7 @@ impl Rig {
     }
 
     fn sync(&mut self, targeted: bool, pending: Option<Purpose>, now: Instant) -> bool {
-        let outcome = SpecOutcome { targeted, has_copy: targeted, pending, problem: None, warning: None };
+        let outcome = SpecOutcome { targeted, has_copy: targeted, pending, ..SpecOutcome::default() };
         let outcomes = vec![(self.spec.key.clone(), outcome)];
         self.progress.record(&self.shop, self.progress.round(), outcomes, pending.is_some(), now);
         self.is_complete()
@@ -85,4 +85,19 @@ fn nothing_is_reported_while_the_targets_are_unknown() {
     assert!(rig.progress.take_reports().is_empty());
     rig.rotate();
     assert_eq!(rig.progress.take_reports().len(), 1);
+}
+
+#[test]
+fn each_copy_that_cannot_be_written_keeps_what_it_held_when_it_fell_behind() {
+    use crate::rotation::merge::Holding::{Before, Delivery};
+    let (mut holdings, shop) = (Holdings::default(), Arc::from("shop"));
+    let mut sync = |behind: &[&str], before, serial| {
+        let behind = behind.iter().map(|name| Arc::from(*name)).collect();
+        holdings.record(&shop, &SpecOutcome { has_copy: true, behind, ..Default::default() }, before, serial);
+        (holdings.distinct(), holdings.has_reached(serial))
+    };
+    assert_eq!(sync(&["old"], None, 1), (vec![Before(1)], false));
+    assert_eq!(sync(&[], Some(1), 2), (vec![], true));
+    assert_eq!(sync(&["old"], Some(2), 3), (vec![Delivery(2)], false));
+    assert_eq!(sync(&["old", "new"], Some(3), 4), (vec![Delivery(2), Delivery(3)], false));
 }

@@ -198,9 +198,8 @@ impl Writer<'_> {
     ) {
         let holds = desired.is_merged_into(copy, &content.data).then_some(desired.bundle.digest);
         let foreign_entry = foreign_entry(&content.data, &desired.bundle.logins);
-        self.state
-            .comparisons
-            .insert(key.name.clone(), Comparison { version: copy.version.clone(), holds, foreign_entry });
+        let (version, trust) = (copy.version.clone(), desired.bundle.trust_digest());
+        self.state.comparisons.insert(key.name.clone(), Comparison { version, trust, holds, foreign_entry });
     }
 
     /// The cache does not announce our own writes, and another resource may have this copy for its source.
@@ -228,7 +227,7 @@ impl Writer<'_> {
         if is_watched {
             cache.assume(key.clone(), Some(&secret.version), secret.clone());
         }
-        if let Some(desired) = written.filter(|desired| desired.shares) {
+        if let Some(desired) = written.filter(|desired| desired.merges()) {
             self.compare(key, desired, &secret, &content);
         }
         Some(secret)

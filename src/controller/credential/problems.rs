@@ -1,0 +1,41 @@
+//! The entries of `status.problems` about tokens that should be gone. Each gives the tokens' full name, so that a
+//! person can end them and no other team's. Pure.
+
+use super::overview::{Overview, SourceOverview};
+use crate::{
+    api::{Failure, RegistryCredential, ResourceKey, SourceId},
+    controller::channels::ObjectProblem,
+    source,
+};
+
+pub fn about_tokens(resource: &RegistryCredential, overview: &Overview, cluster: &str) -> Vec<ObjectProblem> {
+    let (key, mut problems) = (ResourceKey::of(resource), Vec::new());
+    let mut add = |object: String, what: String, failure: &Failure| {
+        problems.push(ObjectProblem {
+            object,
+            failure: Failure::new(failure.reason, format!("{what} {failure}")),
+        })
+    };
+    for SourceOverview { name, snapshot, .. } in overview.sources.iter().chain(&overview.removed) {
+        let id = SourceId::new(&key, name.as_deref());
+        for (token, failure) in &snapshot.unrevoked {
+            let (kind, name) = (token.location.token_kind(), token.location.token_name(&id));
+            let what = format!("The {token} could not be revoked yet. Its name is \"{name}\".");
+            add(format!("{kind} {}", token.id), what, failure);
+        }
+        for (location, failure) in &snapshot.unlisted {
+            let known = location.as_ref().map(|it| (it.token_kind(), it.token_name(&id), it.to_string()));
+            let named = || {
+                let source = source::of(&resource.spec.source_named(name.as_deref())?)?;
+                Some(("Token", source.token_name(cluster, &id)?, source.describe()))
+            };
+            if let Some((kind, name, place)) = known.or_else(named) {
+                let what = format!(
+                    "Tokens named \"{name}\" may still work, since those of {place} could not be listed."
+                );
+                add(format!("{kind} {name}"), what, failure);
+            }
+        }
+    }
+    problems
+}

@@ -1,0 +1,63 @@
+//! What one resource's targets hold where a write has not gone through. The tokens in those Secrets must live on.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use crate::{controller::delivery::outcome::SpecOutcome, rotation::merge::Holding};
+
+#[derive(Default)]
+pub struct Holdings {
+    /// By namespace, the copies that are behind, with their names. A renamed Secret has two.
+    behind: BTreeMap<Arc<str>, Vec<(Arc<str>, Holding)>>,
+    /// The namespaces where someone else's Secret has the copy's name.
+    foreign: BTreeSet<Arc<str>>,
+    /// The last bundle that some target was seen to hold.
+    reached: Option<u64>,
+}
+
+impl Holdings {
+    /// Takes in a sync with the bundle `serial`. `before` is that of the namespace's previous sync, if it had a
+    /// copy then.
+    pub fn record(&mut self, namespace: &Arc<str>, outcome: &SpecOutcome, before: Option<u64>, serial: u64) {
+        let known = self.forget(namespace);
+        if outcome.is_foreign {
+            self.foreign.insert(namespace.clone());
+        }
+        let holding = |name: &Arc<str>| match known.iter().find(|(known, _)| known == name) {
+            Some((_, holding)) => *holding,
+            None => before.map_or(Holding::Before(serial), Holding::Delivery),
+        };
+        let behind: Vec<_> = outcome.behind.iter().map(|name| (name.clone(), holding(name))).collect();
+        if !behind.is_empty() {
+            self.behind.insert(namespace.clone(), behind);
+        } else if outcome.has_copy {
+            self.reached = Some(serial);
+        }
+    }
+
+    /// Returns the copies that were behind there.
+    pub fn forget(&mut self, namespace: &str) -> Vec<(Arc<str>, Holding)> {
+        self.foreign.remove(namespace);
+        self.behind.remove(namespace).unwrap_or_default()
+    }
+
+    /// Whether every copy there that is behind holds a known bundle, other than `latest`. One that held
+    /// `latest` has been changed by someone else.
+    pub fn is_lagging(&self, namespace: &str, latest: Option<u64>) -> bool {
+        let is_earlier =
+            |holding: &Holding| matches!(holding, Holding::Delivery(held) if Some(*held) != latest);
+        self.behind.get(namespace).is_some_and(|copies| copies.iter().all(|(_, holding)| is_earlier(holding)))
+    }
+
+    pub fn has_reached(&self, serial: u64) -> bool {
+        self.reached == Some(serial)
+    }
+
+    pub fn distinct(&self) -> Vec<Holding> {
+        let behind = self.behind.values().flatten().map(|(_, holding)| *holding);
+        let foreign = (!self.foreign.is_empty()).then_some(Holding::Foreign);
+        behind.chain(foreign).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+}

@@ -1,0 +1,65 @@
+//! A source whose state is lost or cannot be read. Its copies still hold a credential, which is presumed to work,
+//! and its tokens can still be ended, since the provider lists them by name.
+
+use super::{Planner, state::Time};
+use crate::{
+    api::{Failure, Reason},
+    source::{Location, SourceKind},
+};
+
+/// What a new planner knows of its source besides the state. Most of it comes from the resource's status.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Recollection {
+    /// A credential was delivered.
+    pub had_credential: bool,
+    pub expires_at: Option<Time>,
+    /// The registry has answered for that credential.
+    pub was_answered: bool,
+    /// A state exists that could not be read, so it must not be written over.
+    pub is_unreadable: bool,
+}
+
+/// The credential that the copies hold and the state lacks.
+pub struct Lost {
+    pub expires_at: Option<Time>,
+    /// Nobody has asked for its end.
+    pub is_wanted: bool,
+    /// The place of its token has been looked up.
+    was_located: bool,
+}
+
+impl Lost {
+    pub fn new(expires_at: Option<Time>) -> Self {
+        Self { expires_at, is_wanted: true, was_located: false }
+    }
+}
+
+impl Planner {
+    /// Whether tokens of ours are at a location that nothing names yet.
+    pub(super) fn is_unlocated(&self) -> bool {
+        self.lost.as_ref().is_some_and(|lost| !lost.was_located)
+            && self.desired.kind == SourceKind::Revocable
+            && self.state.locations.is_empty()
+    }
+
+    /// When to look for the lost tokens. A renewal finds them by the way, so this is for when none will come
+    /// in time: they are to be revoked, or may have lost their grant.
+    pub(super) fn search_time(&self, now: Time) -> Option<Time> {
+        let renewal = self.renewal.as_ref().and_then(|renewal| renewal.as_ref().err());
+        let failure = self.desired.source.as_ref().err().or(renewal);
+        let cannot_renew =
+            self.desired.suspended || failure.is_some_and(|it| it.reason == Reason::NotGranted);
+        let is_needed = self.sweeps.unplaced.deadline.is_some() || (cannot_renew && !self.desired.ending);
+        (is_needed && self.is_unlocated()).then(|| self.sweeps.unplaced.delay(now))
+    }
+
+    pub(super) fn searched(&mut self, found: Result<Location, Failure>, now: Time) {
+        match found {
+            Ok(mut location) => {
+                self.lost.iter_mut().for_each(|lost| lost.was_located = true);
+                self.add_location(&mut location, now);
+            }
+            Err(failure) => self.sweeps.unplaced.failed(&failure, true, now, self.rng.f64()),
+        }
+    }
+}
