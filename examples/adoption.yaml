@@ -15,8 +15,6 @@ spec:
       project: team/app
       apiTokenSecretRef:
         name: gitlab-api
-  rotation:
-    lifetime: 24h
   target:
     secret:
       adopt: true

@@ -16,8 +16,6 @@ spec:
       scopes: [read_repository]
       apiTokenSecretRef:
         name: gitlab-api
-  rotation:
-    lifetime: 24h
   target:
     secret:
       type: Opaque
@@ -42,8 +40,6 @@ spec:
       scopes: [read_repository]
       apiTokenSecretRef:
         name: gitlab-api
-  rotation:
-    lifetime: 24h
   target:
     secret:
       type: Opaque
@@ -68,8 +64,6 @@ spec:
       group: team
       apiTokenSecretRef:
         name: gitlab-api
-  rotation:
-    lifetime: 24h
   target:
     secret:
       type: Opaque

@@ -15,7 +15,6 @@ spec:
       apiTokenSecretRef:
         name: gitlab-api
   rotation:
-    lifetime: 24h
     interval: 1h
     overlap: 2h # longer than any build, which may read the file only when it starts
   target:

@@ -15,8 +15,6 @@ spec:
       scopes: [read_repository, read_package_registry]
       apiTokenSecretRef:
         name: gitlab-api
-  rotation:
-    lifetime: 24h
   target:
     secret:
       type: kubernetes.io/basic-auth
@@ -57,8 +55,6 @@ spec:
       project: team/app
       apiTokenSecretRef:
         name: gitlab-api
-  rotation:
-    lifetime: 24h
   target:
     serviceAccounts:
       patch: false

@@ -16,5 +16,3 @@ spec:
       dependencyProxy: true
       apiTokenSecretRef:
         name: gitlab-api
-  rotation:
-    lifetime: 24h

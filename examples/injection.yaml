@@ -16,8 +16,6 @@ spec:
       project: team/app
       apiTokenSecretRef:
         name: gitlab-api
-  rotation:
-    lifetime: 24h
   target:
     serviceAccounts:
       patch: false

@@ -14,8 +14,6 @@ spec:
       group: team
       apiTokenSecretRef:
         name: gitlab-api
-  rotation:
-    lifetime: 24h
   target:
     namespaces:
       selector:

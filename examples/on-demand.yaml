@@ -13,8 +13,6 @@ spec:
       group: team
       apiTokenSecretRef:
         name: gitlab-api
-  rotation:
-    lifetime: 24h
   target:
     namespaces:
       selector: {}

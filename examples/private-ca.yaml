@@ -20,5 +20,3 @@ spec:
   caBundleRef:
     kind: ConfigMap
     name: company-ca
-  rotation:
-    lifetime: 24h

@@ -13,7 +13,3 @@ spec:
       project: team/app
       apiTokenSecretRef:
         name: gitlab-api
-  rotation:
-    # Each token is still deleted about 15 minutes after it was minted. The long lifetime matters only
-    # when GitLab's API or the operator is down: pulls then work for a day instead of five minutes.
-    lifetime: 24h

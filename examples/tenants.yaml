@@ -22,8 +22,6 @@ spec:
       project: team/app
       apiTokenSecretRef:
         name: gitlab-api
-  rotation:
-    lifetime: 24h
   target:
     namespaces:
       names: [shop, shop-review-*]

@@ -48,7 +48,7 @@ use manifest::{Manifest, SpecArgs};
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   regcred create gitlab -n shop --project team/app
-  regcred create gitlab -n regcred-system --group team --to 'shop,review-*' --lifetime 24h < token.txt
+  regcred create gitlab -n regcred-system --group team --to 'shop,review-*' < token.txt
   regcred create registries -n shop --issuer company --project teams/shop/cart --from-secret docker-hub
   regcred create company --new-issuer --url https://gitlab.com --to-labels team --grant 'teams/$(label:team)'
   regcred create ci -n ci --runner --project https://gitlab.example.com/team/app --tag docker
@@ -194,16 +194,6 @@ async fn follow(args: &Args, connection: &Connection, resource: Resource) -> any
             );
         }
         output::say(success(&resource))?;
-        if resource
-            .source_specs()
-            .iter()
-            .any(|it| it.source.gitlab.is_some() && it.rotation.lifetime.is_none())
-        {
-            output::note(
-                "Its tokens live for the default of 15 minutes, so pulls fail after about 5 minutes without GitLab's \
-                 API or the operator. For production, set spec.rotation.lifetime to 24h (--lifetime 24h).",
-            );
-        }
     }
     Ok(Outcome::Fine)
 }

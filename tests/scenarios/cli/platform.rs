@@ -20,7 +20,6 @@ async fn one_cause_is_said_once(w: World) -> Result<()> {
         let spec = json!({
             "source": {"gitlab": {"apiTokenSecretRef": {"name": "api"}}},
             "target": {"namespaces": {"names": [shop]}, "serviceAccounts": {"patch": false}},
-            "rotation": {"lifetime": "24h"},
         });
         w.apply(w.credential_manifest(OPERATOR_NAMESPACE, &name, &w.project(&name), spec)).await
     });

@@ -110,11 +110,11 @@ impl Demo {
     async fn the_cure(&self) -> Result<Object> {
         let w = &self.w;
         self.chapter(
-            "We start regcred and apply this. Tokens live 15 minutes by default; today, 15 seconds.",
+            "We start regcred and apply this. By default a token is gone after 15 minutes; today, after seconds.",
         );
         w.start_operator().await?;
         w.webhook_works().await?;
-        let spec = json!({"rotation": {"lifetime": "15s", "interval": "7s"}, "target": {"namespaces": {"names": [SHOP]}}});
+        let spec = json!({"rotation": {"interval": "7s", "overlap": "7s"}, "target": {"namespaces": {"names": [SHOP]}}});
         let manifest = w.credential_manifest(OPERATOR_NAMESPACE, MANAGED, &self.project, spec.clone());
         self.say(serde_saphyr::to_string(&manifest)?);
         let resource = w.credential(OPERATOR_NAMESPACE, MANAGED, &self.project, spec).await?;
