@@ -1,24 +1,24 @@
 //! Revoking from the caller's machine, for a leak while the operator is down.
 
-use std::io::{self, IsTerminal};
+use std::{
+    collections::BTreeSet,
+    io::{self, IsTerminal},
+};
 
 use anyhow::{Context, bail};
 use futures::{StreamExt, stream};
 
 use crate::{
     api::{Failure, SourceId, SourceSpec},
-    cli::{
-        Outcome,
-        common::{
-            access::{self, AccessArgs, LiveInputs},
-            connection::Connection,
-            error,
-            output::{self, count},
-            progress::Progress,
-            repeats::{Remark, condense},
-            resource::Resource,
-            values,
-        },
+    cli::common::{
+        access::{self, AccessArgs, LiveInputs},
+        connection::Connection,
+        error,
+        output::{self, count},
+        progress::Progress,
+        repeats::{Remark, condense},
+        resource::Resource,
+        values,
     },
     registry::RegistryKey,
     runtime::id::default_id,
@@ -52,20 +52,25 @@ impl LocalArgs {
         output::confirm(&format!("Revoke from this machine? {PRICE}."))
     }
 
-    pub async fn revoke(
+    pub async fn cluster_id(&self, connection: &Connection) -> anyhow::Result<String> {
+        match &self.cluster_id {
+            Some(id) => Ok(id.clone()),
+            None => default_id(&connection.client)
+                .await
+                .context("cannot read the cluster's id; give --cluster-id"),
+        }
+    }
+
+    /// Returns the resources whose tokens may still work.
+    pub async fn revoke<'a>(
         &self,
         connection: &Connection,
         operator_namespace: &str,
-        resources: &[Resource],
+        resources: &'a [Resource],
         only: Option<&str>,
-    ) -> anyhow::Result<Outcome> {
+    ) -> anyhow::Result<Vec<&'a Resource>> {
         let net = &self.access.net()?;
-        let cluster = &match &self.cluster_id {
-            Some(id) => id.clone(),
-            None => default_id(&connection.client)
-                .await
-                .context("cannot read the cluster's id; give --cluster-id")?,
-        };
+        let cluster = &self.cluster_id(connection).await?;
         let progress = Progress::start("Revoking");
         let sources = resources.iter().flat_map(|resource| {
             let chosen =
@@ -81,23 +86,25 @@ impl LocalArgs {
         let results: Vec<_> = results.buffered(AT_ONCE).collect().await;
         drop(progress);
 
-        let (mut done, mut failed) = (Vec::new(), Vec::new());
+        let (mut done, mut failed, mut unrevoked) = (Vec::new(), Vec::new(), BTreeSet::new());
         for (result, id) in results {
             let subject = id.to_string();
+            unrevoked.extend(result.is_err().then(|| id.resource.clone()));
             match result {
                 Ok((kind, text)) => done.push(Remark { kind: kind.to_owned(), subject, text }),
                 Err(why) => failed.push(Remark {
                     kind: why.downcast_ref().map(|it: &Failure| it.reason.to_string()).unwrap_or_default(),
-                    text: format!("the tokens of {id} may still work: {}", error::describe(&why)),
+                    text: format!("cannot revoke the tokens of {id}: {}", error::describe(&why)),
                     subject,
                 }),
             }
         }
-        let outcome = if failed.is_empty() { Outcome::Fine } else { Outcome::Trouble };
         condense(done).iter().try_for_each(output::say)?;
         condense(failed).iter().for_each(output::error);
-        output::say("The request stands, so the operator mints new tokens as soon as it runs.")?;
-        Ok(outcome)
+        output::say(
+            "The request stands, so the operator mints new tokens as soon as it runs, unless the resource is suspended.",
+        )?;
+        Ok(resources.iter().filter(|resource| unrevoked.contains(&resource.key())).collect())
     }
 }
 

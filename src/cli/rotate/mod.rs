@@ -1,5 +1,6 @@
 //! `regcred rotate`
 
+mod by_hand;
 mod local;
 
 use std::collections::BTreeSet;
@@ -26,7 +27,7 @@ use crate::{
         ConditionStatus, ConditionType, Reason, RotateRequest, SourceSpec, human_duration, names,
         status::CredentialStatus,
     },
-    source::{self, Source, SourceKind},
+    source::{self, Source},
 };
 
 const BEYOND_RECALL: &str = "
@@ -51,7 +52,7 @@ pub struct Args {
     /// Only this item of its spec.sources
     #[arg(long, value_name = "NAME", conflicts_with = "all")]
     source: Option<String>,
-    /// Also delete the older tokens at once, even if no new one can be had. Pulls under way may fail
+    /// Also delete the older tokens at once, even if no new one can be had or it is suspended. Pulls under way may fail
     #[arg(long)]
     revoke: bool,
     #[command(flatten)]
@@ -89,15 +90,16 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
     let (asked, mut failed) = ask_all(&connection, &args, chosen, operator.now).await;
     let is_stranded =
         args.revoke && !asked.is_empty() && (operator.state == State::Down || args.local.from_here);
-    let mut outcome = Outcome::Fine;
+    let mut unfinished = Vec::new();
     if is_stranded && (args.local.from_here || !args.wait.no_wait) {
         if args.local.is_wanted()? {
-            outcome = args.local.revoke(&connection, args.wait.operator_namespace(), &asked, source).await?;
+            unfinished =
+                args.local.revoke(&connection, args.wait.operator_namespace(), &asked, source).await?;
         } else {
             output::error(
                 "nothing is revoked yet. The request stands, and the operator acts on it when it is back",
             );
-            outcome = Outcome::Trouble;
+            unfinished.extend(&asked);
         }
     } else if args.wait.no_wait {
         let remark = |resource| remark(resource, "", format!("Asked the operator to rotate {resource}."));
@@ -108,16 +110,17 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
 
     let (unrotated, remarks): (Vec<&Resource>, Vec<Remark>) = failed.into_iter().unzip();
     condense(remarks).iter().for_each(output::error);
-    if args.revoke {
-        let sources = unrotated.iter().flat_map(|resource| resource.sources(source));
-        let cures: BTreeSet<&str> =
-            sources.filter(|it| it.kind() != SourceKind::Copied).map(Source::how_to_revoke).collect();
-        cures.iter().for_each(|cure| output::warn(format!("older tokens may still work. {cure}")));
+    unfinished.extend(unrotated);
+    if args.revoke && !unfinished.is_empty() {
+        let cluster = args.local.cluster_id(&connection).await.ok();
+        let advice =
+            unfinished.iter().flat_map(|resource| by_hand::advice(resource, source, cluster.as_deref()));
+        condense(advice).iter().for_each(output::warn);
     }
     if args.revoke && !asked.is_empty() {
         output::say(BEYOND_RECALL)?;
     }
-    Ok(if unrotated.is_empty() { outcome } else { Outcome::Trouble })
+    Ok(if unfinished.is_empty() { Outcome::Fine } else { Outcome::Trouble })
 }
 
 /// A resource that was not rotated, and why.
@@ -134,10 +137,10 @@ async fn ask_all<'a>(
     chosen: Vec<&'a Resource>,
     now: DateTime<Utc>,
 ) -> (Vec<Resource>, Vec<Failed<'a>>) {
-    let (source, mut asked, mut failed, mut skipped) =
-        (args.source.as_deref(), Vec::new(), Vec::new(), Vec::new());
+    let wanted = RotateRequest { revokes: args.revoke, source: args.source.as_deref() };
+    let (mut asked, mut failed, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
     for resource in chosen {
-        match obstacle(resource, source) {
+        match obstacle(resource, wanted) {
             // With --all, a source that mints nothing is no surprise.
             Some(why) if args.all && resource.copied_secret(None).is_some() => {
                 skipped.push(remark(resource, "", format!("Skipped {resource}: {why}")));
@@ -145,12 +148,10 @@ async fn ask_all<'a>(
             Some(why) => {
                 failed.push((resource, remark(resource, &why, format!("cannot rotate {resource}: {why}"))))
             }
-            None => {
-                match ask(connection, resource, RotateRequest { revokes: args.revoke, source }, now).await {
-                    Ok(resource) => asked.push(resource),
-                    Err(why) => failed.push((resource, remark(resource, "refused", error::describe(&why)))),
-                }
-            }
+            None => match ask(connection, resource, wanted, now).await {
+                Ok(resource) => asked.push(resource),
+                Err(why) => failed.push((resource, remark(resource, "refused", error::describe(&why)))),
+            },
         }
     }
     condense(skipped).iter().for_each(output::note);
@@ -171,7 +172,8 @@ async fn follow<'a>(
             // What a revocation achieves depends on the kinds of source.
             let kinds: BTreeSet<&str> =
                 resource.sources(None).into_iter().map(Source::how_to_revoke).collect();
-            let kind: String = kinds.into_iter().filter(|_| args.revoke).collect();
+            let suspension = is_suspended(&resource).then_some("suspended");
+            let kind: String = kinds.into_iter().chain(suspension).filter(|_| args.revoke).collect();
             done.push(remark(before, &kind, success(before, &resource, connection.now().await?)));
             continue;
         };
@@ -187,8 +189,8 @@ async fn follow<'a>(
 }
 
 /// Why the operator would not act on a request.
-fn obstacle(resource: &Resource, source: Option<&str>) -> Option<String> {
-    if let Some(secret) = resource.copied_secret(source) {
+fn obstacle(resource: &Resource, wanted: RotateRequest) -> Option<String> {
+    if let Some(secret) = resource.copied_secret(wanted.source) {
         return Some(format!(
             "it copies the Secret \"{secret}\" and mints nothing; change the password at the registry and in \
              that Secret"
@@ -197,10 +199,16 @@ fn obstacle(resource: &Resource, source: Option<&str>) -> Option<String> {
     let obstacle = match &resource.spec {
         _ if resource.is_deleted() => "it is being deleted",
         Spec::Runner(_) => "a runner's token is not rotated; delete its Secret to have it replaced",
-        Spec::Registry(spec) if spec.suspend => "it is suspended; set spec.suspend to false first",
+        _ if is_suspended(resource) && !wanted.revokes => {
+            "it is suspended; set spec.suspend to false first, or end its tokens with --revoke"
+        }
         Spec::Registry(_) | Spec::Issuer(_) | Spec::Unreadable => return None,
     };
     Some(obstacle.to_owned())
+}
+
+fn is_suspended(resource: &Resource) -> bool {
+    matches!(&resource.spec, Spec::Registry(spec) if spec.suspend)
 }
 
 async fn ask(
@@ -232,6 +240,12 @@ fn judge(asked: &Resource, latest: &Resource, now: DateTime<Utc>) -> Step {
     {
         return Step::Failed(format!("something else changed the annotation {} meanwhile", names::ROTATE));
     }
+    let handled = status.last_handled_rotate.as_deref() == asked.rotate_request();
+    // Nothing is minted while it is suspended, so there is only a revocation to wait for.
+    if is_suspended(latest) {
+        let unanswered = (!handled).then(|| "the operator has not acted on the request yet".to_owned());
+        return unrevoked(latest).or(unanswered).map_or(Step::Done, Step::Waiting);
+    }
     // Of one source, only its own line in status counts.
     let named = asked.rotate_request().and_then(|request| RotateRequest::parse(request).source);
     let own = named.and_then(|name| status.sources.iter().find(|source| source.name == name));
@@ -244,7 +258,6 @@ fn judge(asked: &Resource, latest: &Resource, now: DateTime<Utc>) -> Step {
             .filter(|issued| issued.status == ConditionStatus::False)
             .map(|issued| (&issued.reason, &issued.message)),
     };
-    let handled = status.last_handled_rotate.as_deref() == asked.rotate_request();
     let readiness = Readiness::of(latest, now);
     match failed {
         Some((reason, message)) => {
@@ -285,6 +298,9 @@ fn success(before: &Resource, resource: &Resource, now: DateTime<Utc>) -> String
                 own.map_or(before.status.expires_at, |it| it.expires_at),
             );
             Some(match (note, spec.name) {
+                (None, _) if is_suspended(resource) => {
+                    " Its tokens are revoked, so pulls fail until then.".to_owned()
+                }
                 (None, _) => " The older ones are revoked.".to_owned(),
                 (Some(note), None) => format!(" {note}"),
                 (Some(note), Some(name)) => format!("\nSource {name}: {note}"),
@@ -298,12 +314,12 @@ fn success(before: &Resource, resource: &Resource, now: DateTime<Utc>) -> String
             asked.filter_map(note).partition(|it| it.starts_with('\n'));
         general.into_iter().chain(named).collect::<String>()
     });
-    format!(
-        "Rotated {resource}. The new token is in {}{}.{}",
-        count(resource.served(), "namespace"),
-        life.unwrap_or_default(),
-        older.unwrap_or_default()
-    )
+    let older = older.unwrap_or_default();
+    if is_suspended(resource) {
+        return format!("{resource} is suspended, and gets no new token until spec.suspend is false.{older}");
+    }
+    let namespaces = count(resource.served(), "namespace");
+    format!("Rotated {resource}. The new token is in {namespaces}{}.{older}", life.unwrap_or_default())
 }
 
 #[cfg(test)]
@@ -336,6 +352,22 @@ mod tests {
             |pending| request(&asked_for(pending, json!({})), RotateRequest::parse("source=cart"), noon());
         assert_eq!(next("revoke:source=base:1"), "revoke:2030-01-01T12:00:00.000000Z");
         assert_eq!(next("source=cart:1"), "source=cart:2030-01-01T12:00:00.000000Z");
+    }
+
+    #[test]
+    fn a_suspended_resource_is_done_once_its_tokens_are_gone() {
+        let is_done = |handled: &str, problems: serde_json::Value| {
+            let conditions = [condition("Ready", "False", "Suspended", "")];
+            let status =
+                json!({"lastHandledRotate": handled, "conditions": conditions, "problems": problems});
+            let mut latest = asked_for("revoke:1", status);
+            let Spec::Registry(spec) = &mut latest.spec else { unreachable!() };
+            spec.suspend = true;
+            judge(&asked_for("revoke:1", json!({})), &latest, noon()) == Step::Done
+        };
+        let left = json!([{"object": "DeployToken 7", "reason": "Unreachable", "message": "why"}]);
+        assert!(is_done("revoke:1", json!([])));
+        assert!(!is_done("0", json!([])) && !is_done("revoke:1", left));
     }
 
     #[test]

@@ -52,7 +52,8 @@ async fn one_cause_is_said_once(w: World) -> Result<()> {
     ensure!(resources[0].status().await?["username"] == leaked.username);
     expect(regcred(&w, &ours("status app-0")), 1, &[&leaked.username]).await?;
     let revoke = |flags: &str| calling_gitlab(&w, &ours(&format!("rotate app-0 --revoke {flags}")));
-    let refused = expect(revoke(""), 1, &["the operator is not running", "--from-here"]).await?;
+    let name = w.gitlab().minted(&first.path).remove(0).name;
+    let refused = expect(revoke(""), 1, &["the operator is not running", "--from-here", &name]).await?;
     ensure!(!refused.stderr.contains("gave up waiting") && w.registry().accepts(&leaked).await?);
     expect(revoke("--from-here --cluster-id other"), 1, &["may still work", "--cluster-id"]).await?;
     w.excuse(Invariant::ValidToken);

@@ -7,6 +7,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::shared(returns_once_every_copy_is_new),
         Scenario::shared(all_names_what_it_cannot_rotate),
         Scenario::shared(claims_no_revocation_that_did_not_happen),
+        Scenario::shared(revokes_while_suspended_and_mints_nothing),
     ]
 }
 
@@ -68,11 +69,28 @@ async fn claims_no_revocation_that_did_not_happen(w: World) -> Result<()> {
     let _broken = w.gitlab().inject(deletions, gitlab::Fault::Maintenance);
 
     let rotate = regcred(&w, &format!("rotate app -n {shop} --revoke --timeout 3s"));
-    let output = expect(rotate, 1, &["gave up waiting after 3s", "older tokens may still work"]).await?;
+    let name = &w.gitlab().minted(&project.path)[0].name;
+    let advice = format!("older tokens of {shop}/app may still work. Their name is \"{name}\".");
+    let output = expect(rotate, 1, &["gave up waiting after 3s", &advice]).await?;
     ensure!(!output.stdout.contains("are revoked"));
 
     let unawaited = regcred(&w, &format!("rotate app -n {shop} --revoke --no-wait"));
     let output = expect(unawaited, 0, &["Asked the operator to rotate"]).await?;
     ensure!(!output.stdout.contains("are revoked"));
+    Ok(())
+}
+
+async fn revokes_while_suspended_and_mints_nothing(w: World) -> Result<()> {
+    let (shop, project) = (w.namespace("shop").await?, w.project("app"));
+    let resource = w.credential(&shop, "app", &project, json!({})).await?;
+    resource.ready().await?;
+    w.excuse(Invariant::ValidToken);
+    resource.patch(json!({"spec": {"suspend": true}})).await?;
+    resource.wait_for("Ready", "True", "Suspended").await?;
+
+    let rotate = regcred(&w, &format!("rotate app -n {shop} --revoke"));
+    expect(rotate, 0, &["gets no new token", "Its tokens are revoked"]).await?;
+    ensure!(w.gitlab().live_tokens(&project.path).is_empty(), "a token is still live");
+    ensure!(w.gitlab().minted(&project.path).len() == 1, "a token was minted");
     Ok(())
 }
