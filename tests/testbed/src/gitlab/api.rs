@@ -110,8 +110,8 @@ impl State {
         if self.is_admin(self.signed_in(call, route)?) { Ok(()) } else { Err(Reply::forbidden()) }
     }
 
-    pub fn page(&self, call: &Call, rows: Vec<Value>) -> Reply {
-        Reply::page(call, &self.url[..self.url.len() - self.root.len()], rows)
+    pub fn page<T>(&self, call: &Call, rows: Vec<T>, show: impl Fn(T) -> Value) -> Reply {
+        Reply::page(call, &self.url[..self.url.len() - self.root.len()], rows, show)
     }
 
     fn get_user(&self, call: &Call, route: &Route) -> Answer {
@@ -153,9 +153,8 @@ impl State {
             .rev()
             .filter(|&key| self.places[key].kind == Kind::Project && self.contains(group, key))
             .filter(|&key| call.flag("include_subgroups") == Some(true) || depth(key) == depth(group) + 1)
-            .filter(|&key| self.is_visible(user, key))
-            .map(|key| self.place_json(key, None));
-        Ok(self.page(call, rows.collect()))
+            .filter(|&key| self.is_visible(user, key));
+        Ok(self.page(call, rows.collect(), |key| self.place_json(key, None)))
     }
 
     fn place_json(&self, key: PlaceKey, viewer: Option<&User>) -> Value {

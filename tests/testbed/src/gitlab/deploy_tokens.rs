@@ -33,7 +33,7 @@ impl State {
             .iter()
             .filter(|token| token.deleted_at.is_none() && place.is_none_or(|place| token.place == place))
             .filter(|token| !only_active || self.is_live(token));
-        Ok(self.page(call, rows.map(|token| self.token_json(token)).collect()))
+        Ok(self.page(call, rows.collect(), |token| self.token_json(token)))
     }
 
     pub fn get_deploy_token(&self, call: &Call, route: &Route) -> Answer {

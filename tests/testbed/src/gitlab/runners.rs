@@ -52,7 +52,7 @@ impl State {
             .filter(|runner| !runner.deleted)
             .filter(|runner| runner.place.zip(place).is_none_or(|(home, place)| self.contains(home, place)))
             .filter(|runner| wanted_type.as_ref().is_none_or(|wanted| wanted == self.runner_type(runner)));
-        Ok(self.page(call, rows.map(|runner| self.runner_json(runner)).collect()))
+        Ok(self.page(call, rows.collect(), |runner| self.runner_json(runner)))
     }
 
     pub fn get_runner(&self, call: &Call, route: &Route) -> Answer {

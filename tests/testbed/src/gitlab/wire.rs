@@ -159,7 +159,7 @@ impl Reply {
     }
 
     /// One page of `rows`. Links carry the configured origin, whichever was dialled.
-    pub fn page(call: &Call, origin: &str, rows: Vec<Value>) -> Self {
+    pub fn page<T>(call: &Call, origin: &str, rows: Vec<T>, show: impl Fn(T) -> Value) -> Self {
         let size = call.number("per_page").filter(|&size| size > 0).unwrap_or(20).min(100) as usize;
         let page = call.number("page").unwrap_or(1).max(1) as usize;
         let (total, last) = (rows.len(), rows.len().div_ceil(size).max(1));
@@ -176,13 +176,13 @@ impl Reply {
         let links =
             [("prev", previous), ("next", next), ("first", Some(1)), ("last", counted.then_some(last))];
         let or_blank = |page: Option<usize>| page.map(|page| page.to_string()).unwrap_or_default();
-        let reply =
-            Self::json(200, rows.into_iter().skip((page - 1).saturating_mul(size)).take(size).collect())
-                .with("link", links.into_iter().filter_map(link).collect::<Vec<_>>().join(", "))
-                .with("x-page", page)
-                .with("x-per-page", size)
-                .with("x-prev-page", or_blank(previous))
-                .with("x-next-page", or_blank(next));
+        let shown = rows.into_iter().skip((page - 1).saturating_mul(size)).take(size).map(show);
+        let reply = Self::json(200, shown.collect())
+            .with("link", links.into_iter().filter_map(link).collect::<Vec<_>>().join(", "))
+            .with("x-page", page)
+            .with("x-per-page", size)
+            .with("x-prev-page", or_blank(previous))
+            .with("x-next-page", or_blank(next));
         if counted { reply.with("x-total", total).with("x-total-pages", last) } else { reply }
     }
 }
