@@ -35,7 +35,7 @@ pub struct Incumbent<'a> {
 pub struct Successor<'a> {
     pub credential: &'a Credential,
     pub verification: &'a Verification,
-    /// The candidate before it was refused.
+    /// An earlier candidate of the same source was refused, and none has been accepted since.
     pub follows_a_refusal: bool,
 }
 
@@ -55,7 +55,7 @@ pub fn objection<'a>(successor: Successor<'a>, incumbent: Option<Incumbent>) -> 
     let Successor { credential, verification, follows_a_refusal } = successor;
     if verification.tried_at.is_none() {
         let is_down = incumbent.is_some_and(|it| it.verification.is_unknown_for(Reason::Unreachable));
-        return (!(is_down && credential.is_minted())).then_some(Objection::Unchecked);
+        return (!(is_down && credential.is_minted() && !follows_a_refusal)).then_some(Objection::Unchecked);
     }
     let Some(incumbent) = incumbent else {
         // Nothing is lost, but status should not call a password good between its first refusal and its second.
@@ -71,10 +71,13 @@ pub fn objection<'a>(successor: Successor<'a>, incumbent: Option<Incumbent>) -> 
         let is_image = matches!(target, ProbeTarget::Image(_));
         return Some(if is_image { Objection::CannotPull(failure) } else { Objection::Refused(failure) });
     }
-    let question = verification.open_question().filter(|_| works)?;
+    // One dead log-in among several does not make the others worthless.
+    let is_in_use = |target| incumbent.verification.verdict_on(target) == Some(&Verdict::Accepted);
+    let about_one = verification.open_targets().find(|(target, _)| is_in_use(*target)).map(|(_, why)| why);
+    let question = verification.open_question().filter(|_| works).or(about_one)?;
     let may_be_worse = if credential.is_minted() {
         // A provider's next token is as good as its last, so a registry that is down stops no rotation.
-        follows_a_refusal && question.reason == Reason::RateLimited
+        follows_a_refusal
     } else {
         // An operator that has never reached the registry would wait for ever, while the old password is ended.
         (verification.is_deferred() || incumbent.verification.was_answered)
@@ -113,14 +116,10 @@ impl Incumbent<'_> {
         }
     }
 
-    /// A spec that names another source no longer wants this one's log-ins.
+    /// A key that the successor lacks is one that the spec, or the source Secret, no longer wants.
     fn loses_a_login_to(&self, successor: &Credential) -> bool {
         self.credential.is_none_or(|old| {
-            old.source_key == successor.source_key
-                && old
-                    .logins
-                    .iter()
-                    .any(|(key, login)| successor.logins.get(key).is_some_and(|new| new != login))
+            old.logins.iter().any(|(key, login)| successor.logins.get(key).is_some_and(|new| new != login))
         })
     }
 }

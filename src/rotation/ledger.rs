@@ -283,9 +283,12 @@ impl Planner {
 
     /// Where tokens that someone wants gone could not be looked for, and why. The place itself may be unknown.
     pub(super) fn unlisted(&self) -> Vec<(Option<Location>, Failure)> {
-        let search = self.sweeps.unplaced.failure.clone().filter(|_| self.is_unlocated());
+        let may_be_withdrawn = self.lost.is_some() && self.is_not_granted();
+        let search = self.is_unlocated().then_some((None, &self.sweeps.unplaced));
         let sweeps =
-            self.sweeps.failing().map(|(location, failure)| (Some(location.clone()), failure.clone()));
-        search.map(|failure| (None, failure)).into_iter().chain(sweeps).collect()
+            search.into_iter().chain(self.sweeps.iter().map(|(location, sweep)| (Some(location), sweep)));
+        let pressing =
+            sweeps.filter(|(_, sweep)| sweep.deadline.is_some() || (may_be_withdrawn && !sweep.was_listed));
+        pressing.filter_map(|(location, sweep)| Some((location.cloned(), sweep.failure.clone()?))).collect()
     }
 }

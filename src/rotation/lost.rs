@@ -10,11 +10,17 @@ use crate::{
 /// What a new planner knows of its source besides the state. Most of it comes from the resource's status.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Recollection {
-    /// A credential was delivered.
-    pub had_credential: bool,
+    /// The copies hold a credential that nobody has asked to revoke.
+    pub has_credential: bool,
+    /// The source has had a credential, so tokens of it may exist.
+    pub was_served: bool,
+    /// The state has taken in the rotate request, and status does not say that it was carried out.
+    pub is_request_open: bool,
     pub expires_at: Option<Time>,
     /// The registry has answered for that credential.
     pub was_answered: bool,
+    /// The candidate in the state was held back because the registry denied it something.
+    pub was_denied: bool,
     /// A state exists that could not be read, so it must not be written over.
     pub is_unreadable: bool,
 }
@@ -29,8 +35,9 @@ pub struct Lost {
 }
 
 impl Lost {
-    pub fn new(expires_at: Option<Time>) -> Self {
-        Self { expires_at, is_wanted: true, was_located: false }
+    /// For a state without a current credential.
+    pub fn of(Recollection { has_credential, was_served, expires_at, .. }: Recollection) -> Option<Self> {
+        was_served.then_some(Self { expires_at, is_wanted: has_credential, was_located: false })
     }
 }
 
@@ -42,13 +49,16 @@ impl Planner {
             && self.state.locations.is_empty()
     }
 
+    /// Whether the issuer refuses the source, which may be a withdrawal of the tokens that are out.
+    pub(super) fn is_not_granted(&self) -> bool {
+        let renewal = self.renewal.as_ref().and_then(|renewal| renewal.as_ref().err());
+        self.desired.source.as_ref().err().or(renewal).is_some_and(|it| it.reason == Reason::NotGranted)
+    }
+
     /// When to look for the lost tokens. A renewal finds them by the way, so this is for when none will come
     /// in time: they are to be revoked, or may have lost their grant.
     pub(super) fn search_time(&self, now: Time) -> Option<Time> {
-        let renewal = self.renewal.as_ref().and_then(|renewal| renewal.as_ref().err());
-        let failure = self.desired.source.as_ref().err().or(renewal);
-        let cannot_renew =
-            self.desired.suspended || failure.is_some_and(|it| it.reason == Reason::NotGranted);
+        let cannot_renew = self.desired.suspended || self.is_not_granted();
         let is_needed = self.sweeps.unplaced.deadline.is_some() || (cannot_renew && !self.desired.ending);
         (is_needed && self.is_unlocated()).then(|| self.sweeps.unplaced.delay(now))
     }

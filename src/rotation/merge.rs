@@ -184,6 +184,8 @@ pub struct Merged {
 pub struct Merger {
     /// The latest is last.
     deliveries: Vec<(u64, Vec<(SourceName, u64)>)>,
+    /// For each source, the first of its credentials that was delivered.
+    first_serials: Vec<(SourceName, u64)>,
     /// What the copies that are behind hold.
     holdings: Vec<Holding>,
     /// The digest of how far the latest delivery's credentials are trusted.
@@ -236,6 +238,7 @@ impl Merger {
         self.held_until = None;
         self.needed_by = parts.iter().filter_map(|part| part.live_entry(now)?.expires_at).min();
         self.trust = trust;
+        self.first_serials.retain(|(name, _)| parts.iter().any(|part| part.name == name));
         self.remember(serial, serials);
 
         let (logins, omissions) = combine(ordered.iter());
@@ -265,6 +268,11 @@ impl Merger {
     }
 
     fn remember(&mut self, serial: u64, serials: Vec<(SourceName, u64)>) {
+        for (name, first) in &serials {
+            if self.first_serials.iter().all(|(known, _)| known != name) {
+                self.first_serials.push((name.clone(), *first));
+            }
+        }
         self.deliveries.retain(|(known, _)| *known != serial);
         let is_held = |known| {
             [Holding::Delivery(known), Holding::Before(known)].iter().any(|it| self.holdings.contains(it))
@@ -289,8 +297,13 @@ impl Merger {
             };
             match (holding, self.serial_in(delivery, name)) {
                 (Holding::Delivery(_), Some(serial)) => copies.held.push(serial),
-                // A source that a delivery lacked may have had an entry kept for it.
-                (_, serial) => copies.unknown_before = copies.unknown_before.max(serial.or(Some(0))),
+                (_, Some(serial)) => copies.unknown_before = copies.unknown_before.max(Some(serial)),
+                // The source's state had not been read then, and the copy kept whatever entry it had.
+                (_, None) => {
+                    let first = self.first_serials.iter().find(|(known, _)| known == name);
+                    let next = first.map_or(0, |(_, serial)| serial.saturating_add(1));
+                    copies.unknown_before = copies.unknown_before.max(Some(next));
+                }
             }
         }
         copies
@@ -376,4 +389,25 @@ fn combine<'a>(parts: impl Iterator<Item = &'a Part<'a>>) -> (Logins, Vec<(Sourc
 fn rendered_size(logins: &Logins) -> usize {
     let size = |key: &RegistryKey, secret: usize| key.as_str().len() + secret * 7 / 3 + 64;
     logins.iter().map(|(key, login)| size(key, login.username.len() + login.password.expose().len())).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_that_is_behind_holds_back_the_right_tokens_however_many_deliveries_follow() {
+        let (mut merger, [early, late]) =
+            (Merger::default(), ["early", "late"].map(|name| Some(name.into())));
+        merger.remember(0, vec![(early.clone(), 3)]);
+        for (holding, held, unknown_before) in
+            [(Holding::Delivery(0), vec![3], None), (Holding::Before(0), vec![], Some(3))]
+        {
+            merger.set_holdings(&[holding]);
+            (1..200).for_each(|n| merger.remember(n, vec![(early.clone(), 3 + n), (late.clone(), 4 + n)]));
+            let copies = |name| merger.copies(name, None, false);
+            assert_eq!(copies(&early), Copies { held, unknown_before, ..Copies::default() });
+            assert_eq!(copies(&late).unknown_before, Some(6), "the copy may hold its stored credential, 5");
+        }
+    }
 }

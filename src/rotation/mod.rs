@@ -94,7 +94,7 @@ pub struct Planner {
 
     candidate_verification: Verification,
     current_verification: Verification,
-    /// The candidate before this one was refused.
+    /// See [`Successor::follows_a_refusal`](continuity::Successor::follows_a_refusal).
     previous_refused: bool,
     copies: Copies,
 
@@ -125,8 +125,7 @@ impl Planner {
             desired: Desired { ending: false, ..desired.clone() },
             sweeps: Sweeps::new(&stored.locations, led_since),
             is_unreadable: recollection.is_unreadable,
-            lost: (recollection.had_credential && stored.current.is_none())
-                .then(|| Lost::new(recollection.expires_at)),
+            lost: Lost::of(recollection).filter(|_| stored.current.is_none()),
             state: stored.clone(),
             stored,
             overwritten: false,
@@ -145,12 +144,16 @@ impl Planner {
             routine_serial: None,
             candidate_verification: Verification::new(now, false),
             current_verification: Verification::new(now, established),
-            previous_refused: false,
+            previous_refused: recollection.was_denied,
             copies: Copies::default(),
             failing_revocations: Vec::new(),
             rng,
         };
         planner.current_verification.was_answered = recollection.was_answered;
+        // The sweep that a leak calls for is not recorded, so an earlier leader may have left it undone.
+        if recollection.is_request_open && planner.last_request_revokes() {
+            planner.sweeps.request_urgently(now, now);
+        }
         planner.set_desired(desired, now);
         planner
     }
@@ -199,6 +202,10 @@ impl Planner {
         self.state.rotate = Some(request);
         self.retry_renewal();
         self.current_verification.doubt(now);
+    }
+
+    fn last_request_revokes(&self) -> bool {
+        self.state.rotate.as_deref().is_some_and(|request| RotateRequest::parse(request).revokes)
     }
 
     pub fn set_copies(&mut self, copies: Copies) {
@@ -363,11 +370,10 @@ impl Planner {
             if is_down && self.state.candidate.as_ref().is_some_and(Credential::is_minted) {
                 self.candidate_verification.forget_unproven_refusal();
             }
-            let is_denied = |it: &Verification| it.refusal().is_some() || it.rejections().next().is_some();
-            let was_denied = is_denied(&self.candidate_verification);
+            let was_denied = self.candidate_verification.is_denied();
             self.candidate_verification.take(findings, now, self.rng.f64());
             // A candidate is held back only while the current credential does better, so check that too.
-            if is_denied(&self.candidate_verification) && !was_denied {
+            if self.candidate_verification.is_denied() && !was_denied {
                 self.current_verification.next_at = now;
             }
         } else if is(&self.state.current) {

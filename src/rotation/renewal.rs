@@ -223,8 +223,11 @@ impl Planner {
 
     fn propose(&mut self, credential: Credential, now: Time) {
         self.state.serial = credential.serial;
+        let is_same_source =
+            self.state.candidate.as_ref().is_some_and(|it| it.source_key == credential.source_key);
+        self.previous_refused =
+            is_same_source && (self.previous_refused || self.candidate_verification.is_denied());
         let never_delivered = self.state.candidate.replace(credential);
-        self.previous_refused = never_delivered.is_some() && self.candidate_verification.refusal().is_some();
         self.retire(never_delivered, Some(now));
         self.candidate_verification = Verification::new(now, false);
         self.mint_backoff.reset();

@@ -6,7 +6,7 @@ use super::{
     state::{Time, TokenHandle},
 };
 use crate::{
-    api::{Failure, Reason, RotateRequest},
+    api::{Failure, Reason},
     registry::Verdict,
     source::Location,
 };
@@ -70,12 +70,12 @@ impl Planner {
         let current = self.recorded_current();
         let verification = current.filter(|_| self.current_is_recorded()).map(|_| &self.current_verification);
         let issued = self.issued(now);
-        let only_revokes = !self.may_renew()
-            && self.state.rotate.as_deref().is_some_and(|it| RotateRequest::parse(it).revokes);
+        let only_revokes = !self.may_renew() && self.last_request_revokes();
         let is_carried_out =
             only_revokes || current.is_some_and(|it| !self.is_unwanted(it) && self.is_tried(it));
         let has_failed = matches!(issued, Some(Err(_))) && self.mint_limit(now).is_none();
-        let is_handled = (is_carried_out || has_failed) && !self.has_pressing_work();
+        // Once the state can be read, the request has to be carried out on the tokens in it.
+        let is_handled = (is_carried_out || has_failed) && !self.has_pressing_work() && !self.is_unreadable;
         let is_changing = self.state.candidate.is_some()
             || !self.current_is_recorded()
             || (self.can_mint() && self.mint_time(now) <= now);

@@ -36,7 +36,7 @@ pub struct Sweep {
     doubtful: bool,
     /// The deadline for what is found after a leak or a deletion.
     pub deadline: Option<Time>,
-    /// Why the listing that has a deadline failed.
+    /// Why the last listing failed. A new deadline clears it.
     pub failure: Option<Failure>,
     /// Nothing is minted there any more, so the sweeps that are owed are its last.
     is_former: bool,
@@ -130,8 +130,8 @@ impl Sweeps {
         self.known.iter().any(|(_, sweep)| test(sweep))
     }
 
-    pub fn failing(&self) -> impl Iterator<Item = (&Location, &Failure)> {
-        self.known.iter().filter_map(|(location, sweep)| Some((location, sweep.failure.as_ref()?)))
+    pub fn iter(&self) -> impl Iterator<Item = (&Location, &Sweep)> {
+        self.known.iter().map(|(location, sweep)| (location, sweep))
     }
 
     fn each(&mut self, change: impl Fn(&mut Sweep)) {
@@ -172,7 +172,7 @@ impl Sweep {
         // A token that someone wants gone is looked for every few seconds.
         let is_pressing = self.deadline.is_some_and(|deadline| now < deadline + LATE_COMMIT);
         self.backoff.fail(failure, now, is_pressing.then_some(now + TimeDelta::seconds(10)), jitter);
-        self.failure = self.deadline.map(|_| failure.clone());
+        self.failure = Some(failure.clone());
         let tries = if self.doubtful || is_likely { TRIES_IF_LIKELY } else { TRIES_OTHERWISE };
         if self.is_former && self.backoff.failures() >= tries {
             self.settle(Time::MAX_UTC);

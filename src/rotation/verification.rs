@@ -77,9 +77,14 @@ impl Verification {
         let lacks_an_image = images.as_ref().is_some_and(|verdict| *verdict != Verdict::Accepted);
         self.next_at = now + if lacks_an_image { wait.min(RECHECK_IMAGES) } else { wait };
         self.images = images;
-        let proves_something = verdict.is_let_in() || matches!(verdict, Verdict::Rejected(_));
-        if proves_something || self.rejections().next().is_none() {
-            self.targets = targets;
+        let mut earlier = std::mem::replace(&mut self.targets, targets);
+        if question_in(&verdict).is_some() || self.open_targets().next().is_some() {
+            // A denial stands until that very question is answered otherwise.
+            let is_open =
+                |target: &ProbeTarget| self.verdict_on(target).is_none_or(|it| question_in(it).is_some());
+            earlier.retain(|(target, verdict)| matches!(verdict, Verdict::Rejected(_)) && is_open(target));
+            self.targets.retain(|(target, _)| earlier.iter().all(|(denied, _)| denied != target));
+            self.targets.extend(earlier);
         }
         if self.refusals == 0 || !matches!(verdict, Verdict::Unknown(_) | Verdict::Deferred(_)) {
             self.verdict = Some(verdict);
@@ -124,11 +129,16 @@ impl Verification {
 
     /// Why the last check gave no answer, where a later one may.
     pub fn open_question(&self) -> Option<&Failure> {
-        self.verdict.iter().chain(&self.images).find_map(|verdict| match verdict {
-            Verdict::Unknown(Failure { reason: Reason::Disabled | Reason::LoginNotRequested, .. }) => None,
-            Verdict::Unknown(failure) | Verdict::Deferred(failure) => Some(failure),
-            Verdict::Accepted | Verdict::Rejected(_) => None,
-        })
+        self.verdict.iter().chain(&self.images).find_map(question_in)
+    }
+
+    pub fn open_targets(&self) -> impl Iterator<Item = (&ProbeTarget, &Failure)> {
+        self.targets.iter().filter_map(|(target, verdict)| Some((target, question_in(verdict)?)))
+    }
+
+    /// It was refused, or denied a repository or an image.
+    pub fn is_denied(&self) -> bool {
+        self.refusal().is_some() || self.rejections().next().is_some()
     }
 
     pub fn is_deferred(&self) -> bool {
@@ -151,5 +161,13 @@ impl Verification {
 
     fn is_proven(&self) -> bool {
         self.established || self.refusals > 1
+    }
+}
+
+fn question_in(verdict: &Verdict) -> Option<&Failure> {
+    match verdict {
+        Verdict::Unknown(Failure { reason: Reason::Disabled | Reason::LoginNotRequested, .. }) => None,
+        Verdict::Unknown(failure) | Verdict::Deferred(failure) => Some(failure),
+        Verdict::Accepted | Verdict::Rejected(_) => None,
     }
 }

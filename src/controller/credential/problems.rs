@@ -1,5 +1,5 @@
-//! The entries of `status.problems` about tokens that should be gone. Each gives the tokens' full name, so that a
-//! person can end them and no other team's. Pure.
+//! The entries of `status.problems` about tokens that should be gone. Each gives the full name, because
+//! other teams' tokens in the same project begin alike. Pure.
 
 use super::overview::{Overview, SourceOverview};
 use crate::{

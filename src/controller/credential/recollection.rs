@@ -1,7 +1,11 @@
 //! What a resource's status remembers of a source. It outlives the state Secrets, and a leader's memory. Pure.
 
+use super::request;
 use crate::{
-    api::{ConditionStatus, ConditionType, RegistryCredential, status::SourceStatus},
+    api::{
+        ConditionStatus, ConditionType, Reason, RegistryCredential,
+        status::{Problem, SourceStatus},
+    },
     registry::RegistryKey,
     rotation::{Recollection, state::State},
 };
@@ -36,14 +40,22 @@ pub fn former_keys(resource: &RegistryCredential, name: Option<&str>) -> Vec<Reg
 pub fn recollection(resource: &RegistryCredential, name: Option<&str>, state: &State) -> Recollection {
     let former = former_status(resource, name);
     let conditions = resource.status.as_ref().map_or(&[][..], |status| &status.conditions);
-    let status_of = |type_: ConditionType| Some(type_.find(conditions)?.status);
-    // A candidate that was held back for want of an answer stays so under the next leader.
-    let is_holding =
-        state.candidate.is_some() && status_of(ConditionType::Issued) == Some(ConditionStatus::False);
+    let hold = ConditionType::Issued.find(conditions);
+    let hold = hold.filter(|issued| issued.status == ConditionStatus::False && state.candidate.is_some());
+    let denials = [Reason::LoginRefused, Reason::PullDenied, Reason::ImageNotFound].map(|it| it.to_string());
+    let status = resource.status.as_ref();
+    let has_loose_tokens = status.is_some_and(|it| it.problems.iter().any(Problem::is_about_a_token));
+    // A credential that only status knows of is newer than any request that status has answered.
+    let is_lost = state.current.is_none() && former.issued_at.is_some();
+    let is_handled =
+        status.is_some_and(|it| it.last_handled_rotate == state.rotate) && (is_lost || !has_loose_tokens);
     Recollection {
-        had_credential: former.issued_at.is_some(),
+        has_credential: former.issued_at.is_some(),
+        was_served: former.issued_at.is_some() || !former.registries.is_empty() || has_loose_tokens,
+        is_request_open: request::value(resource) == state.rotate.as_deref() && !is_handled,
         expires_at: former.expires_at,
-        was_answered: is_holding || status_of(ConditionType::Verified) == Some(ConditionStatus::True),
+        was_denied: hold.is_some_and(|hold| denials.contains(&hold.reason)),
+        was_answered: hold.is_some() || ConditionType::Verified.holds(conditions),
         is_unreadable: false,
     }
 }

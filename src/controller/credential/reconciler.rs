@@ -12,6 +12,7 @@ use super::{
     executor::{Executor, is_for_issuer},
     issuers::{self, Issuers},
     recollection::{fresh_state, recollection},
+    request,
     resolver::{CachedInputs, SpecResolver, unserved},
     store::{Loaded, Store},
 };
@@ -192,7 +193,7 @@ impl Reconciler {
         let recalled =
             Recollection { is_unreadable: self.unreadable.is_some(), ..recalled.unwrap_or_default() };
         (self.retain, self.is_established) =
-            (state.retain, state.current.is_some() || recalled.had_credential);
+            (state.retain, state.current.is_some() || recalled.has_credential);
         // At once, so that reading what this source references holds up no other.
         self.entry = state.current.as_ref().map(Entry::of);
         if self.unreadable.is_none() {
@@ -319,12 +320,17 @@ impl Reconciler {
     }
 
     /// Carries out an action, unless `until`, a new request from the user or a change of grants comes first.
+    /// The only request that cuts an issuer's action short is one to revoke.
     async fn act(&mut self, planner: &mut Planner, action: Action, priority: Priority, until: Option<Time>) {
         let (shared, key) = (&*self.shared, &self.id.resource);
+        let is_for_issuer = is_for_issuer(&action, priority);
         let granting: BTreeSet<&str> =
             planner.locations().filter_map(|it| Some(&*it.access()?.issuer)).collect();
         let request = |cached: Option<&CachedCredential>| {
-            let resource = cached.map(|it| (it.resource.metadata.generation, it.resource.rotate_request()));
+            let resource = cached.map(|CachedCredential { resource, .. }| match is_for_issuer {
+                true => (None, request::revocation(resource, self.id.name.as_deref()).map(digest)),
+                false => (resource.metadata.generation, resource.rotate_request().map(digest)),
+            });
             let applicants =
                 granting.iter().flat_map(|name| issuers::applicant(shared, &key.namespace, name));
             digest((resource, applicants.map(|applicant| applicant.revision()).collect::<Vec<_>>()))
@@ -334,7 +340,9 @@ impl Reconciler {
             while request(shared.caches.resources.get(key).as_deref()) == known {
                 self.trigger.notified().await;
             }
-            if matches!(action, Action::Mint(_) | Action::Record(_) | Action::Revoke(_) | Action::Search) {
+            if matches!(action, Action::Mint(_) | Action::Record(_) | Action::Revoke(_) | Action::Search)
+                || is_for_issuer
+            {
                 tokio::time::sleep(GRACE).await;
             }
         };
@@ -350,7 +358,7 @@ impl Reconciler {
             outcome = executor.perform(action.clone(), priority) => Some(outcome),
             () = sleep_until(until) => None,
             () = tokio::time::sleep(LONGEST_ACTION) => None,
-            () = overtaken, if !is_for_issuer(&action, priority) => None,
+            () = overtaken => None,
             true = sibling_renews, if is_routine_check => None,
         };
         let Some(outcome) = outcome else { return planner.abandoned(action, Utc::now()) };

@@ -5,12 +5,16 @@ use crate::{
     rotation::merge::Part,
 };
 
-/// The state and the status repeat the annotation, up to this length.
 const LONGEST_REQUEST: usize = 256;
+
+/// The annotation, as the state and the status repeat it.
+pub fn value(resource: &RegistryCredential) -> Option<&str> {
+    resource.rotate_request().map(|it| &it[..it.floor_char_boundary(LONGEST_REQUEST)])
+}
 
 /// The request that this source has to act on, if it has not yet.
 pub fn addressed_to<'a>(resource: &'a RegistryCredential, source: Option<&str>) -> Option<&'a str> {
-    let request = resource.rotate_request().map(|it| &it[..it.floor_char_boundary(LONGEST_REQUEST)])?;
+    let request = value(resource)?;
     if source.is_none() {
         return Some(request);
     }
@@ -18,6 +22,11 @@ pub fn addressed_to<'a>(resource: &'a RegistryCredential, source: Option<&str>) 
         resource.status.as_ref().is_some_and(|it| it.last_handled_rotate.as_deref() == Some(request));
     let named = parse(resource, request).source;
     (!is_handled && named.is_none_or(|name| Some(name) == source)).then_some(request)
+}
+
+/// The same, if that request is to revoke.
+pub fn revocation<'a>(resource: &'a RegistryCredential, source: Option<&str>) -> Option<&'a str> {
+    addressed_to(resource, source).filter(|request| RotateRequest::parse(request).revokes)
 }
 
 /// A mistyped name means every source, so that a leaked token does not live on because of a typo.

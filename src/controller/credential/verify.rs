@@ -28,7 +28,14 @@ pub async fn check(
             .unwrap_or(Verdict::Accepted)
     };
     let login = worst(&targets, endpoints);
-    if !login.is_let_in() || images.is_empty() {
+    // One host's refusal leaves the images of the others worth trying.
+    let is_let_in = |image: &&Image| {
+        let verdicts =
+            || targets.iter().filter(|(target, _)| target.host() == image.host()).map(|(_, it)| it);
+        login.is_let_in() || (verdicts().next().is_some() && verdicts().all(Verdict::is_let_in))
+    };
+    let images: Vec<&Image> = images.iter().filter(is_let_in).collect();
+    if images.is_empty() {
         return Findings { login, images: None, targets };
     }
     // The kubelet tries the longest key first.
@@ -36,7 +43,7 @@ pub async fn check(
         let (_, login) = credential.logins.iter().rfind(|(key, _)| key.matches(image))?;
         Some((ProbeTarget::Image(image.clone()), login))
     };
-    let pulls: Vec<_> = images.iter().filter_map(pull).collect();
+    let pulls: Vec<_> = images.into_iter().filter_map(pull).collect();
     let pulls = prober.check_all(client, &pulls, &[], Start::AtRegistry).await;
     let images = Some(worst(&pulls, Vec::new()));
     targets.extend(pulls);

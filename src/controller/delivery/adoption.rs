@@ -34,6 +34,8 @@ pub struct Merged {
     pub record: Vec<u8>,
     /// Someone else wrote part of it.
     pub adopted: bool,
+    /// A key at which their entry stays in the place of ours.
+    pub withheld: Option<String>,
 }
 
 impl Merged {
@@ -59,11 +61,12 @@ pub fn merge(data: &Data, logins: &Logins, reservations: &Reservations, made_by_
     let theirs: BTreeSet<String> = config.entries().map(|(key, _)| canonical(key)).collect();
     let stored = data.get(names::PULL_SECRET_KEY).and_then(|bytes| RawConfig::parse(bytes).ok());
     let displaced = our_keys(&stored.unwrap_or_default(), &record_in(data), None);
-    ours.retain(|key, _| {
-        let gives_way = is_among(key, &reservations.refused)
+    let gives_way = |key: &String, _: &mut Value| {
+        let is_unproven = is_among(key, &reservations.refused)
             || (is_among(key, &reservations.doubtful) && !displaced.contains(key));
-        !(gives_way && theirs.contains(&canonical(key)))
-    });
+        is_unproven && theirs.contains(&canonical(key))
+    };
+    let withheld = ours.extract_if(.., gives_way).last().map(|(key, _)| key);
     // The kubelet would try an entry that differs only in spelling too, and each dead one counts toward a ban.
     for key in keys(&config).iter().filter(|key| ours.contains_key(&canonical(key))) {
         config.remove(key);
@@ -81,6 +84,7 @@ pub fn merge(data: &Data, logins: &Logins, reservations: &Reservations, made_by_
         config: untouched.unwrap_or_else(|| config.to_bytes()),
         record: serde_json::to_vec(&record).unwrap_or_default(),
         adopted: original.is_some(),
+        withheld,
     }
 }
 
@@ -223,7 +227,8 @@ mod tests {
         let is_ours = |data: &Data, reservations| {
             let merged = super::merge(data, &logins("two"), reservations, false);
             assert_eq!(original(&stored(&merged)), original(data));
-            auths(&merged.config)["reg.test"]["password"] == "two"
+            assert_eq!(auths(&merged.config)["reg.test"]["password"] == "two", merged.withheld.is_none());
+            merged.withheld.is_none()
         };
         let theirs = data(THEIRS.as_bytes(), b"");
         let adopted = stored(&merge(&theirs, &logins("one")));

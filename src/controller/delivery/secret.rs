@@ -121,6 +121,11 @@ impl<'a> DesiredSecret<'a> {
         merged.adopted == copy.adopted && merged.is_stored_in(data) && copy.data == DataDigest::default()
     }
 
+    /// A key at which a shared Secret keeps someone else's entry, since ours may be worse.
+    pub fn withheld_from(&self, copy: &CachedSecret, data: &Data) -> Option<String> {
+        self.shares.then(|| self.merge(Some(copy), data).withheld)?
+    }
+
     /// If not, [`Self::update`] can do with an empty content, and a rotation takes one request.
     pub fn depends_on_content_of(&self, copy: &CachedSecret) -> bool {
         self.merges()

@@ -47,6 +47,8 @@ pub struct Comparison {
     pub holds: Option<u64>,
     /// The key of someone else's entry for one of the bundle's registries.
     pub foreign_entry: Option<RegistryKey>,
+    /// See [`DesiredSecret::withheld_from`](super::secret::DesiredSecret::withheld_from).
+    pub withheld: Option<String>,
 }
 
 impl NamespaceState {

@@ -59,7 +59,7 @@ pub enum ProbeTarget {
 }
 
 impl ProbeTarget {
-    fn host(&self) -> &str {
+    pub fn host(&self) -> &str {
         match self {
             Self::Registry(key) | Self::Repository(key) => key.host(),
             Self::Image(image) => image.host(),

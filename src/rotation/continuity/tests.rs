@@ -22,6 +22,13 @@ fn copied(passwords: [&str; 2]) -> Credential {
 /// Checked twice. The letters are the answers for `a.test`, `b.test` and an image: accepted, refused, denied,
 /// not found, or unreachable.
 fn checked(answers: &str) -> Verification {
+    let mut verification = Verification::new(NOW, false);
+    verification.take(findings(answers), NOW, 0.0);
+    verification.take(findings(answers), NOW, 0.0);
+    verification
+}
+
+fn findings(answers: &str) -> Findings {
     let verdict = |answer| match answer {
         'a' => Verdict::Accepted,
         'r' => Verdict::Rejected(Failure::new(Reason::LoginRefused, "")),
@@ -35,15 +42,11 @@ fn checked(answers: &str) -> Verification {
         ProbeTarget::Image(Image::parse("a.test/app:1").unwrap()),
     ];
     let verdicts: Vec<Verdict> = answers.chars().map(verdict).collect();
-    let findings = Findings {
+    Findings {
         login: Verdict::worst(verdicts[..2].iter().cloned()).unwrap(),
         images: verdicts.get(2).cloned(),
         targets: targets.into_iter().zip(verdicts).collect(),
-    };
-    let mut verification = Verification::new(NOW, false);
-    verification.take(findings.clone(), NOW, 0.0);
-    verification.take(findings, NOW, 0.0);
-    verification
+    }
 }
 
 fn is_held(old: &str, new: &str, new_passwords: [&str; 2]) -> bool {
@@ -69,10 +72,29 @@ fn a_password_is_held_back_only_if_it_may_open_less_than_the_one_in_use() {
         ("rr", "rr", false),
         ("ra", "ra", false),
         ("ra", "ar", true),
+        ("ra", "ru", true),
+        ("raa", "rad", true),
     ] {
         assert_eq!(is_held(old, new, ["3", "4"]), expected, "{old} then {new}");
     }
     assert!(!is_held("aa", "uu", ["1", "2"]), "no log-in changes, so none can be lost");
+}
+
+#[test]
+fn a_token_needs_no_verdict_unless_one_was_denied_before() {
+    let token = &Credential { minted_by: Some("here".into()), ..copied(["1", "2"]) };
+    let is_held = |old: &str, verification: &Verification, follows_a_refusal| {
+        let incumbent = Incumbent { credential: Some(token), verification: &checked(old), expires_at: None };
+        objection(Successor { credential: token, verification, follows_a_refusal }, Some(incumbent)).is_some()
+    };
+    for (old, new) in [("aaa", checked("uu")), ("uu", Verification::new(NOW, false))] {
+        assert_eq!([false, true].map(|follows| is_held(old, &new, follows)), [false, true]);
+    }
+    let mut denied = checked("aad");
+    for (answers, expected) in [("aau", true), ("uu", true), ("aaa", false)] {
+        denied.take(findings(answers), NOW, 0.0);
+        assert_eq!(is_held("aaa", &denied, false), expected, "{answers}");
+    }
 }
 
 #[test]

@@ -186,6 +186,11 @@ const FAILOVER: i64 = LEASE_DURATION.as_secs() as i64 + 3;
 /// Returns for how many seconds the outage may stop a renewal.
 pub fn begin(world: &mut World, outage: Outage, length: i64) -> i64 {
     world.begin(outage, seconds(length));
+    // Once a token has been refused, its successors wait for an answer.
+    let last_end = |kind| world.outages.iter().filter(|it| it.0 == kind).map(|it| it.2).max();
+    if let (Some(_), Some(end)) = (last_end(Outage::NewTokensRefused), last_end(Outage::RegistryDown)) {
+        world.disturb((end - world.now).num_seconds() + 25);
+    }
     if outage == Outage::SlowLogIn {
         return 0;
     }

@@ -37,6 +37,9 @@ enum Sabotage {
     ForgetStatus,
 }
 
+/// Each has found a fault that about one schedule in 10,000 reaches.
+const RARE_SEEDS: [u64; 3] = [10_488, 13_734, 16_051];
+
 const fn seconds(count: i64) -> TimeDelta {
     TimeDelta::seconds(count)
 }
@@ -143,7 +146,7 @@ fn no_schedule_breaks_an_invariant() {
     match (setting("REGCRED_SIM_SEED"), setting("REGCRED_SIM_ROTATIONS")) {
         (Some(seed), _) => simulate([seed].into_iter(), u64::MAX, true),
         (None, Some(rotations)) => simulate(0.., rotations, false),
-        (None, None) => simulate(0..2000, u64::MAX, false),
+        (None, None) => simulate((0..2000).chain(RARE_SEEDS), u64::MAX, false),
     }
 }
 

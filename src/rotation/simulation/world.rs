@@ -145,9 +145,11 @@ impl World {
     pub fn write_status(&mut self, planner: &Planner) {
         let (snapshot, status) = (planner.snapshot(self.now), &mut self.etcd.status);
         if !snapshot.is_lost {
-            status.had_credential = snapshot.current.is_some();
+            status.has_credential = snapshot.current.is_some();
+            status.was_served |= status.has_credential;
             status.expires_at = snapshot.current.and_then(|current| current.expires_at);
         }
+        status.is_request_open = snapshot.handled_rotate.is_none() || !snapshot.unlisted.is_empty();
         status.was_answered = snapshot.verified.map_or(status.was_answered, |it| it == Verdict::Accepted);
     }
 

@@ -88,6 +88,7 @@ async fn a_mistyped_password_displaces_no_hand_made_one(w: World) -> Result<()> 
         let target = json!({"secret": {"adopt": true, "adoptionPolicy": policy}});
         let resource = vendor.copy(json!({"target": target})).await?;
         reports(&resource, "Ready", "LoginRefused", &[]).await?;
+        reports(&resource, "Delivered", "Progressing", &["see Verified"]).await?;
         throughout(A_WHILE, "the hand-made log-in stays", async || vendor.holds(&hand_made).await).await?;
 
         vendor.store("source", &vendor.good).await?;

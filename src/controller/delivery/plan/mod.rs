@@ -5,6 +5,7 @@
 
 mod accounts;
 mod limits;
+mod shared;
 mod shortlist;
 #[cfg(test)]
 mod tests;
@@ -209,6 +210,9 @@ impl<'a> PlanBuilder<'a, '_> {
             (None, None) if !desired.shares => Some(Operation::Create(desired)),
             (None, _) => Some(Operation::Read),
         };
+        if operation.is_none() && desired.shares && self.plan.presence[index].obstacle.is_none() {
+            self.plan.presence[index].obstacle = self.withheld_entry(name);
+        }
         self.plan.changes.extend(operation.map(|operation| Change::of_secret(name.into(), index, operation)));
     }
 
@@ -224,16 +228,6 @@ impl<'a> PlanBuilder<'a, '_> {
         let is_reserved = around.reserves(resource.secret_name());
         let check = OwnershipCheck { key: &spec.key, resource, namespace, is_reserved, secret, claimant };
         check.conflict(|name| around.sources.contains(name)).map(|why| why.to_string())
-    }
-
-    fn foreign_entry(&self, name: &str, copy: &CachedSecret) -> Option<ObjectProblem> {
-        let key = self.state.comparisons.get(name).filter(|_| copy.adopted)?.foreign_entry.as_ref()?;
-        let object = format!("Secret {}/{name}", self.view.namespace);
-        let message = format!(
-            "{object} still has someone else's entry for {key}, which pods may be pulling with. Give each image \
-             that needs it a source, then set spec.target.secret.adoptionPolicy to Replace. Revoke its password last."
-        );
-        Some(ObjectProblem { object, failure: Failure::new(Reason::ForeignEntryRemains, message) })
     }
 
     /// What a Secret of ours needs, if anything.

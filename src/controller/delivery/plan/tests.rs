@@ -255,7 +255,13 @@ fn a_shared_secret_is_compared_once_for_each_version() {
     {
         state.comparisons.insert(
             "a".into(),
-            Comparison { version: version.into(), trust, holds: Some(holds), foreign_entry: None },
+            Comparison {
+                version: version.into(),
+                trust,
+                holds: Some(holds),
+                foreign_entry: None,
+                withheld: None,
+            },
         );
         let shared = CachedSecret { version: "7".into(), ..copy(&a[0].0) };
         assert_eq!(steps_in(state, &a, vec![("a", shared)], vec![]), expected);

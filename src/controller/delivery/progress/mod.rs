@@ -91,7 +91,7 @@ impl ResourceProgress {
             _ if !outcome.targeted => _ = self.holdings.forget(namespace),
             Some(serial) => {
                 self.holdings.record(namespace, &outcome, before.serial, serial);
-                before.serial = (outcome.has_copy || !outcome.behind.is_empty()).then_some(serial);
+                before.serial = outcome.has_copy.then_some(serial);
                 self.set(namespace, Some(before));
             }
             None => {}

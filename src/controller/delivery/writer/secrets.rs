@@ -198,8 +198,11 @@ impl Writer<'_> {
     ) {
         let holds = desired.is_merged_into(copy, &content.data).then_some(desired.bundle.digest);
         let foreign_entry = foreign_entry(&content.data, &desired.bundle.logins);
+        let withheld = desired.withheld_from(copy, &content.data);
         let (version, trust) = (copy.version.clone(), desired.bundle.trust_digest());
-        self.state.comparisons.insert(key.name.clone(), Comparison { version, trust, holds, foreign_entry });
+        self.state
+            .comparisons
+            .insert(key.name.clone(), Comparison { version, trust, holds, foreign_entry, withheld });
     }
 
     /// The cache does not announce our own writes, and another resource may have this copy for its source.
