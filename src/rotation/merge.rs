@@ -171,7 +171,9 @@ pub struct Merged {
     /// The sources that have a credential, each by itself.
     pub sources: Vec<SourceLogins>,
     pub reservations: Reservations,
-    /// Every source has a live credential for the present spec, its registry accepts it, and none is left out.
+    /// Every source has a live credential for the present spec, and none is left out.
+    pub has_every_source: bool,
+    /// Besides that, each one's registry accepts it.
     pub is_complete: bool,
     /// Some source's entries were taken away.
     pub withdraws: bool,
@@ -248,12 +250,11 @@ impl Merger {
             .then(|| combine(ordered.iter().filter(|part| !part.is_outdated())).0);
         let withdraws = ordered.iter().filter_map(|part| part.entry).any(|entry| entry.logins.is_empty());
         let sources = ordered.iter().filter_map(|part| part.source_logins()).collect();
-        let is_complete = is_accepted
-            && parts.iter().filter(|part| part.source_key.is_some()).all(|part| {
-                part.live_entry(now).is_some_and(|entry| !entry.logins.is_empty())
-                    && !part.is_outdated()
-                    && self.omission(part.name) != Some(&Omission::TooLarge)
-            });
+        let has_every_source = parts.iter().filter(|part| part.source_key.is_some()).all(|part| {
+            part.live_entry(now).is_some_and(|entry| !entry.logins.is_empty())
+                && !part.is_outdated()
+                && self.omission(part.name) != Some(&Omission::TooLarge)
+        });
         Some(Merged {
             serial,
             logins,
@@ -261,7 +262,8 @@ impl Merger {
             up_to_date,
             sources,
             reservations,
-            is_complete,
+            has_every_source,
+            is_complete: has_every_source && is_accepted,
             withdraws,
             is_live,
         })

@@ -27,6 +27,8 @@ pub struct Bundle {
     pub up_to_date: Option<Box<Bundle>>,
     /// A source's entries were taken away, which even the copies of a suspended resource must follow.
     pub withdraws: bool,
+    /// See [`Merged::has_every_source`].
+    pub has_every_source: bool,
     /// See [`Merged::is_complete`].
     pub is_complete: bool,
     pub reservations: Reservations,
@@ -51,6 +53,7 @@ impl Bundle {
             up_to_date,
             sources,
             reservations,
+            has_every_source,
             is_complete,
             withdraws,
             ..
@@ -73,6 +76,7 @@ impl Bundle {
                 source_keys: (!with_outdated).then(|| credential.source_keys.clone()),
                 up_to_date: None,
                 withdraws,
+                has_every_source,
                 is_complete,
                 reservations,
                 logins,

@@ -31,6 +31,7 @@ pub fn rotated(name: &str, spec: Value, source_key: Option<&str>, passwords: &[&
             is_outdated,
             up_to_date: None,
             reservations: Default::default(),
+            has_every_source: !is_outdated,
             is_complete: !is_outdated,
             withdraws: false,
             is_live: true,

@@ -89,6 +89,11 @@ impl<'a> DesiredSecret<'a> {
         self.replaces() && !(self.bundle.is_complete && self.is_for_spec())
     }
 
+    /// A resource that has returned knows nothing of what it retained, so any of those log-ins may be all that works.
+    pub fn may_take_back(&self) -> bool {
+        self.bundle.has_every_source && self.bundle.reservations.doubtful.is_empty()
+    }
+
     pub fn has_type_of(&self, copy: &CachedSecret) -> bool {
         copy.type_ == Some(self.target().type_)
     }

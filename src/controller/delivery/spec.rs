@@ -99,8 +99,9 @@ impl DeliverySpec {
 
     /// Changes when the copies may need another write for the same [`revision`](Self::revision).
     pub fn content(&self) -> Option<(u64, Option<u64>)> {
-        let (bundle, adopts) = (self.bundle()?, self.credential()?.resource.spec.target.secret.adopt);
-        Some((bundle.serial, adopts.then(|| bundle.trust_digest())))
+        let (bundle, spec) = (self.bundle()?, &self.credential()?.resource.spec);
+        let takes_over = spec.target.secret.adopt || spec.deletion_policy == DeletionPolicy::Retain;
+        Some((bundle.serial, takes_over.then(|| bundle.trust_digest())))
     }
 
     /// Changes exactly when the spec asks for something else than a new credential.

@@ -9,6 +9,7 @@ const MARK: &str = "regcred.dev/retained-from";
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::shared(a_pruned_resource_takes_its_secrets_back),
+        Scenario::shared(a_retained_login_stays_until_its_source_works_again),
         Scenario::shared(a_retention_mark_on_other_content_buys_nothing),
     ]
 }
@@ -36,6 +37,37 @@ async fn a_pruned_resource_takes_its_secrets_back(w: World) -> Result<()> {
         app.copy().gone().await
     })
     .await
+}
+
+async fn a_retained_login_stays_until_its_source_works_again(w: World) -> Result<()> {
+    let app = App::prepare_tenant(&w, "shop").await?;
+    let vendor = w.project("vendor");
+    let login = vendor.login();
+    let store_login = async || w.pull_secret(&app.namespace, "vendor", &vendor.prefix, &login).await;
+    store_login().await?;
+    let minted = merged(app.manifest(json!({}))["spec"]["source"].take(), json!({"name": "app"}));
+    let sources = json!([minted, {"name": "vendor", "secret": {"name": "vendor"}}]);
+    let spec = json!({"source": null, "sources": sources, "deletionPolicy": "Retain", "rotation": {"overlap": "1s"}});
+    app.start(spec.clone()).await?;
+    let retained = w.logins(&app.namespace, app.name()).await?;
+    same(retained.len(), 2)?;
+    app.remove().await?;
+
+    w.object("Secret", &app.namespace, "vendor").delete().await?;
+    app.apply(spec).await?;
+    reports(&app.resource, "Issued", "SecretNotFound", &["vendor"]).await?;
+    eventually("the other source mints", async || same(app.mints(), 2)).await?;
+    throughout(secs(6), "both log-ins stay, and work", async || {
+        same(&w.logins(&app.namespace, app.name()).await?, &retained)?;
+        same(app.listed().len(), 2)
+    })
+    .await?;
+
+    store_login().await?;
+    app.resource.ready().await?;
+    let now = w.logins(&app.namespace, app.name()).await?;
+    ensure!(now != retained && now.get(&vendor.prefix) == Some(&login), "it holds {now:?}");
+    Ok(())
 }
 
 async fn a_retention_mark_on_other_content_buys_nothing(w: World) -> Result<()> {

@@ -201,7 +201,7 @@ impl<'a> PlanBuilder<'a, '_> {
         let operation = match (copy, self.state.live_reads.get(name).map(|read| &read.found)) {
             (Some(copy), _) if copy.owner.is_some() => self.refresh(desired, name, copy),
             (Some(copy), _) if copy.retained_from.as_ref() == Some(&spec.key) => {
-                Some(Operation::Reclaim(copy.clone()))
+                desired.may_take_back().then(|| Operation::Reclaim(copy.clone()))
             }
             (Some(_), _) if desired.waits_to_replace() => None,
             (Some(copy), _) => Some(Operation::Update(desired, copy.clone())),
