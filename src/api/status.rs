@@ -109,6 +109,10 @@ pub struct Problem {
 }
 
 impl Problem {
+    pub fn is_about_protection(&self) -> bool {
+        self.reason == super::Reason::ProtectedNamespace.to_string()
+    }
+
     /// Whether it is about a token that could not be revoked yet. Its object's kind is the provider's word
     /// for a token, such as `DeployToken`.
     pub fn is_about_a_token(&self) -> bool {

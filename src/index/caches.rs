@@ -109,7 +109,7 @@ impl Caches {
     }
 
     pub fn reserved_names(&self) -> ReservedNames {
-        ReservedNames::new(self.issuers.within("").iter().map(|(_, issuer)| &issuer.resource))
+        ReservedNames::new(self.issuers.within("").iter().map(|(_, issuer)| &issuer.resource.spec))
     }
 
     /// A missing CRD or right for issuers or runners stops nothing else.

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use super::secret::CachedSecret;
 use crate::{
     api::{
-        CaBundleKind, CaBundleRef, RegistryCredential, ResourceKey, issuer::RegistryIssuer, names,
+        CaBundleKind, CaBundleRef, RegistryCredential, ResourceKey, issuer::RegistryIssuerSpec, names,
         runner::RunnerCredential, target::SecretType,
     },
     source::{self, Source},
@@ -92,8 +92,8 @@ impl<'a> OwnershipCheck<'a> {
 pub struct ReservedNames(BTreeSet<String>);
 
 impl ReservedNames {
-    pub fn new<'a>(issuers: impl IntoIterator<Item = &'a RegistryIssuer>) -> Self {
-        let read = issuers.into_iter().flat_map(|RegistryIssuer { spec, .. }| {
+    pub fn new<'a>(issuers: impl IntoIterator<Item = &'a RegistryIssuerSpec>) -> Self {
+        let read = issuers.into_iter().flat_map(|spec| {
             bundle_secret(spec.ca_bundle_ref.as_ref())
                 .into_iter()
                 .chain([&*spec.gitlab.api_token_secret_ref.name])

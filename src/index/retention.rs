@@ -1,19 +1,53 @@
-//! The mark that `deletionPolicy: Retain` leaves on a Secret, by which the resource takes it back. Pure.
+//! Which copies outlast their resource, and the mark by which it takes them back. Pure.
 //!
-//! It counts only under the resource's Secret name in one of its targets, where whoever can forge it could as
+//! The mark counts only under the resource's Secret name in one of its targets, where whoever can forge it could as
 //! well forge an owner's marks.
 
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 
+use super::{consent::Accepts, secret::CachedSecret};
 use crate::{
-    api::{ResourceKey, names},
+    api::{ResourceKey, names, target::SecretType},
     util::{data::Data, hash::fingerprint},
 };
 
 /// Enough to notice an edit. Annotations are shown where data is hidden, and a longer checksum would confirm a
 /// guess at the password.
 const CHECKSUM_DIGITS: usize = 4;
+
+/// What becomes of a copy that its resource lets go of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Parting {
+    /// It is deleted, or given back if someone else ever wrote to it.
+    Remove,
+    /// It stays, and the resource may take it back.
+    Retain,
+    /// It stays, and is someone else's for good.
+    Unmark,
+}
+
+impl Parting {
+    /// The one answer that delivery and `regcred uninstall` go by. `accepts` is what the copy's namespace accepts
+    /// from its owner. `is_input` says that regcred reads a Secret of that name, so a person may have stored a token
+    /// in it since it was marked.
+    pub fn of(copy: &CachedSecret, asks_to_retain: bool, accepts: Accepts, is_input: bool) -> Self {
+        // Retaining an adopted Secret drops the log-ins that were displaced, for good.
+        let is_plain = copy.type_ == Some(SecretType::DockerConfig) && !copy.has_extras && !copy.adopted;
+        let needs = if is_plain { Accepts::PullSecrets } else { Accepts::AnySecret };
+        if is_input {
+            Self::Unmark
+        } else if asks_to_retain && accepts >= needs {
+            Self::Retain
+        } else {
+            Self::Remove
+        }
+    }
+
+    pub fn stays(self) -> bool {
+        self != Self::Remove
+    }
+}
 
 /// The value of [`names::RETAINED_FROM`], as `NAMESPACE/NAME@CHECKSUM`.
 pub fn mark(owner: &ResourceKey, data: &Data) -> String {
@@ -52,6 +86,25 @@ mod tests {
             let secret = json!({"metadata": {"annotations": {names::RETAINED_FROM: mark}}, "data": data});
             let found = retained_from(&serde_json::from_value(secret).unwrap());
             assert_eq!(found.as_ref(), expected, "{mark} {data}");
+        }
+    }
+
+    #[test]
+    fn a_copy_is_retained_only_where_all_of_it_is_accepted_and_an_input_is_never_removed() {
+        use Parting::*;
+        let plain = || CachedSecret { type_: Some(SecretType::DockerConfig), ..CachedSecret::default() };
+        for (copy, expected) in [
+            (plain(), [Remove, Retain, Retain]),
+            (CachedSecret { adopted: true, ..plain() }, [Remove, Remove, Retain]),
+            (CachedSecret { has_extras: true, ..plain() }, [Remove, Remove, Retain]),
+            (CachedSecret { type_: Some(SecretType::Opaque), ..plain() }, [Remove, Remove, Retain]),
+        ] {
+            let partings = |asks_to_retain, is_input| {
+                [Accepts::Nothing, Accepts::PullSecrets, Accepts::AnySecret]
+                    .map(|accepts| Parting::of(&copy, asks_to_retain, accepts, is_input))
+            };
+            assert_eq!([partings(true, false), partings(false, false)], [expected, [Remove; 3]]);
+            assert_eq!([partings(true, true), partings(false, true)], [[Unmark; 3]; 2]);
         }
     }
 }

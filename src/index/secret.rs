@@ -64,6 +64,11 @@ impl From<Secret> for CachedSecret {
 }
 
 impl CachedSecret {
+    /// Whether that resource may take it back.
+    pub fn is_retained_from(&self, resource: &ResourceKey) -> bool {
+        self.owner.is_none() && self.retained_from.as_ref() == Some(resource)
+    }
+
     pub fn with_content(mut secret: Secret) -> (Self, SecretContent) {
         let retained_from = retained_from(&secret);
         let data = Data::of_secret(&mut secret);

@@ -28,8 +28,7 @@ impl Service {
         match self {
             Self::GitLab => has_header("x-gitlab-meta"),
             Self::Harbor => is_coded_error(&body()),
-            // Quay has neither a header nor a form of its own.
-            Self::Quay => reply.words().mentions("robot") || reply.words().starts_with("Invalid token: "),
+            Self::Quay => is_quays_refusal(reply),
             Self::JFrog => has_header("x-artifactory-id") || is_coded_error(&body()),
             Self::Registry => {
                 has_header("docker-distribution-api-version")
@@ -48,6 +47,23 @@ fn is_coded_error(body: &Value) -> bool {
     !code.is_empty()
         && code.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b'_')
         && body.as_object().is_some_and(|fields| fields.keys().all(|key| key == "errors" || key == "details"))
+}
+
+/// Quay has neither a header nor a form of its own, so only its phrases tell. The word "robot" does not: it is in the
+/// route, which any server may repeat.
+fn is_quays_refusal(reply: &Reply) -> bool {
+    let words = reply.words();
+    let whole = [
+        "Invalid robot",
+        "Token does not match robot",
+        "Token does not contain issuer",
+        "Robot does not have federated login configured",
+    ];
+    whole.into_iter().any(|phrase| words.are(phrase))
+        || ["Invalid token: ", "Could not find robot with "]
+            .into_iter()
+            .any(|phrase| words.starts_with(phrase))
+        || (words.starts_with("issuer ") && words.mentions(" not configured for this robot"))
 }
 
 fn is_docker_hubs_refusal(body: &Value) -> bool {
@@ -69,6 +85,9 @@ mod tests {
             ("server", r#"{"errors": [{"code": "BAD"}], "message": "no row"}"#, &[]),
             ("server", r#"{"errors": [{"code": "DENIED", "message": "no"}]}"#, &[Harbor, JFrog, Registry]),
             ("server", r#"{"message": "Token does not match robot"}"#, &[Quay]),
+            ("server", r#"{"message": "issuer https://a.test not configured for this robot"}"#, &[Quay]),
+            ("server", r#"{"message": "Could not find robot with specified username"}"#, &[Quay]),
+            ("server", r#"{"message": "db-7 has no route /oauth2/federation/robot/token"}"#, &[]),
             ("server", r#"{"details": "incorrect username or password"}"#, &[Registry]),
             ("x-gitlab-meta", r#"{"message": "403 Forbidden"}"#, &[GitLab, Registry]),
             ("x-artifactory-id", r#"{"errors": [{"status": 401, "message": "no"}]}"#, &[JFrog, Registry]),

@@ -9,7 +9,7 @@ use anyhow::Context;
 use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration,
     coordination::v1::Lease,
-    core::v1::{Secret, ServiceAccount},
+    core::v1::{Namespace, Secret, ServiceAccount},
 };
 use kube::{
     Api, Resource as _, ResourceExt,
@@ -23,12 +23,16 @@ use crate::{
         connection::{self, Connection},
         liveness::{self, Liveness},
         progress::Progress,
-        resource::{self, Kind, Resource},
+        resource::{self, Kind, Resource, Spec},
     },
     controller::runner,
     index::{
-        objects::CachedAccount,
+        consent::Accepts,
+        objects::{CachedAccount, CachedNamespace},
+        ownership::ReservedNames,
+        retention::Parting,
         secret::{CachedSecret, SecretContent},
+        targeting::ProtectedNamespaces,
     },
     registry::{RegistryKey, docker_config::RawConfig},
     rotation::state::{BadState, STATE_KEY, State, state_owner},
@@ -48,6 +52,8 @@ pub struct Inventory {
     /// What the operator made for itself. A running one would only make it again, so then it is none.
     pub own: Vec<OwnObject>,
     pub operator_namespace: String,
+    namespaces: BTreeMap<String, CachedNamespace>,
+    reserved: ReservedNames,
     keep_secrets: bool,
 }
 
@@ -91,9 +97,22 @@ impl Inventory {
         let accounts = connection::list(&connection.all::<ServiceAccount>(), &ListParams::default()).await;
         let accounts = accounts.context("cannot list ServiceAccounts")?;
         let marked = accounts.iter().filter(|account| account.annotations().contains_key(names::ADDED));
+        let namespaces = connection::list(&connection.all::<Namespace>(), &ListParams::default()).await;
+        let (namespaces, protected) =
+            (namespaces.context("cannot list Namespaces")?, ProtectedNamespaces::default());
+        let issuers = resource::issuers(connection).await?;
+        let issuer_specs = issuers.iter().filter_map(|issuer| match &issuer.spec {
+            Spec::Issuer(spec) => Some(&**spec),
+            _ => None,
+        });
         Ok(Self {
             resources,
-            issuers: resource::issuers(connection).await?,
+            namespaces: namespaces
+                .iter()
+                .map(|it| (it.name_any(), CachedNamespace::new(it, &protected)))
+                .collect(),
+            reserved: ReservedNames::new(issuer_specs),
+            issuers,
             runner_secrets: managed.iter().cloned().filter_map(runner::RunnerSecret::of).collect(),
             copies: managed.into_iter().filter_map(Copy::of).collect(),
             accounts: marked.map(|account| (ResourceKey::of(account), account.into())).collect(),
@@ -188,9 +207,18 @@ impl Inventory {
         self.delivered_users(owner).into_iter().chain(current).collect()
     }
 
+    pub fn parting(&self, Copy { key, owner, facts, .. }: &Copy) -> Parting {
+        let namespace = self.namespaces.get(&*key.namespace);
+        let accepts = namespace.map_or(Accepts::Nothing, |it| {
+            it.accepts(&key.namespace, &owner.namespace, &self.operator_namespace)
+        });
+        let is_input = *key.namespace == *self.operator_namespace && self.reserved.contains(&key.name);
+        Parting::of(facts, self.retains(Kind::RegistryCredential, owner), accepts, is_input)
+    }
+
     /// The pull Secrets that stay, and whose references therefore stay too.
     pub fn kept_copies(&self) -> BTreeSet<&ResourceKey> {
-        let kept = self.copies.iter().filter(|copy| self.retains(Kind::RegistryCredential, &copy.owner));
+        let kept = self.copies.iter().filter(|copy| self.parting(copy).stays());
         kept.map(|copy| &copy.key).collect()
     }
 }

@@ -64,9 +64,10 @@ pub async fn release_copies(
     if !failures.is_empty() {
         return failures;
     }
-    let copies = inventory.copies.iter().map(|copy| {
-        write(format!("Secret {}", copy.key), let_go_copy(connection, &copy.key, kept.contains(&copy.key)))
-    });
+    let copies = inventory
+        .copies
+        .iter()
+        .map(|copy| write(format!("Secret {}", copy.key), let_go_copy(connection, &copy.key, inventory)));
     // A runner's Secret is also the record of that runner.
     let runners = inventory.runner_secrets.iter();
     let runners =
@@ -155,11 +156,11 @@ async fn let_go_account(
     .await
 }
 
-async fn let_go_copy(connection: &Connection, key: &ResourceKey, retain: bool) -> kube::Result<()> {
+async fn let_go_copy(connection: &Connection, key: &ResourceKey, inventory: &Inventory) -> kube::Result<()> {
     let api = connection.within::<Secret>(&key.namespace);
     despite_conflicts(async || {
         let Some(copy) = Copy::of(api.get(&key.name).await?) else { return Ok(()) };
-        match release_secret(&copy.facts, &copy.content, retain) {
+        match release_secret(&copy.facts, &copy.content, inventory.parting(&copy)) {
             Release::Delete => {
                 api.delete(&key.name, &if_unchanged(Some(copy.facts.version.into()))).await.map(drop)
             }

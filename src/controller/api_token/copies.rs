@@ -18,6 +18,8 @@ use crate::{
 
 /// The sources have read these Secrets already, unless the term has just begun.
 const READS_TAKE: Duration = Duration::from_secs(10);
+/// No token of GitLab's is shorter.
+const SHORTEST_TOKEN: usize = 20;
 
 /// Why `token`, which is stored in the namespace `home`, must not be rotated. It fails if a Secret of that
 /// namespace cannot be read. One of another namespace is then passed over, so that no team can stop another's
@@ -30,6 +32,7 @@ pub async fn obstacle(shared: &Shared, home: &str, token: &Token) -> Result<Opti
             copied.entry(namespace).or_default().insert(secret.to_owned());
         }
     }
+    copied.retain(|namespace, _| may_search(namespace, home, token));
     let searches = copied.iter().map(|(namespace, secrets)| async move {
         let found = tokio::time::timeout(READS_TAKE, holder(shared, namespace, secrets, token)).await;
         let slow =
@@ -43,6 +46,12 @@ pub async fn obstacle(shared: &Shared, home: &str, token: &Token) -> Result<Opti
     });
     let found = join_all(searches).await.into_iter().collect::<Result<Vec<_>, _>>()?;
     Ok(found.into_iter().flatten().next().map(|secret| copied_from(&secret)))
+}
+
+/// A tenant can have a server of its own accept any text as a token, and then read from status whether that is a
+/// password elsewhere. So other namespaces are searched only for what is too long to guess.
+fn may_search(namespace: &str, home: &str, token: &Token) -> bool {
+    namespace == home || token.expose().len() >= SHORTEST_TOKEN
 }
 
 /// The first of those Secrets that has `token` for a password.
@@ -61,4 +70,16 @@ async fn holder(
         }
     }
     Ok(None)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_short_guess_is_not_held_against_another_namespaces_passwords() {
+        let searched =
+            |length| ["shop", "bank"].map(|it| may_search(it, "shop", &Token::new("a".repeat(length))));
+        assert_eq!([searched(19), searched(20)], [[true, false], [true, true]]);
+    }
 }

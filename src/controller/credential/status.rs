@@ -248,7 +248,12 @@ impl Facts<'_> {
 
     fn warnings(&self) -> Vec<Problem> {
         let delivery = self.delivery.into_iter().flat_map(|delivery| &delivery.warnings);
-        self.warning.iter().chain(delivery).take(MAX_PROBLEMS).cloned().map(problem).collect()
+        let warnings: Vec<_> =
+            self.warning.iter().chain(delivery).take(MAX_PROBLEMS).cloned().map(problem).collect();
+        // Delivery takes these as proof that a copy is genuine, so none goes before every namespace has had its turn.
+        let before = self.resource.status.as_ref().map_or(&[][..], |status| &status.warnings);
+        let drops_proof = before.iter().any(|it| it.is_about_protection() && !warnings.contains(it));
+        if drops_proof && !self.delivery.is_some_and(|it| it.complete) { before.to_vec() } else { warnings }
     }
 }
 
@@ -276,12 +281,14 @@ mod tests {
         Time::from_timestamp(seconds, 0).unwrap()
     }
 
-    /// The conditions that are not true, at second 100, of a resource whose token expires at second 200.
-    fn faults(change: impl FnOnce(&mut Overview, &mut Delivery)) -> Vec<String> {
-        let resource = serde_json::from_value(
-            json!({"metadata": {}, "spec": {"source": {}, "verify": {"images": ["a.test/app"]}}}),
-        )
-        .unwrap();
+    /// The status at second 100 of a resource whose token expires at second 200.
+    fn status_after(
+        previous: CredentialStatus,
+        change: impl FnOnce(&mut Overview, &mut Delivery),
+    ) -> CredentialStatus {
+        let spec = json!({"source": {}, "verify": {"images": ["a.test/app"]}});
+        let resource =
+            serde_json::from_value(json!({"metadata": {}, "spec": spec, "status": previous})).unwrap();
         let current = Summary {
             serial: 2,
             registries: vec![],
@@ -324,11 +331,26 @@ mod tests {
             regex_like: None,
             now: at(100),
         };
-        let conditions = status(&facts).0.conditions.into_iter();
+        status(&facts).0
+    }
+
+    /// The conditions that are not true.
+    fn faults(change: impl FnOnce(&mut Overview, &mut Delivery)) -> Vec<String> {
+        let conditions = status_after(CredentialStatus::default(), change).conditions.into_iter();
         conditions
             .filter(|c| c.status != ConditionStatus::True)
             .map(|c| format!("{} {}", c.type_, c.reason))
             .collect()
+    }
+
+    #[test]
+    fn a_new_leader_keeps_the_record_of_a_protected_copy_until_delivery_is_complete() {
+        let failure = Failure::new(Reason::ProtectedNamespace, "");
+        let warnings = vec![problem(ObjectProblem { object: "Secret ci/pull".into(), failure })];
+        let previous = CredentialStatus { warnings: warnings.clone(), ..CredentialStatus::default() };
+        let after =
+            |complete| status_after(previous.clone(), |_, delivery| delivery.complete = complete).warnings;
+        assert_eq!([after(false), after(true)], [warnings, Vec::new()]);
     }
 
     #[test]

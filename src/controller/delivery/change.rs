@@ -7,7 +7,7 @@ use super::{
     secret::DesiredSecret,
 };
 use crate::{
-    index::{objects::CachedAccount, secret::CachedSecret},
+    index::{objects::CachedAccount, retention::Parting, secret::CachedSecret},
     util::hash::digest,
 };
 
@@ -30,7 +30,7 @@ pub enum Operation<'a> {
     Recreate(DesiredSecret<'a>, Arc<CachedSecret>),
     Release {
         copy: Arc<CachedSecret>,
-        retain: bool,
+        parting: Parting,
     },
     /// Release it, since the namespace does not accept it.
     Withdraw(Arc<CachedSecret>),
@@ -90,9 +90,9 @@ impl<'a> Change<'a> {
     pub fn subject(&self) -> u64 {
         use Operation::*;
         let kind = match self.operation {
-            Create(_) | Update(..) | Recreate(..) | Release { .. } | Withdraw(_) | Strip(_) | Reclaim(_) => {
-                "write"
-            }
+            Create(_) | Update(..) | Recreate(..) | Release { .. } | Withdraw(_) | Reclaim(_) => "write",
+            // The copy may be renewed between two tries.
+            Strip(_) => "strip",
             Read | Compare(..) => "read",
             ReleaseIfUnused(_) => "check use",
             EditAccount(..) | ReviewAccount(..) => "account",

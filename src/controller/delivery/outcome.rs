@@ -42,6 +42,8 @@ pub struct SpecOutcome {
     /// The worst problem, and what it keeps from being done.
     pub problem: Option<(ObjectProblem, Purpose)>,
     pub warning: Option<ObjectProblem>,
+    /// See [`Presence::warning_is_proof`](super::plan::Presence::warning_is_proof).
+    pub warning_is_proof: bool,
 }
 
 impl SpecOutcome {
@@ -81,12 +83,13 @@ pub async fn conclude(
 ) -> SyncResult {
     let mut outcomes: Vec<SpecOutcome> = (plan.presence.iter().zip(view.specs))
         .map(|(presence, (_, reach))| SpecOutcome {
-            targeted: *reach != Reach::Outside,
+            targeted: *reach != Reach::Outside || presence.is_foreign,
             has_copy: presence.has_copy,
             behind: Vec::from_iter(presence.passed_over.clone()),
             is_foreign: presence.is_foreign,
             pending: None,
             warning: presence.warning.clone(),
+            warning_is_proof: presence.warning_is_proof,
             problem: presence.obstacle.clone().map(|obstacle| (obstacle, Purpose::Provide)),
         })
         .collect();
@@ -96,8 +99,9 @@ pub async fn conclude(
     let (mut wakes, mut failing, mut pacer) = (Vec::from_iter(plan.wake_at), false, Pacer::start());
     for change in &plan.changes {
         pacer.tick().await;
-        let (specs, purpose) = (change.specs.iter().copied(), change.purpose());
-        if change.renews_a_copy() {
+        let (specs, is_stuck_strip) = (change.specs.iter().copied(), retries.is_stuck_strip(change));
+        let purpose = if is_stuck_strip { Purpose::CleanUp } else { change.purpose() };
+        if change.renews_a_copy() && !is_stuck_strip {
             specs.clone().for_each(|index| outcomes[index].behind.push(change.name.clone()));
         }
         if is_suspended(change, view) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::change::{Change, Purpose};
+use super::change::{Change, Operation, Purpose};
 use crate::{
     api::{Failure, Reason, ResourceKey},
     controller::channels::ObjectProblem,
@@ -71,6 +71,12 @@ impl RetryTracker {
     /// Why the change is waiting, once that is worth reporting.
     pub fn problem(&self, change: &Change) -> Option<&WriteProblem> {
         self.0[self.find(change).ok()?].problem.as_deref()
+    }
+
+    /// Whether it is a [`Strip`](Operation::Strip) that does not get through. A policy may refuse that for ever, so
+    /// the copy's renewal does not wait for it.
+    pub fn is_stuck_strip(&self, change: &Change) -> bool {
+        matches!(change.operation, Operation::Strip(_)) && self.problem(change).is_some()
     }
 
     /// The objects that are right for the moment but keep being undone, each with the time at which it

@@ -16,7 +16,7 @@ use crate::{
     index::{
         applied::{AppliedKeys, DataDigest},
         caches::CachedCredential,
-        retention,
+        retention::{self, Parting},
         secret::{CachedSecret, SecretContent},
     },
     util::{data::Data, token::Token},
@@ -44,6 +44,8 @@ pub struct DesiredSecret<'a> {
     pub shares: bool,
     /// The namespace accepts only the log-ins, whatever else the resource asks for.
     pub is_plain: bool,
+    /// The labels, annotations and keys that it was given earlier cannot be taken away, so they are not touched.
+    pub leaves_extras: bool,
     pub bundle: &'a Bundle,
     /// Those that were published up to `bundle`.
     pub recent_credentials: &'a [u64],
@@ -60,6 +62,7 @@ impl<'a> DesiredSecret<'a> {
             credential,
             shares,
             is_plain: false,
+            leaves_extras: false,
             bundle: spec.bundle()?,
             recent_credentials: &spec.recent_credentials,
         })
@@ -123,7 +126,9 @@ impl<'a> DesiredSecret<'a> {
                 && self.is_held_by(&CachedSecret { config: self.bundle.digest, ..copy.clone() });
         }
         let merged = self.merge(Some(copy), data);
-        merged.adopted == copy.adopted && merged.is_stored_in(data) && copy.data == DataDigest::default()
+        merged.adopted == copy.adopted
+            && merged.is_stored_in(data)
+            && (self.leaves_extras || copy.data == DataDigest::default())
     }
 
     /// A key at which a shared Secret keeps someone else's entry, since ours may be worse.
@@ -153,6 +158,11 @@ impl<'a> DesiredSecret<'a> {
             return Body(
                 json!({"metadata": {"resourceVersion": copy.version}, "data": self.unshared_data(&content.data)}),
             );
+        }
+        if self.leaves_extras {
+            let mut patch = self.fields(Some(copy), &content.data);
+            patch["metadata"]["resourceVersion"] = json!(copy.version);
+            return Body(patch);
         }
         let mut patch = unmarking(copy, &content.applied);
         for key in content.applied.data.difference(&self.bundle.data.pending) {
@@ -251,9 +261,10 @@ pub enum Release {
     Patch(Body),
 }
 
-/// With `retain` the Secret loses its marks, and the log-ins that ours displaced. Otherwise it is deleted, or given back if someone else
-/// ever wrote to it. `content` matters only if the Secret is shared or retained.
-pub fn release_secret(copy: &CachedSecret, content: &SecretContent, retain: bool) -> Release {
+/// A Secret that stays loses its marks, and the log-ins that ours displaced. `content` matters only if the Secret is
+/// shared or stays.
+pub fn release_secret(copy: &CachedSecret, content: &SecretContent, parting: Parting) -> Release {
+    let retain = parting.stays();
     let original = if copy.shared { adoption::original(&content.data) } else { None };
     if original.is_none() && !retain {
         return Release::Delete;
@@ -262,7 +273,8 @@ pub fn release_secret(copy: &CachedSecret, content: &SecretContent, retain: bool
         if retain { unmarking(copy, &AppliedKeys::default()) } else { unmarking(copy, &content.applied) };
     let Some(original) = original else {
         // All of it is the resource's own, which may therefore take it back. An adoption record stays for that.
-        let mark = copy.owner.as_ref().map(|owner| retention::mark(owner, &content.data));
+        let owner = copy.owner.as_ref().filter(|_| parting == Parting::Retain);
+        let mark = owner.map(|owner| retention::mark(owner, &content.data));
         patch["metadata"]["annotations"][names::RETAINED_FROM] = mark.into();
         return Release::Patch(Body(patch));
     };

@@ -59,6 +59,11 @@ impl DeliverySpec {
             .map_or(Reach::Outside, |credential| credential.targeting.reach(name, namespace, contents))
     }
 
+    /// Whether a Secret that it once retained there would make the namespace a target, which it otherwise is not.
+    pub fn only_keeps(&self, name: &str, namespace: &CachedNamespace, has_runner: bool) -> bool {
+        self.credential().is_some_and(|it| it.targeting.only_keeps(name, namespace, has_runner))
+    }
+
     pub fn may_reach(&self, name: &str, namespace: &CachedNamespace) -> bool {
         self.credential().is_some_and(|credential| credential.targeting.may_reach(name, namespace))
     }

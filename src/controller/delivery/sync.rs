@@ -47,13 +47,14 @@ impl NamespaceSync {
             **state = NamespaceState::default();
             return SyncResult::default();
         };
-        let specs = concerned(namespace, &around, candidates).await;
+        let mut specs = concerned(namespace, &around, candidates).await;
         let (started, mut requests) = (Instant::now(), 0);
         loop {
             if shared.caches.namespace(namespace).is_none_or(|namespace| namespace.terminating) {
                 **state = NamespaceState::default();
                 return SyncResult::default();
             }
+            state.target_retained(namespace, &around, &mut specs);
             let view = state.view(shared, namespace, &specs, &around);
             let mut plan = plan(&view, state, Instant::now()).await;
             let now = Instant::now();
@@ -78,7 +79,7 @@ impl NamespaceSync {
     }
 }
 
-/// The candidates that reach the namespace or own a Secret in it.
+/// The candidates that reach the namespace, own a Secret in it, or may have retained one that they would keep.
 async fn concerned(
     namespace: &str,
     around: &Surroundings,
@@ -89,7 +90,7 @@ async fn concerned(
         pacer.tick().await;
         let contents = Contents { has_runner: around.has_runner, has_copy: owns_a_secret };
         let reach = if is_unused { Reach::Outside } else { spec.reach(namespace, &around.cached, contents) };
-        if reach != Reach::Outside || owns_a_secret {
+        if reach != Reach::Outside || owns_a_secret || around.only_keeps(namespace, &spec) {
             specs.push((spec, reach));
         }
     }
@@ -108,6 +109,24 @@ fn surroundings(Shared { caches, leader, .. }: &Shared, namespace: &str) -> Opti
 }
 
 impl NamespaceState {
+    /// A retained Secret counts as a copy that is there already. Only a live read finds one.
+    fn target_retained(
+        &self,
+        namespace: &str,
+        around: &Surroundings,
+        specs: &mut [(Arc<DeliverySpec>, Reach)],
+    ) {
+        for (spec, reach) in specs.iter_mut().filter(|(_, reach)| *reach != Reach::Target) {
+            let read = spec.credential().and_then(|it| self.live_reads.get(it.resource.secret_name()));
+            if let Some(Found::Secret(secret)) = read.map(|read| &read.found)
+                && secret.is_retained_from(&spec.key)
+                && around.only_keeps(namespace, spec)
+            {
+                *reach = Reach::Target;
+            }
+        }
+    }
+
     fn view<'a>(
         &mut self,
         shared: &Shared,
@@ -187,7 +206,10 @@ impl NamespaceState {
 
     /// Of live reads, keeps those of other people's Secrets in a resource's way, to hear when they go.
     fn forget_unneeded(&mut self, view: &NamespaceView) {
-        let targets = view.specs.iter().filter(|(_, reach)| *reach == Reach::Target);
+        let targets = view
+            .specs
+            .iter()
+            .filter(|(spec, reach)| *reach == Reach::Target || view.around.only_keeps(view.namespace, spec));
         let asked_for: BTreeSet<&str> =
             targets.filter_map(|(spec, _)| Some(spec.credential()?.resource.secret_name())).collect();
         let is_ours = |name: &str| view.secrets.get(name).is_some_and(|secret| secret.owner.is_some());

@@ -12,6 +12,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::shared(a_namespace_is_served_while_it_matches),
         Scenario::shared(only_an_exact_name_reaches_a_system_namespace),
         Scenario::shared(a_glob_gives_a_runners_or_platforms_namespace_no_new_copy),
+        Scenario::own(a_new_leader_renews_a_copy_beside_a_runner_that_missed_a_rotation),
         Scenario::shared(matching_nothing_is_reported_but_ready),
         Scenario::shared(selecting_the_resources_own_namespace_causes_no_loop),
     ]
@@ -157,23 +158,24 @@ async fn only_an_exact_name_reaches_a_system_namespace(w: World) -> Result<()> {
     app.is_absent_from(OPERATOR_NAMESPACE).await
 }
 
+/// It protects its namespace, though it never gets as far as calling GitLab.
+pub async fn add_runner(w: &World, namespace: &str) -> Result<Object> {
+    let gitlab = json!({"url": w.gitlab().url(), "instance": true, "apiTokenSecretRef": {"name": "none"}});
+    let manifest = manifest(namespace, "runner", json!({"gitlab": gitlab}));
+    let runner = w.apply(merged(manifest, json!({"kind": "RunnerCredential"}))).await?;
+    runner.wait_for("Ready", "False", "SecretNotFound").await.map(|_| runner)
+}
+
 async fn a_glob_gives_a_runners_or_platforms_namespace_no_new_copy(w: World) -> Result<()> {
     let app = App::prepare(&w).await?;
-    let add_runner = async |namespace: &str| {
-        let gitlab =
-            json!({"url": app.gitlab.url(), "instance": true, "apiTokenSecretRef": {"name": "none"}});
-        let manifest = manifest(namespace, "runner", json!({"gitlab": gitlab}));
-        let runner = w.apply(merged(manifest, json!({"kind": "RunnerCredential"}))).await?;
-        runner.wait_for("Ready", "False", "SecretNotFound").await.map(|_| runner)
-    };
     let (ci, late) = (w.namespace("ci").await?, w.namespace("late-ci").await?);
     let aks = w.namespace_with("aks", json!({"labels": {"kubernetes.azure.com/managedby": "aks"}})).await?;
-    let runner = add_runner(&ci).await?;
+    let runner = add_runner(&w, &ci).await?;
     app.start(targeting(json!({"names": [w.name("*")]}))).await?;
     counts(&app, 2, 2).await?;
     app.serves(&late).await?;
 
-    add_runner(&late).await?;
+    add_runner(&w, &late).await?;
     announces(&app.resource, "Warning", &["ProtectedNamespace", &late, "RunnerCredential"]).await?;
     let token = app.rotate().await?;
     eventually("its copy stays fresh", async || {
@@ -189,6 +191,24 @@ async fn a_glob_gives_a_runners_or_platforms_namespace_no_new_copy(w: World) -> 
     app.change(targeting(json!({"names": [w.name("*"), aks, late]}))).await?;
     app.serves(&aks).await?;
     status_shows(&app.resource, "warnings", Value::Null).await
+}
+
+async fn a_new_leader_renews_a_copy_beside_a_runner_that_missed_a_rotation(w: World) -> Result<()> {
+    let first = w.operator().start().await?;
+    let app = App::prepare(&w).await?;
+    app.start(merged(targeting(json!({"names": [w.name("*")]})), json!({"rotation": {"overlap": "5m"}})))
+        .await?;
+    app.serves(&app.namespace).await?;
+    add_runner(&w, &app.namespace).await?;
+    announces(&app.resource, "Warning", &["ProtectedNamespace", &app.namespace]).await?;
+    let (old, behind) = (app.token().await?, app.copy().get().await?["data"].take());
+    app.rotate().await?;
+
+    first.stop().await?;
+    app.copy().patch(json!({"data": behind})).await?;
+    let _second = w.operator().start().await?;
+    app.token_after(&old).await?;
+    app.resource.ready().await.map(drop)
 }
 
 async fn matching_nothing_is_reported_but_ready(w: World) -> Result<()> {

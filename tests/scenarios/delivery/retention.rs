@@ -2,6 +2,7 @@
 
 use testbed::prelude::*;
 
+use super::namespaces::add_runner;
 use crate::credential::app::*;
 
 const MARK: &str = "regcred.dev/retained-from";
@@ -10,6 +11,7 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::shared(a_pruned_resource_takes_its_secrets_back),
         Scenario::shared(a_retained_login_stays_until_its_source_works_again),
+        Scenario::shared(a_secret_is_taken_back_or_spared_where_no_new_copy_would_go),
         Scenario::shared(a_retention_mark_on_other_content_buys_nothing),
     ]
 }
@@ -68,6 +70,44 @@ async fn a_retained_login_stays_until_its_source_works_again(w: World) -> Result
     let now = w.logins(&app.namespace, app.name()).await?;
     ensure!(now != retained && now.get(&vendor.prefix) == Some(&login), "it holds {now:?}");
     Ok(())
+}
+
+async fn a_secret_is_taken_back_or_spared_where_no_new_copy_would_go(w: World) -> Result<()> {
+    each([("aks", true), ("plain", true), ("ci", false)], async |name, is_taken_back| {
+        let app = App::prepare_tenant(&w, name).await?;
+        let consent = json!({"annotations": {"regcred.dev/accept-from": app.namespace}});
+        let host = w.namespace_with(&format!("{name}-host"), consent).await?;
+        let target = json!({"namespaces": {"names": [app.namespace, format!("{host}*")]}});
+        let mut spec = json!({"deletionPolicy": "Retain", "rotation": {"overlap": "1s"}, "target": target});
+        app.start(spec.clone()).await?;
+        app.serves(&host).await?;
+        let retained = app.token().await?;
+        app.remove().await?;
+
+        let by_aks = json!({"metadata": {"labels": {"kubernetes.azure.com/managedby": "aks"}}});
+        match name {
+            "aks" => w.object("Namespace", "", &host).patch(by_aks).await?,
+            "plain" => spec["target"]["secret"] = json!({"labels": {"team": "shop"}}),
+            _ => drop(add_runner(&w, &host).await?),
+        }
+        app.apply(spec).await?;
+        let token = app.token_after(&retained).await?;
+        if !is_taken_back {
+            reports(&app.resource, "Delivered", "Conflict", &[&host, "retained"]).await?;
+            throughout(secs(4), "its token lives on", async || same(app.is_live(&retained), true)).await?;
+            app.change(json!({"target": {"namespaces": {"names": [app.namespace, host]}}})).await?;
+        }
+        eventually("it is renewed", async || {
+            same(&w.login(&host, app.name()).await?.password, &token.password)
+        })
+        .await?;
+        same(
+            &app.copy_in(&host).get().await?["metadata"]["labels"],
+            &json!({"regcred.dev/managed": "true"}),
+        )?;
+        app.deleted(&retained).await.map(drop)
+    })
+    .await
 }
 
 async fn a_retention_mark_on_other_content_buys_nothing(w: World) -> Result<()> {

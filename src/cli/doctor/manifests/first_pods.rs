@@ -13,6 +13,9 @@ use crate::{
     diagnosis::pod::volume_images,
 };
 
+/// What the API server gives a Job that sets neither `backoffLimit` nor `backoffLimitPerIndex`.
+const DEFAULT_BACKOFF_LIMIT: i32 = 6;
+
 pub struct FirstPods {
     /// What keeps the operator from evicting them, whichever of their images is stuck.
     hold: Option<Hold>,
@@ -31,7 +34,10 @@ impl FirstPods {
         let hold = match workload["kind"].as_str() {
             Some("PodTemplate") => return None,
             Some("Pod") => Some(Hold::NoSuccessor),
-            Some("Job") => JobSpec::deserialize(spec).ok().and_then(|job| {
+            Some("Job") => JobSpec::deserialize(spec).ok().and_then(|mut job| {
+                if job.backoff_limit_per_index.is_none() {
+                    job.backoff_limit.get_or_insert(DEFAULT_BACKOFF_LIMIT);
+                }
                 // All of its first pods are evicted, and the last finds the others counted as failed.
                 let pods = job.parallelism.unwrap_or(1).min(job.completions.unwrap_or(i32::MAX));
                 (!survives_eviction(&job, i64::from(pods) - 1, 0)).then_some(Hold::JobAtRisk)
@@ -80,6 +86,9 @@ mod tests {
             ("Pod", json!({}), json!({}), Some(NoSuccessor)),
             ("Step", json!({}), never(), Some(NoSuccessor)),
             ("Job", json!({}), never(), None),
+            ("Job", json!({"parallelism": 5}), never(), None),
+            ("Job", json!({"parallelism": 6}), never(), Some(JobAtRisk)),
+            ("Job", json!({"parallelism": 6, "backoffLimitPerIndex": 2}), never(), None),
             ("Job", json!({"backoffLimit": 1}), never(), Some(JobAtRisk)),
             ("Job", json!({"backoffLimit": 3, "parallelism": 3}), never(), Some(JobAtRisk)),
             ("Job", json!({"backoffLimit": 0, "podFailurePolicy": ignored}), never(), None),

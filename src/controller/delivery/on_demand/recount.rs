@@ -49,7 +49,7 @@ async fn count(caches: Arc<Caches>, specs: Vec<Arc<DeliverySpec>>) -> Vec<(Arc<D
     let (mut counts, mut pacer) = (Vec::new(), Pacer::start());
     for spec in specs {
         pacer.tick().await;
-        let eligible = selection(&caches, &spec).await.len();
+        let eligible = selection(&caches, &spec).await.reached.len();
         counts.push((spec, eligible));
     }
     counts

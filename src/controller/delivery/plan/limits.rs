@@ -11,13 +11,16 @@ use crate::{
             account::Fate,
             change::{Change, Operation},
             secret::DesiredSecret,
+            state::Found,
         },
     },
     index::{
         caches::CachedCredential,
         consent::{Accepts, beyond_pull_secret},
         secret::CachedSecret,
+        targeting::Protection,
     },
+    util::hash::digest,
 };
 
 impl<'a> PlanBuilder<'a, '_> {
@@ -49,6 +52,13 @@ impl<'a> PlanBuilder<'a, '_> {
             let waits_until = self.state.retries.delay(&change, self.now);
             self.withdrawals.offer(change, waits_until);
         }
+    }
+
+    /// See [`is_stuck_strip`](crate::controller::delivery::retries::RetryTracker::is_stuck_strip).
+    pub(super) fn has_stuck_strip(&self, owner: &ResourceKey, name: &str, copy: &Arc<CachedSecret>) -> bool {
+        self.withdrawal(owner, copy).is_some_and(|operation| {
+            self.state.retries.is_stuck_strip(&Change { name: name.into(), specs: Vec::new(), operation })
+        })
     }
 
     /// As much of `desired` as the namespace accepts, in a Secret that holds `present`.
@@ -84,34 +94,82 @@ impl<'a> PlanBuilder<'a, '_> {
         Some(ObjectProblem { object: format!("Namespace {namespace}"), failure })
     }
 
-    /// Whether a target may be served. One that globs and selectors skip is a target only by a copy's marks,
-    /// which a CI job there could forge, so the copy's content has to show that regcred put it there.
+    /// Reads the Secret's name in a namespace that gets no new copy, where the resource may have retained one. Until
+    /// that is known, the token that it would hold must live on.
+    pub(super) fn look_for_retained(&mut self, index: usize, credential: &CachedCredential) {
+        let (view, spec) = (self.view, &self.view.specs[index].0);
+        if spec.is_suspended() || !view.around.only_keeps(view.namespace, spec) {
+            return;
+        }
+        let name = credential.resource.secret_name();
+        let found = self.state.live_reads.get(name).map(|read| &read.found);
+        if !view.secrets.contains_key(name) && !matches!(found, Some(Found::Nothing)) {
+            self.plan.presence[index].is_foreign = true;
+            self.plan.changes.push(Change::of_secret(name.into(), index, Operation::Read));
+        }
+        // A spec that delivers on demand comes to a namespace only because of its pods.
+        if let Some(why) = self.protection(credential).filter(|_| spec.is_on_demand()) {
+            let object = format!("Namespace {}", view.namespace);
+            let message = format!(
+                "{object} has had a pod that needs Secret {name}, but globs and selectors skip it, since {why}. Add \
+                 it to spec.target.namespaces.names to deliver there, or to exclude."
+            );
+            let failure = Failure::new(Reason::ProtectedNamespace, message);
+            self.plan.presence[index].warning = Some(ObjectProblem { object, failure });
+        }
+    }
+
+    fn protection(&self, credential: &CachedCredential) -> Option<Protection> {
+        let around = self.view.around;
+        credential.targeting.protection(self.view.namespace, &around.cached, around.has_runner)
+    }
+
+    /// Whether a target may be served. One that globs and selectors skip is a target only by a Secret's marks. Beside
+    /// a runner a CI job could forge those, so there it takes proof that regcred put the copy there.
     pub(super) fn passes_protection(&mut self, index: usize, credential: &CachedCredential) -> bool {
         let (view, spec) = (self.view, &self.view.specs[index].0);
-        let Some(why) =
-            credential.targeting.protection(view.namespace, &view.around.cached, view.around.has_runner)
-        else {
-            return true;
+        let Some(why) = self.protection(credential) else { return true };
+        let wanted = credential.resource.secret_name();
+        let copies = || {
+            view.secrets.iter().filter(|(name, copy)| {
+                copy.owner.as_ref() == Some(&spec.key)
+                    || (&***name == wanted && copy.is_retained_from(&spec.key))
+            })
         };
-        let copies = || view.secrets.iter().filter(|(_, copy)| copy.owner.as_ref() == Some(&spec.key));
         let problem = |name: &str, reason, what: &str| {
             let object = format!("Secret {}/{name}", view.namespace);
             let message = format!(
                 "{object} is in a namespace that globs and selectors skip, since {why}. {what} Add the namespace \
-                 to spec.target.namespaces.names to confirm it, or to exclude to take the Secret away."
+                 to spec.target.namespaces.names to confirm it, or to exclude to give it up."
             );
             Some(ObjectProblem { object, failure: Failure::new(reason, message) })
         };
-        if let Some((name, _)) = copies().find(|(name, copy)| self.holds_credential_of(spec, name, copy)) {
-            let what = "It is kept fresh because it was there already.";
-            self.plan.presence[index].warning = problem(name, Reason::ProtectedNamespace, what);
+        let needs_proof = view.around.has_runner;
+        let proven = copies().find(|(name, copy)| {
+            !needs_proof
+                || self.holds_credential_of(spec, name, copy)
+                || self.is_on_record(credential, &spec.key, name)
+        });
+        let presence = &mut self.plan.presence[index];
+        if let Some((name, _)) = proven {
+            let what = match spec.is_on_demand() {
+                true => "It is kept fresh while pods need it, and is not made again once it is released.",
+                false => "It is kept fresh because it was there already.",
+            };
+            presence.warning = problem(name, Reason::ProtectedNamespace, what);
+            presence.warning_is_proof = needs_proof;
             return true;
         }
         match copies().next() {
+            Some((name, copy)) if copy.owner.is_none() => {
+                let what = "Anyone there can mark a Secret as retained, so it is not taken back.";
+                presence.obstacle = problem(name, Reason::Conflict, what);
+                presence.is_foreign = true;
+            }
             Some((name, _)) if spec.bundle().is_some() => {
                 let what = "It holds no recent credential of this resource, so it is not renewed.";
-                self.plan.presence[index].obstacle = problem(name, Reason::Conflict, what);
-                self.plan.presence[index].passed_over = Some(name.clone());
+                presence.obstacle = problem(name, Reason::Conflict, what);
+                presence.passed_over = Some(name.clone());
             }
             Some(_) => {}
             // The copy went during this sync, and the next one finds that this is no target.
@@ -119,5 +177,17 @@ impl<'a> PlanBuilder<'a, '_> {
         }
         self.unproven.insert(index);
         false
+    }
+
+    /// Whether the resource's status warns of that copy, as it does only of a proven one. That outlasts a leader's
+    /// memory and the stored state, and nobody in the copy's namespace can write it.
+    fn is_on_record(&mut self, credential: &CachedCredential, key: &ResourceKey, name: &str) -> bool {
+        let object = format!("Secret {}/{name}", self.view.namespace);
+        let mut warnings = credential.resource.status.iter().flat_map(|status| &status.warnings);
+        let is_recorded = warnings.any(|warning| warning.is_about_protection() && warning.object == object);
+        if is_recorded {
+            self.plan.former_copies.insert(digest((name, key)));
+        }
+        is_recorded
     }
 }

@@ -30,9 +30,9 @@ use crate::{
     controller::channels::ObjectProblem,
     index::{
         caches::CachedCredential,
-        consent::Accepts,
         objects::{CachedAccount, CachedNamespace},
         ownership::{OwnershipCheck, ReservedNames, is_own_source},
+        retention::Parting,
         secret::CachedSecret,
         targeting::Reach,
     },
@@ -45,7 +45,7 @@ const MOST_ORPHANS: usize = 16;
 /// What is known of one namespace.
 pub struct NamespaceView<'a> {
     pub namespace: &'a str,
-    /// The specs that reach it or own a Secret in it, the oldest resource first.
+    /// The specs that reach it or may have a Secret in it, the oldest resource first.
     pub specs: &'a [(Arc<DeliverySpec>, Reach)],
     /// Managed Secrets, and others that were read live.
     pub secrets: BTreeMap<Arc<str>, Arc<CachedSecret>>,
@@ -65,6 +65,11 @@ pub struct Surroundings {
 }
 
 impl Surroundings {
+    /// See [`DeliverySpec::only_keeps`].
+    pub fn only_keeps(&self, namespace: &str, spec: &DeliverySpec) -> bool {
+        spec.only_keeps(namespace, &self.cached, self.has_runner)
+    }
+
     fn reserves(&self, name: &str) -> bool {
         self.reserved.as_ref().is_some_and(|reserved| reserved.contains(name))
     }
@@ -91,13 +96,15 @@ pub struct NamespacePlan<'a> {
 pub struct Presence {
     /// Though perhaps with an old credential.
     pub has_copy: bool,
-    /// Someone else's Secret has the copy's name.
+    /// A Secret that is not the resource's has the copy's name, or may have and is yet to be read.
     pub is_foreign: bool,
     /// The name of a copy that may not be given the credential, and so keeps whatever it holds.
     pub passed_over: Option<Arc<str>>,
     /// Why it cannot have one, which no write of ours can mend.
     pub obstacle: Option<ObjectProblem>,
     pub warning: Option<ObjectProblem>,
+    /// The warning tells the next leader that the copy is no forgery, so status must have room for it.
+    pub warning_is_proof: bool,
 }
 
 struct PlanBuilder<'a, 's> {
@@ -124,14 +131,14 @@ pub async fn plan<'a>(view: &NamespaceView<'a>, state: &NamespaceState, now: Ins
         PlanBuilder { view, state, now, plan, claims, fates, owners, unproven, withdrawals, releases };
     let mut pacer = Pacer::start();
     for (index, (spec, reach)) in view.specs.iter().enumerate() {
-        match (spec.credential(), reach) {
-            (None, _) | (_, Reach::Outside) => {}
-            (Some(credential), reach) => {
-                builder.plan.presence[index].obstacle = builder.refusal(&spec.key, credential);
-                if *reach == Reach::Target && builder.passes_protection(index, credential) {
-                    builder.serve(index, spec, credential);
-                }
-            }
+        let Some(credential) = spec.credential() else { continue };
+        if *reach != Reach::Outside {
+            builder.plan.presence[index].obstacle = builder.refusal(&spec.key, credential);
+        }
+        if *reach != Reach::Target {
+            builder.look_for_retained(index, credential);
+        } else if builder.passes_protection(index, credential) {
+            builder.serve(index, spec, credential);
         }
     }
     let served = builder.plan.changes.len();
@@ -156,7 +163,7 @@ pub async fn plan<'a>(view: &NamespaceView<'a>, state: &NamespaceState, now: Ins
     for change in std::mem::take(&mut builder.releases) {
         pacer.tick().await;
         // Once the Secret is unmarked, nothing would tell a name to keep from one to remove.
-        let retains = matches!(change.operation, Operation::Release { retain: true, .. });
+        let retains = matches!(change.operation, Operation::Release { parting, .. } if parting.stays());
         if !(builder.plan.cut_short || retains && accounts.may_still_disown(&change.name)) {
             builder.offer(&mut releases, change);
         }
@@ -200,7 +207,7 @@ impl<'a> PlanBuilder<'a, '_> {
         };
         let operation = match (copy, self.state.live_reads.get(name).map(|read| &read.found)) {
             (Some(copy), _) if copy.owner.is_some() => self.refresh(desired, name, copy),
-            (Some(copy), _) if copy.retained_from.as_ref() == Some(&spec.key) => {
+            (Some(copy), _) if copy.is_retained_from(&spec.key) => {
                 desired.may_take_back().then(|| Operation::Reclaim(copy.clone()))
             }
             (Some(_), _) if desired.waits_to_replace() => None,
@@ -237,12 +244,17 @@ impl<'a> PlanBuilder<'a, '_> {
         name: &str,
         copy: &Arc<CachedSecret>,
     ) -> Option<Operation<'a>> {
-        if self.withdrawal(desired.owner, copy).is_some() {
-            return None;
-        }
+        let desired = match self.withdrawal(desired.owner, copy) {
+            None => desired,
+            Some(_) if self.has_stuck_strip(desired.owner, name, copy) => {
+                DesiredSecret { is_plain: true, leaves_extras: true, ..desired }
+            }
+            Some(_) => return None,
+        };
         let is_given_back = copy.adopted && !desired.shares && !desired.replaces();
         // Type and immutability cannot be changed back. After a release, the next plan starts afresh.
-        let release = || (!copy.deleting).then(|| Operation::Release { copy: copy.clone(), retain: false });
+        let release =
+            || (!copy.deleting).then(|| Operation::Release { copy: copy.clone(), parting: Parting::Remove });
         if !desired.has_type_of(copy) {
             return match copy.shared && !desired.replaces() {
                 true => release(),
@@ -294,32 +306,28 @@ impl<'a> PlanBuilder<'a, '_> {
             || resource.is_some_and(|resource| is_own_source(resource, self.view.namespace, name));
         let is_target = *reach == Reach::Target && !is_input;
         let is_leaving = !is_target && !spec.is_suspended();
-        match self.withdrawal(&spec.key, copy).filter(|_| !is_input) {
+        if let Some(operation) = self.withdrawal(&spec.key, copy).filter(|_| !is_input) {
             // What is about to go is not worth stripping.
-            Some(Operation::Strip(_)) if is_leaving => {
-                self.withdraw(Some(index), name, Operation::Withdraw(copy.clone()))
+            let operation = if is_leaving { Operation::Withdraw(copy.clone()) } else { operation };
+            self.withdraw(Some(index), name, operation);
+            if is_leaving || !self.has_stuck_strip(&spec.key, name, copy) {
+                return;
             }
-            Some(operation) => self.withdraw(Some(index), name, operation),
-            None if is_leaving => {
-                // Retaining an adopted Secret drops the log-ins that were displaced, for good.
-                let may_retain = !copy.adopted || self.accepts(&spec.key) == Accepts::AnySecret;
-                let retain =
-                    is_input || (may_retain && matches!(spec.intent, Intent::Release { retain: true }));
-                if retain {
-                    self.fates.insert(name.clone(), Fate::Disown);
-                }
-                self.release(index, name, Operation::Release { copy: copy.clone(), retain });
+        }
+        if is_leaving {
+            let asks_to_retain = matches!(spec.intent, Intent::Release { retain: true });
+            let parting = Parting::of(copy, asks_to_retain, self.accepts(&spec.key), is_input);
+            if parting.stays() {
+                self.fates.insert(name.clone(), Fate::Disown);
             }
-            None if is_target
-                && !self.unproven.contains(&index)
-                && resource.is_some_and(|it| it.secret_name() != &**name) =>
-            {
-                self.phase_out(index, name, copy)
-            }
-            None if spec.is_suspended() || !self.plan.presence[index].has_copy => {
-                self.fates.insert(name.clone(), Fate::Keep);
-            }
-            None => {}
+            self.release(index, name, Operation::Release { copy: copy.clone(), parting });
+        } else if is_target
+            && !self.unproven.contains(&index)
+            && resource.is_some_and(|it| it.secret_name() != &**name)
+        {
+            self.phase_out(index, name, copy);
+        } else if spec.is_suspended() || !self.plan.presence[index].has_copy {
+            self.fates.insert(name.clone(), Fate::Keep);
         }
     }
 
@@ -344,7 +352,7 @@ impl<'a> PlanBuilder<'a, '_> {
         {
             self.fates.insert(name.clone(), Fate::Keep);
         } else if !is_genuine {
-            self.release(index, name, Operation::Release { copy: copy.clone(), retain: false });
+            self.release(index, name, Operation::Release { copy: copy.clone(), parting: Parting::Remove });
         } else if !self.view.accounts.iter().any(|(_, account)| account.lists(name)) {
             self.release(index, name, Operation::ReleaseIfUnused(copy.clone()));
         }

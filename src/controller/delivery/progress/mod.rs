@@ -46,7 +46,8 @@ struct ResourceProgress {
     scanning: bool,
     namespaces: HashMap<Arc<str>, NamespaceProgress>,
     problems: BTreeMap<Arc<str>, (ObjectProblem, Impact)>,
-    warnings: BTreeMap<Arc<str>, ObjectProblem>,
+    /// Each with [`SpecOutcome::warning_is_proof`]. Those come first in a report.
+    warnings: BTreeMap<Arc<str>, (ObjectProblem, bool)>,
     busy_since: HashMap<Arc<str>, Instant>,
     holdings: Holdings,
     /// See [`Delivery::is_blocked`].
@@ -96,9 +97,10 @@ impl ResourceProgress {
             }
             None => {}
         }
-        let SpecOutcome { targeted, has_copy, pending, problem, warning, .. } = outcome;
+        let SpecOutcome { targeted, has_copy, pending, problem, warning, warning_is_proof, .. } = outcome;
+        let is_involved = targeted || pending.is_some() || warning.is_some();
         match warning {
-            Some(warning) => self.warnings.insert(namespace.clone(), warning),
+            Some(warning) => self.warnings.insert(namespace.clone(), (warning, warning_is_proof)),
             None => self.warnings.remove(namespace),
         };
         let tried = NamespaceProgress { awaited: false, targeted, ..before };
@@ -125,7 +127,7 @@ impl ResourceProgress {
             (None, None | Some(Purpose::CleanUp)) => {
                 self.problems.remove(namespace);
                 let entry = NamespaceProgress { synced: has_copy, ..tried };
-                self.set(namespace, (targeted || pending.is_some()).then_some(entry));
+                self.set(namespace, is_involved.then_some(entry));
             }
         }
         if let Some(serial) = serial {
@@ -138,6 +140,8 @@ impl ResourceProgress {
     fn report(&self) -> Delivery {
         let mut problems: Vec<_> = self.problems.values().collect();
         problems.sort_by_key(|(_, impact)| *impact);
+        let warnings = |proofs| self.warnings.values().filter(move |(_, is_proof)| *is_proof == proofs);
+        let warnings = warnings(true).chain(warnings(false)).take(MAX_PROBLEMS);
         Delivery {
             generation: self.spec.generation(),
             serial: self.spec.serial(),
@@ -147,7 +151,7 @@ impl ResourceProgress {
             targeted: self.sums.targeted,
             synced: self.sums.synced,
             problems: problems.iter().take(MAX_PROBLEMS).map(|(problem, _)| problem.clone()).collect(),
-            warnings: self.warnings.values().take(MAX_PROBLEMS).cloned().collect(),
+            warnings: warnings.map(|(warning, _)| warning.clone()).collect(),
             failing: self.problems.len(),
             impact: problems.first().map_or(Impact::None, |(_, impact)| *impact),
             holdings: self.holdings.distinct(),

@@ -18,6 +18,7 @@ use super::{
 };
 use crate::{
     api::{ResourceKey, names},
+    index::retention::Parting,
     runtime::{ApiError, LeaderClient, Namespaced},
 };
 
@@ -47,9 +48,9 @@ impl Writer<'_> {
             }
             Operation::ReleaseIfUnused(_) if self.is_in_use(&key.name).await? => return Ok(Done::StillUsed),
             Operation::ReleaseIfUnused(copy) | Operation::Withdraw(copy) => {
-                self.release_secret(key, copy, false).await
+                self.release_secret(key, copy, Parting::Remove).await
             }
-            Operation::Release { copy, retain } => self.release_secret(key, copy, *retain).await,
+            Operation::Release { copy, parting } => self.release_secret(key, copy, *parting).await,
             Operation::Strip(copy) => self.strip_secret(key, copy).await,
             Operation::Reclaim(copy) => self.reclaim_secret(key, copy).await,
             Operation::Compare(desired, copy) => self.compare_secret(key, desired, copy).await,

@@ -21,6 +21,7 @@ use crate::{
     },
     index::{
         objects::CachedNamespace,
+        retention::Parting,
         secret::{CachedSecret, SecretContent, has_managed_label},
     },
     runtime::{ApiError, LeaderClient, call},
@@ -118,14 +119,14 @@ impl Writer<'_> {
         &mut self,
         key: &ResourceKey,
         copy: &CachedSecret,
-        retain: bool,
+        parting: Parting,
     ) -> Result<Done, ApiError> {
         self.state.comparisons.remove(&key.name);
-        if copy.shared || retain {
-            let release = release_secret(copy, &self.content_of(key, copy).await?, retain);
+        if copy.shared || parting.stays() {
+            let release = release_secret(copy, &self.content_of(key, copy).await?, parting);
             self.carry_out(key, copy, release).await
         } else {
-            self.carry_out(key, copy, release_secret(copy, &SecretContent::default(), retain)).await
+            self.carry_out(key, copy, release_secret(copy, &SecretContent::default(), parting)).await
         }
     }
 

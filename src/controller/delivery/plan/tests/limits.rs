@@ -3,10 +3,12 @@
 use super::*;
 use crate::{
     controller::delivery::{
-        outcome::is_suspended,
+        outcome::{conclude, is_suspended},
+        retries::WriteSite,
         secret::{Release, release_secret},
     },
     index::{fixtures::merged, ownership::ReservedNames},
+    runtime::ApiError,
 };
 
 /// `shop`, in a cluster where the resources of `home` are a tenant's.
@@ -27,6 +29,27 @@ fn without_credential(asked: &Value) -> Arc<DeliverySpec> {
 fn planned(around: &Surroundings, spec: &Arc<DeliverySpec>, reach: Reach, copy: CachedSecret) -> Vec<String> {
     let (state, accounts) = (&mut NamespaceState::default(), vec![account_with(&["a"])]);
     steps_around(around, state, &[(spec.clone(), reach)], vec![("a", copy)], accounts)
+}
+
+/// The spec's copy, after it was let go of and stayed.
+fn released(spec: &DeliverySpec, parting: Parting) -> CachedSecret {
+    let made = json!(DesiredSecret::of(spec).unwrap().create("a"));
+    let (copy, content) = CachedSecret::with_content(serde_json::from_value(made.clone()).unwrap());
+    let Release::Patch(patch) = release_secret(&copy, &content, parting) else { panic!("it was deleted") };
+    secret(merged(made, &json!(patch)))
+}
+
+/// `shop` as a platform's namespace, and as a runner's.
+fn protected() -> [Surroundings; 2] {
+    let aks = host(json!({"labels": {"kubernetes.azure.com/managedby": "aks"}}));
+    [
+        Surroundings { cached: aks.cached, ..surroundings() },
+        Surroundings { has_runner: true, ..surroundings() },
+    ]
+}
+
+fn everywhere() -> Value {
+    json!({"target": {"namespaces": {"selector": {}}}})
 }
 
 #[test]
@@ -93,10 +116,7 @@ fn with_consent_to_pull_secrets_alone_an_adoption_stays_reversible() {
 
 #[test]
 fn beside_a_runner_only_a_copy_that_regcred_filled_is_renewed() {
-    let (around, asked) = (
-        &Surroundings { has_runner: true, ..surroundings() },
-        json!({"target": {"namespaces": {"selector": {}}}}),
-    );
+    let ([_, around], asked) = (&protected(), everywhere());
     let holding = |password| copy(&rotated("a", asked.clone(), None, &[password]));
     let a = &rotated("a", asked.clone(), None, &["previous", "current"]).into();
     assert_eq!(planned(around, a, Reach::Target, holding("previous")), ["update a", "ProtectedNamespace"]);
@@ -111,7 +131,7 @@ fn beside_a_runner_only_a_copy_that_regcred_filled_is_renewed() {
 #[test]
 fn no_copy_takes_a_name_that_the_operator_or_an_issuer_needs() {
     let bundle = json!({"kind": "Secret", "name": "roots"});
-    let issuer = json!({"metadata": {}, "spec": {"gitlab": {"apiTokenSecretRef": {"name": "api"}}, "caBundleRef": bundle}});
+    let issuer = json!({"gitlab": {"apiTokenSecretRef": {"name": "api"}}, "caBundleRef": bundle});
     let reserved = Some(ReservedNames::new([&serde_json::from_value(issuer).unwrap()]));
     let around = &Surroundings { reserved, ..surroundings() };
     // Only at home could it replace an Opaque Secret at all.
@@ -131,10 +151,7 @@ fn no_copy_takes_a_name_that_the_operator_or_an_issuer_needs() {
     // One that has the resource's marks already only loses them, whatever the resource does next.
     for specs in [named("api"), named("renamed"), [(deleted, Reach::Outside)]] {
         let steps = with(&specs, vec![("api", copy(&named("api")[0].0))]);
-        assert_eq!(
-            Vec::from_iter(steps.iter().filter(|step| step.contains("api"))),
-            ["release api retain=true"]
-        );
+        assert_eq!(Vec::from_iter(steps.iter().filter(|step| step.contains("api"))), ["unmark api"]);
     }
 }
 
@@ -142,14 +159,101 @@ fn no_copy_takes_a_name_that_the_operator_or_an_issuer_needs() {
 fn a_retained_secret_is_taken_back_only_by_its_resource_in_a_target_under_its_name() {
     for adopt in [false, true] {
         let a = spec("a", json!({"target": {"secret": {"adopt": adopt}}}), None);
-        let made = json!(DesiredSecret::of(&a).unwrap().create("a"));
-        let (copy, content) = CachedSecret::with_content(serde_json::from_value(made.clone()).unwrap());
-        let Release::Patch(patch) = release_secret(&copy, &content, true) else { panic!("it was deleted") };
-        let retained = || secret(merged(made.clone(), &json!(patch)));
+        let retained = || released(&a, Parting::Retain);
+        assert_eq!(released(&a, Parting::Unmark).retained_from, None);
         assert_eq!(steps(&[(a.clone(), Reach::Target)], vec![("a", retained())], &[]), ["reclaim a"]);
         assert!(steps(&[(a.clone(), Reach::Outside)], vec![("a", retained())], &[]).is_empty());
-        assert!(!steps(&[(a, Reach::Target)], vec![("other", retained())], &[]).concat().contains("other"));
+        assert!(
+            !steps(&[(a.clone(), Reach::Target)], vec![("other", retained())], &[])
+                .concat()
+                .contains("other")
+        );
         let b = spec("b", json!({"target": {"secret": {"name": "a"}}}), None);
         assert_eq!(steps(&[(b, Reach::Target)], vec![("a", retained())], &[]), ["Conflict"]);
     }
+}
+
+#[test]
+fn a_new_leader_renews_a_protected_copy_that_missed_a_rotation() {
+    let [platform, runner] = &protected();
+    let behind = || copy(&rotated("a", everywhere(), None, &["forgotten"]));
+    let warning_of = |object: &str, reason: &str| {
+        let spec = rotated("a", everywhere(), None, &["current"]);
+        let status = json!({"warnings": [{"object": object, "reason": reason, "message": ""}]});
+        let resource = json!({"metadata": {"namespace": "home", "name": "a"}, "status": status,
+            "spec": merged(everywhere(), &json!({"source": {"secret": {"name": "source"}}}))});
+        let credential =
+            CachedCredential::new(serde_json::from_value(resource).unwrap(), "home".into()).into();
+        Arc::new(DeliverySpec {
+            intent: Intent::Serve { credential, bundle: spec.bundle().cloned() },
+            ..spec
+        })
+    };
+    let renewed = ["update a", "ProtectedNamespace"];
+    assert_eq!(planned(platform, &spec("a", everywhere(), None), Reach::Target, behind()), renewed);
+    assert_eq!(
+        planned(runner, &warning_of("Secret shop/a", "ProtectedNamespace"), Reach::Target, behind()),
+        renewed
+    );
+    for (object, reason) in [
+        ("Secret bank/a", "ProtectedNamespace"),
+        ("Namespace shop", "ProtectedNamespace"),
+        ("Secret shop/a", "ForeignEntryRemains"),
+    ] {
+        assert_eq!(
+            planned(runner, &warning_of(object, reason), Reach::Target, behind()),
+            ["Conflict"],
+            "{object}"
+        );
+    }
+}
+
+#[test]
+fn a_protected_namespace_is_searched_for_a_retained_secret_and_a_pod_in_need_is_reported() {
+    let on_demand = merged(everywhere(), &json!({"target": {"onDemand": {"enabled": true}}}));
+    for around in &protected() {
+        let skipped = |asked| {
+            let specs = &[(spec("a", asked, None), Reach::Outside)];
+            steps_around(around, &mut Default::default(), specs, vec![], vec![])
+        };
+        assert_eq!(skipped(everywhere()), ["read a"]);
+        assert_eq!(skipped(on_demand.clone()), ["read a", "ProtectedNamespace"]);
+        assert!(
+            skipped(merged(everywhere(), &json!({"target": {"namespaces": {"exclude": ["shop"]}}})))
+                .is_empty()
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_copy_that_cannot_be_stripped_still_gets_the_next_credential() {
+    let narrow = &accepting(names::ACCEPT_FROM);
+    let asked = json!({"target": {"secret": {"labels": {"a": "b"}, "data": {"token": "$(password)"}}}});
+    let mut stored = json!(DesiredSecret::of(&spec("a", asked.clone(), None)).unwrap().create("a"));
+    let changed = merged(asked, &json!({"target": {"secret": {"labels": {"a": "c"}}}}));
+    let specs = &[(rotated("a", changed, None, &["p", "next"]).into(), Reach::Target)];
+    let (mut state, now) = (NamespaceState::default(), Instant::now());
+
+    let before = view(narrow, specs, vec![("a", secret(stored.clone()))], vec![]);
+    let first = plan(&before, &state, now).await;
+    let [strip] = &first.changes[..] else { panic!("the renewal did not wait for the first try") };
+    let site = WriteSite { namespace: "shop", resources: Vec::new(), avoidable: false };
+    state.retries.failed(strip, site, &ApiError { code: Some(403), message: String::new() }, now);
+
+    let second = plan(&before, &state, now).await;
+    let [_, renewal @ Change { operation: Operation::Update(desired, _), .. }] = &second.changes[..] else {
+        panic!("no update")
+    };
+    assert_ne!(renewal.subject(), strip.subject());
+    let (held, content) = CachedSecret::with_content(serde_json::from_value(stored.clone()).unwrap());
+    let renewed = merged(stored.clone(), &json!(desired.update(&held, &content)));
+    let next = json!(DesiredSecret::of(&rotated("a", json!({}), None, &["next"])).unwrap().create("a"));
+    stored["data"][names::PULL_SECRET_KEY] = next["data"][names::PULL_SECRET_KEY].clone();
+    stored["metadata"]["resourceVersion"] = "".into();
+    assert_eq!(renewed, stored);
+
+    let after = view(narrow, specs, vec![("a", secret(renewed))], vec![]);
+    let third = plan(&after, &state, now).await;
+    assert!(matches!(third.changes[..], [Change { operation: Operation::Strip(_), .. }]));
+    assert!(conclude(&third, &after, &state.retries, now).await.outcomes[0].1.behind.is_empty());
 }
