@@ -139,6 +139,8 @@ async fn protected_namespaces_are_left_alone(w: &World, unprotecting: Operator) 
     eventually("the open one is served", async || w.login(&open, "pull").await).await?;
     unprotecting.stop().await?;
 
+    // The flag takes a working copy out of the open namespace, and the observer sees no flags.
+    w.excuse(Invariant::KeepsWorking);
     let operator = w.operator().arg(format!("--protected-namespaces=openshift, {},", w.name("gke-*")));
     let operator = operator.start().await?;
     resource.ready().await?;

@@ -6,6 +6,7 @@ pub mod build;
 pub mod cluster;
 pub mod gitlab;
 pub mod hostile;
+mod hosts;
 mod image;
 mod invariants;
 mod login;

@@ -8,6 +8,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use anyhow::{Context, Result};
 
 use crate::gitlab::{self, GitLab};
+use crate::hosts::Hosts;
 use crate::process::append;
 use crate::registry::Auth;
 use crate::tls::Tls;
@@ -27,6 +28,7 @@ struct Place {
     tls: Tls,
     http: reqwest::Client,
     state: PathBuf,
+    hosts: Hosts,
 }
 
 impl Site {
@@ -47,7 +49,8 @@ impl Site {
         std::fs::create_dir_all(&state)?;
         let tls =
             Tls::issue(vec![address.to_string(), host.clone(), format!("registry.w{number}.test")], &state)?;
-        let place = Place { address, host, kubernetes: kubernetes.into(), http: tls.client()?, tls, state };
+        let (http, hosts) = (tls.client()?, Hosts::default());
+        let place = Place { address, host, kubernetes: kubernetes.into(), http, tls, state, hosts };
         Self::at(Arc::new(place), name)
     }
 
@@ -102,6 +105,10 @@ impl Site {
 
     pub(crate) fn tls(&self) -> &Tls {
         &self.place.tls
+    }
+
+    pub(crate) fn hosts(&self) -> &Hosts {
+        &self.place.hosts
     }
 
     pub fn ca_pem(&self) -> &str {
@@ -169,6 +176,7 @@ impl Site {
             key_pem: self.key_pem().into(),
         })
         .await?;
+        self.hosts().add_gitlab(gitlab.records());
         let auth = Auth::Token { realm: format!("{url}/jwt/auth"), signer_pem: gitlab.jwt_cert_pem().into() };
         let registry = Registry::start(self, registry, self.tls(), auth).await?;
         Ok((gitlab, registry))
@@ -177,7 +185,10 @@ impl Site {
     /// A registry with basic auth, which accepts `login` alone.
     pub async fn basic_registry(&self, login: &Login) -> Result<Registry> {
         self.secret(&login.password);
-        Registry::start(self, self.free_address()?, self.tls(), Auth::Basic(login.clone())).await
+        let registry =
+            Registry::start(self, self.free_address()?, self.tls(), Auth::Basic(login.clone())).await?;
+        self.hosts().admit(registry.host(), login, chrono::DateTime::<chrono::Utc>::MAX_UTC);
+        Ok(registry)
     }
 
     /// A registry that anyone may use, with a certificate that nobody trusts.

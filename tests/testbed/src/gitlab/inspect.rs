@@ -104,6 +104,15 @@ pub struct DeployToken {
     pub deleted_at: Option<DateTime<Utc>>,
     /// Whether it logs in.
     pub live: bool,
+    /// Whether its project or group has ever had another path.
+    pub has_moved: bool,
+}
+
+impl DeployToken {
+    /// When it stopped working, or will.
+    pub fn end(&self) -> Option<DateTime<Utc>> {
+        [self.expires_at, self.revoked_at, self.deleted_at].into_iter().flatten().min()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -191,6 +200,7 @@ impl State {
             revoked_at: token.revoked_at,
             deleted_at: token.deleted_at,
             live: self.is_live(token),
+            has_moved: !self.places[token.place].former_paths.is_empty(),
         }
     }
 

@@ -73,10 +73,14 @@ impl State {
 
     pub fn identify(&self, call: &Call) -> Option<Identity<'_>> {
         let Some((username, password)) = call.basic() else { return Some(Identity::Anonymous) };
+        self.identify_as(&username, &password)
+    }
+
+    pub fn identify_as(&self, username: &str, password: &str) -> Option<Identity<'_>> {
         if username == JOB_USERNAME {
-            return self.jobs.get(&password).copied().map(Identity::Job);
+            return self.jobs.get(password).copied().map(Identity::Job);
         }
-        if let Some(user) = self.users.get(&password) {
+        if let Some(user) = self.users.get(password) {
             return (!user.revoked && !user.blocked && !self.has_expired(user))
                 .then_some(Identity::User(user));
         }
@@ -145,7 +149,7 @@ impl State {
     }
 
     /// The part of one `repository:NAME:ACTIONS` scope that is granted.
-    fn access(&self, identity: &Identity, scope: &str) -> Option<Value> {
+    pub fn access(&self, identity: &Identity, scope: &str) -> Option<Value> {
         let (name, actions) = scope.strip_prefix("repository:")?.rsplit_once(':')?;
         let project = self.by_repository(name).filter(|_| name == name.to_lowercase())?;
         if self.has(project, Setting::RegistryOff) {

@@ -13,6 +13,7 @@ use url::Url;
 use super::{
     Permission, Request, Setting, content::Content, faults::Rule, rotation::Rotations, signer::Signer,
 };
+use crate::hosts::Receipt;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
@@ -129,6 +130,8 @@ pub struct State {
     /// The deploy token behind each of the dependency proxy's JWTs.
     pub proxy_sessions: HashMap<String, u64>,
     pub secrets: Vec<String>,
+    /// What callers showed that it never issued.
+    pub(crate) unknown_secrets: Vec<Receipt>,
     pub log: Vec<Request>,
     pub rules: Vec<Rule>,
     /// By path; the empty path is the whole instance.
@@ -156,6 +159,7 @@ impl State {
             jobs: HashMap::new(),
             proxy_sessions: HashMap::new(),
             secrets: Vec::new(),
+            unknown_secrets: Vec::new(),
             log: Vec::new(),
             rules: Vec::new(),
             skews: BTreeMap::new(),

@@ -101,6 +101,7 @@ async fn handle(request: http::Request<Incoming>, peer: IpAddr, state: Shared) -
 impl State {
     /// Logs the call, and gives its route, its place in the log and the fault that strikes it.
     fn receive(&mut self, call: &Call) -> (Route, usize, Option<Fault>) {
+        self.note_unknown_secrets(call);
         let route = Route::of(call, &self.root);
         let place = route.concerns(call, self).map(|key| &self.places[key]);
         let mut request = Request {

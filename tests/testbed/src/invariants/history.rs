@@ -6,6 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use chrono::{DateTime, TimeDelta, Utc};
 use serde_json::{Value, json};
 
+use super::timeline::Timeline;
 use super::{Invariant, Violation};
 use crate::{Condition, Login, items, merged, text};
 
@@ -28,8 +29,9 @@ pub struct History {
     pub(super) marked: HashSet<String>,
     /// Secrets that had another writer before the operator marked them, with their owner.
     pub(super) taken_over: Vec<(String, String)>,
-    /// When an operator began to lead.
-    pub(super) terms: Vec<DateTime<Utc>>,
+    pub(super) timeline: Timeline,
+    /// The namespaces in which the test has had updates refused, where a copy may be left with a dead token.
+    pub(super) frozen: HashSet<String>,
     pub(super) violations: BTreeSet<Violation>,
     /// Each operator's Lease, as its holder and last renewal.
     leases: HashMap<String, (Value, DateTime<Utc>)>,
@@ -82,15 +84,15 @@ pub(super) fn key(object: &Value) -> String {
     format!("{}/{}", text(&object["metadata"]["namespace"]), text(&object["metadata"]["name"]))
 }
 
-fn version(object: &Value) -> u64 {
+pub(super) fn version(object: &Value) -> u64 {
     text(&object["metadata"]["resourceVersion"]).parse().unwrap_or_default()
 }
 
-fn time(value: &Value) -> Option<DateTime<Utc>> {
+pub(super) fn time(value: &Value) -> Option<DateTime<Utc>> {
     text(value).parse().ok()
 }
 
-fn data(secret: &Value, key: &str) -> Vec<u8> {
+pub(super) fn data(secret: &Value, key: &str) -> Vec<u8> {
     BASE64_STANDARD.decode(text(&secret["data"][key])).unwrap_or_default()
 }
 
@@ -98,6 +100,14 @@ pub(super) fn passwords(secret: &Value) -> Vec<String> {
     let logins = Login::all_in(&data(secret, ".dockerconfigjson")).unwrap_or_default();
     let plain = String::from_utf8(data(secret, "password")).ok().filter(|password| !password.is_empty());
     logins.into_values().map(|login| login.password).chain(plain).collect()
+}
+
+/// The operator's entry in `managedFields`, if it was the last to change the Secret's log-ins.
+pub(super) fn operators_write(secret: &Value) -> Option<&Value> {
+    items(&secret["metadata"]["managedFields"]).iter().find(|writer| {
+        let owns = |key: &&str| !writer["fieldsV1"]["f:data"][key].is_null();
+        writer["manager"] == "regcred" && ["f:.dockerconfigjson", "f:password"].iter().any(owns)
+    })
 }
 
 /// The ids of the tokens that a state Secret knows of.
@@ -121,6 +131,19 @@ fn duration(value: &Value) -> Option<TimeDelta> {
 }
 
 impl History {
+    pub(super) fn saw(&mut self, kind: &str, object: &Value, sighting: Sighting, now: DateTime<Utc>) {
+        self.timeline.saw(kind, object, sighting, now);
+        let is = |label: &str| object["metadata"]["labels"][label] == "true";
+        match kind {
+            "RegistryCredential" => self.saw_resource(object, sighting, now),
+            "Lease" => self.saw_lease(object),
+            "Secret" if is("regcred.dev/state") => self.saw_state(object, sighting),
+            "Secret" if is("regcred.dev/managed") => self.saw_copy(object, sighting),
+            "Secret" => drop(self.copies.remove(&key(object))),
+            _ => {}
+        }
+    }
+
     pub(super) fn saw_resource(&mut self, object: &Value, sighting: Sighting, now: DateTime<Utc>) {
         self.saw_source(key(object), object, sighting, now);
         for item in items(&object["spec"]["sources"]) {
@@ -141,9 +164,9 @@ impl History {
 
     fn saw_source(&mut self, key: String, object: &Value, sighting: Sighting, now: DateTime<Utc>) {
         let (metadata, spec) = (&object["metadata"], &object["spec"]);
-        let lifetime = duration(&spec["rotation"]["lifetime"]).unwrap_or(TimeDelta::minutes(15));
-        let interval =
-            duration(&spec["rotation"]["interval"]).unwrap_or((lifetime / 3 * 2).min(TimeDelta::minutes(10)));
+        let lifetime = duration(&spec["rotation"]["lifetime"]);
+        let longest = lifetime.map_or(TimeDelta::MAX, |lifetime| lifetime / 3 * 2);
+        let interval = duration(&spec["rotation"]["interval"]).unwrap_or(longest.min(TimeDelta::minutes(10)));
         let overlap = duration(&spec["rotation"]["overlap"]).unwrap_or(TimeDelta::minutes(5));
         let rotate = text(&metadata["annotations"]["regcred.dev/rotate"]);
 
@@ -166,7 +189,7 @@ impl History {
         resource.interval = resource.interval.min(interval);
         resource.overlap = resource.overlap.min(overlap);
         let minted_from =
-            json!([metadata["uid"], spec["source"], spec["registries"], lifetime.num_seconds()]);
+            json!([metadata["uid"], spec["source"], spec["registries"], lifetime.map(|it| it.num_seconds())]);
         let is_asked_to_rotate = !rotate.is_empty() && rotate != resource.rotate;
         resource.requested_mints += usize::from(minted_from != resource.minted_from || is_asked_to_rotate);
         (resource.minted_from, resource.rotate) = (minted_from, rotate.into());
@@ -218,13 +241,8 @@ impl History {
         }
 
         // What a scenario itself writes into a copy is not held against the operator.
-        let wrote = |writer: &&Value| {
-            ["f:.dockerconfigjson", "f:password"]
-                .iter()
-                .any(|key| !writer["fieldsV1"]["f:data"][key].is_null())
-        };
         let before = self.copies.remove(&key(secret));
-        let Some(write) = ours.into_iter().find(wrote).filter(|_| sighting != Sighting::Deleted) else {
+        let Some(write) = operators_write(secret).filter(|_| sighting != Sighting::Deleted) else {
             return;
         };
         let (passwords, at) = (passwords(secret), time(&write["time"]));
@@ -238,17 +256,21 @@ impl History {
         self.deliveries.push(delivery);
     }
 
-    pub(super) fn saw_lease(&mut self, lease: &Value, _: Sighting) {
+    fn saw_lease(&mut self, lease: &Value) {
         let (holder, renewed) = (&lease["spec"]["holderIdentity"], time(&lease["spec"]["renewTime"]));
         let Some(renewed) = renewed.filter(|_| lease["metadata"]["name"] == "regcred") else { return };
         let before = self.leases.insert(key(lease), (holder.clone(), renewed));
-        if before.is_none_or(|(former, last)| former != *holder || renewed - last > LEASE_LAPSE) {
-            self.terms.push(renewed);
+        let goes_on = before.is_some_and(|(former, last)| former == *holder && renewed - last <= LEASE_LAPSE);
+        let terms = self.timeline.terms.entry(key(lease)).or_default();
+        match terms.last_mut().filter(|_| goes_on) {
+            Some(term) => term.end = renewed,
+            None => terms.push(renewed..renewed),
         }
     }
 
     /// Whoever restores etcd brings back tokens that may be revoked by now, and so asks for new ones.
     pub(super) fn saw_restore(&mut self) {
+        self.timeline.blind.push(Utc::now());
         self.resources.values_mut().for_each(|resource| resource.requested_mints += 1);
     }
 

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use chrono::{DateTime, TimeDelta, Utc};
 
 use super::history::{History, OBSERVER_LAG, Resource};
+use super::wishes::namespace_of;
 use super::{Invariant, Violation};
 use crate::gitlab::{DeployToken, Operation, Request};
 
@@ -27,7 +28,10 @@ pub(super) fn unexplained(
         // A name that is too long for GitLab is cut, and ends in `#` and a hash.
         let is_named = |it: &str| key.split_once('#').map_or(it == key, |(start, _)| it.starts_with(start));
         let detail = match history.resources.iter().find(|(it, _)| is_named(it)) {
-            Some((_, resource)) => Mints { history, resource, mints: &mints, calls }.excess(now)?,
+            Some((_, resource)) => {
+                let is_tenant = history.timeline.is_tenant(namespace_of(key));
+                Mints { history, resource, is_tenant, mints: &mints, calls }.excess(now)?
+            }
             None => format!("token {} is for no resource", mints[0].id),
         };
         Some(Violation { invariant: Invariant::Bounded, subject: key.into(), detail })
@@ -39,6 +43,7 @@ pub(super) fn unexplained(
 struct Mints<'a> {
     history: &'a History,
     resource: &'a Resource,
+    is_tenant: bool,
     mints: &'a [&'a DeployToken],
     calls: &'a [Request],
 }
@@ -49,7 +54,10 @@ impl Mints<'_> {
         let early: Vec<_> = (0..self.mints.len()).filter(|index| !self.is_scheduled(*index)).collect();
         let intervals_begun = ((now - first_seen).as_seconds_f64() / interval.as_seconds_f64()).ceil();
         let after_faults = early.iter().filter(|index| self.follows_a_fault(**index)).count();
-        let replacements = after_faults.min(intervals_begun as usize);
+        // The first replacement comes at once, and the wait for the next doubles until it is the interval.
+        let first_wait = TimeDelta::seconds(if self.is_tenant { 60 } else { 10 });
+        let fits = |waits: &u32| first_wait * (2_i32.pow(*waits) - 1) < interval.min(now - first_seen);
+        let replacements = after_faults.min(intervals_begun as usize * (0..24).take_while(fits).count());
         (early.len() > requested_mints + replacements).then(|| {
             let ids: Vec<_> = early.iter().map(|index| self.mints[*index].id).collect();
             format!(
@@ -87,7 +95,7 @@ impl Mints<'_> {
             _ => false,
         };
         let lost_with_its_leader = !self.history.recorded.contains_key(&previous.password)
-            && self.history.terms.iter().any(|began| between.contains(began));
+            && self.history.timeline.terms.values().flatten().any(|term| between.contains(&term.start));
         let seen_between = between.start..between.end + OBSERVER_LAG;
         self.calls.iter().any(spoilt_by)
             || lost_with_its_leader

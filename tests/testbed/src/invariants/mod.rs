@@ -1,22 +1,36 @@
 //! What must hold in every scenario. An observer records the world's history, and rules judge it.
 
+mod endings;
+mod evidence;
 mod history;
 mod leaks;
+mod losses;
 mod mints;
 mod observer;
 mod rules;
+mod strays;
+mod timeline;
+mod wishes;
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
 use anyhow::{Result, bail, ensure};
+use chrono::Utc;
+use evidence::Evidence;
 pub(crate) use observer::Observer;
 use serde_json::Value;
 
-use crate::{Operator, World, secs, text, within};
+use crate::{ApiProxy, Operator, World, secs, text, within};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Invariant {
+    /// A selected namespace loses a log-in that works only to one that is no worse, or because a person ended it.
+    KeepsWorking,
+    /// What a person has ended is gone within 30 s, or status names it.
+    AccessEnds,
+    /// A secret from the cluster reaches only a host that it was given for.
+    RightHost,
     /// Every target holds a token that logs in.
     ValidToken,
     /// A token is in the state Secret before it is in any target.
@@ -25,7 +39,7 @@ pub enum Invariant {
     NeverBack,
     /// A token lives on for its overlap after its successor is delivered, until someone asks for its end.
     NotRevokedEarly,
-    /// Each mint was due, was asked for or, once per interval, replaces a token that a fault has spoilt.
+    /// Each mint was due, was asked for or, with back-off, replaces a token that a fault has spoilt.
     Bounded,
     /// Other people's Secrets and tokens stay as they are.
     ForeignUntouched,
@@ -116,14 +130,27 @@ impl Audit {
     }
 
     fn judge(&self, world: &World, observer: &Observer, operators: &[Operator]) -> Result<()> {
-        let requests: Vec<_> =
-            operators.iter().filter_map(Operator::try_proxy).flat_map(|proxy| proxy.requests()).collect();
+        let proxies = || operators.iter().filter_map(Operator::try_proxy);
+        let requests: Vec<_> = proxies().flat_map(ApiProxy::requests).collect();
         let mut tokens = world.gitlab().minted("");
         tokens.retain(|token| self.covers(&token.owner));
         let covers = |subject: &str| self.covers(subject);
         let calls = world.gitlab().requests("");
-        let mut violations =
-            rules::judge(&observer.history(), &tokens, &requests, &calls, &covers, chrono::Utc::now());
+        let deletions =
+            requests.iter().filter(|it| it.resource == "secrets" && it.verb == "delete" && it.succeeded());
+        let deletions =
+            deletions.map(|it| (format!("{}/{}", it.namespace, it.name), Utc::now() - it.at.elapsed()));
+        let evidence = Evidence {
+            covers: &covers,
+            tokens: &tokens,
+            calls: &calls,
+            deletions: &deletions.collect::<Vec<_>>(),
+            upsets: &proxies().flat_map(ApiProxy::upsets).collect::<Vec<_>>(),
+            receipts: &world.hosts().crossed_receipts(),
+            works: &|attempt| world.hosts().works(attempt),
+            now: Utc::now(),
+        };
+        let mut violations = rules::judge(&observer.history(), &requests, &evidence);
         violations.extend(world.gitlab().api_token_reuses().into_iter().filter(|path| covers(path)).map(
             |subject| Violation {
                 invariant: Invariant::NoReuse,
@@ -135,8 +162,10 @@ impl Audit {
         if violations.is_empty() {
             return Ok(());
         }
-        let lines =
-            violations.iter().take(10).map(|it| format!("{:?}: {}: {}", it.invariant, it.subject, it.detail));
+        let violations = Vec::from_iter(violations);
+        let samples =
+            violations.chunk_by(|a, b| a.invariant == b.invariant).flat_map(|all| all.iter().take(8));
+        let lines = samples.map(|it| format!("{:?}: {}: {}", it.invariant, it.subject, it.detail));
         bail!("{}\n(World::excuse declares a breach that is meant)", lines.collect::<Vec<_>>().join("\n"))
     }
 
@@ -160,6 +189,11 @@ impl World {
     /// Declares that a Secret asks for self-rotation, and so that the operator may write it.
     pub fn expect_self_rotation(&self, secret: &crate::Object) {
         self.observer().history().marked.insert(format!("{}/{}", secret.namespace(), secret.name()));
+    }
+
+    /// `KeepsWorking` alone judges the copies there, since a token that a person ends cannot be taken out of them.
+    pub(crate) fn expect_refused_updates(&self, namespaces: &[&str]) {
+        self.observer().history().frozen.extend(namespaces.iter().map(|it| it.to_string()));
     }
 
     /// Every password that the operator has written into this Secret, in order. A watch misses none.

@@ -1,6 +1,6 @@
 //! Feeds a [`History`] from watches, and looks out for targets whose token has died.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::Result;
@@ -8,16 +8,18 @@ use chrono::Utc;
 use futures::StreamExt;
 use kube::Client;
 use kube::runtime::watcher::{self, Event};
-use serde_json::Value;
 use tokio::task::JoinSet;
 
 use super::Invariant;
 use super::history::{self, Delivery, History, Sighting};
 use super::rules::is_ours;
+use super::wishes::namespace_of;
 use crate::gitlab::GitLab;
 use crate::{Cluster, Object, millis, object};
 
 pub(super) const STATE: &str = "regcred.dev/state=true";
+const KINDS: [&str; 6] =
+    ["RegistryCredential", "RegistryIssuer", "RunnerCredential", "Namespace", "Secret", "Lease"];
 
 type Shared = Arc<Mutex<History>>;
 
@@ -30,23 +32,17 @@ impl Observer {
     pub fn start(cluster: &Cluster, gitlab: GitLab) -> Self {
         let client = cluster.client();
         let (history, mut tasks) = (Shared::default(), JoinSet::new());
-        let mut observe = |kind, selector, note: Note| {
+        for kind in KINDS {
             let (client, history, mut restores) = (client.clone(), history.clone(), cluster.restores());
             tasks.spawn(async move {
                 loop {
                     tokio::select! {
-                        () = follow(client.clone(), kind, selector, history.clone(), note) => return,
+                        () = follow(client.clone(), kind, history.clone()) => return,
                         Ok(()) = restores.changed() => {}
                     }
                 }
             });
-        };
-        observe("RegistryCredential", "", |history, object, sighting| {
-            history.saw_resource(object, sighting, Utc::now())
-        });
-        observe("Secret", STATE, History::saw_state);
-        observe("Secret", "regcred.dev/managed=true", History::saw_copy);
-        observe("Lease", "", History::saw_lease);
+        }
         let (mut restores, shared) = (cluster.restores(), history.clone());
         tasks.spawn(async move {
             while restores.changed().await.is_ok() {
@@ -62,23 +58,31 @@ impl Observer {
     }
 }
 
-type Note = fn(&mut History, &Value, Sighting);
-
-async fn follow(client: Client, kind: &'static str, selector: &'static str, history: Shared, note: Note) {
-    let config = watcher::Config::default().labels(selector);
-    let mut events = std::pin::pin!(watcher::watcher(object::api(&client, kind, ""), config));
+async fn follow(client: Client, kind: &'static str, history: Shared) {
+    let events = watcher::watcher(object::api(&client, kind, ""), watcher::Config::default());
+    let (mut events, mut listed) = (std::pin::pin!(events), BTreeSet::new());
     while let Some(event) = events.next().await {
         let (object, sighting) = match event {
             Ok(Event::Apply(object)) => (object, Sighting::Changed),
             Ok(Event::InitApply(object)) => (object, Sighting::Listed),
             Ok(Event::Delete(object)) => (object, Sighting::Deleted),
-            Ok(Event::Init | Event::InitDone) => continue,
+            Ok(Event::Init) => {
+                listed.clear();
+                continue;
+            }
+            Ok(Event::InitDone) => {
+                history.lock().unwrap().timeline.saw_list(kind, &listed, Utc::now());
+                continue;
+            }
             Err(_) => {
+                history.lock().unwrap().timeline.blind.push(Utc::now());
                 tokio::time::sleep(millis(500)).await;
                 continue;
             }
         };
-        note(&mut history.lock().unwrap(), &serde_json::to_value(object).unwrap_or_default(), sighting);
+        let object = serde_json::to_value(object).unwrap_or_default();
+        listed.extend((sighting == Sighting::Listed).then(|| history::key(&object)));
+        history.lock().unwrap().saw(kind, &object, sighting, Utc::now());
     }
 }
 
@@ -89,6 +93,7 @@ async fn look_for_dead_tokens(client: Client, gitlab: GitLab, history: Shared) {
             let history = history.lock().unwrap();
             let expected_to_work = |copy: &&Delivery| {
                 history.resources.get(&copy.owner).is_some_and(|it| !it.was_suspended && !it.asked_to_revoke)
+                    && !history.frozen.contains(namespace_of(&copy.secret))
             };
             let copies = history.copies.values().filter(expected_to_work);
             let holders: BTreeMap<_, _> =
@@ -121,7 +126,7 @@ async fn still_serves(client: &Client, copy: &Delivery, password: &str) -> Resul
         let object = Object::new(client, kind, namespace, name).try_get().await?;
         anyhow::Ok(object.filter(|object| object["metadata"]["deletionTimestamp"].is_null()))
     };
-    let namespace = copy.secret.split('/').next().unwrap_or_default();
+    let namespace = namespace_of(&copy.secret);
     Ok(read("Secret", &copy.secret)
         .await?
         .is_some_and(|it| history::passwords(&it).iter().any(|it| it == password))

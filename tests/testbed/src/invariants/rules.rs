@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use chrono::{DateTime, TimeDelta, Utc};
 
+use super::evidence::Evidence;
 use super::history::{Delivery, History};
-use super::{Invariant, Violation, mints};
-use crate::gitlab::{self, DeployToken};
+use super::{Invariant, Violation, endings, losses, mints, strays};
+use crate::gitlab::DeployToken;
 use crate::{OPERATOR_NAMESPACE, Request};
 
 /// The operator learns GitLab's time to the second, from a header.
-const CLOCK_ERROR: TimeDelta = TimeDelta::seconds(2);
+pub(super) const CLOCK_ERROR: TimeDelta = TimeDelta::seconds(2);
 /// Times in objects may be rounded to the second.
 const ROUNDING: TimeDelta = TimeDelta::seconds(1);
 
@@ -18,16 +19,9 @@ pub(super) fn is_ours(token: &DeployToken) -> bool {
     token.created_by.is_some() && token.name.starts_with("regcred")
 }
 
-/// `covers` picks the subjects to judge, and `tokens` are theirs. `requests` went to the API server, and
-/// `calls` to GitLab.
-pub(super) fn judge(
-    history: &History,
-    tokens: &[DeployToken],
-    requests: &[Request],
-    calls: &[gitlab::Request],
-    covers: &dyn Fn(&str) -> bool,
-    now: DateTime<Utc>,
-) -> BTreeSet<Violation> {
+/// `requests` went to the API server.
+pub(super) fn judge(history: &History, requests: &[Request], evidence: &Evidence) -> BTreeSet<Violation> {
+    let Evidence { covers, tokens, calls, now, .. } = *evidence;
     let ours: HashMap<_, _> =
         tokens.iter().filter(|it| is_ours(it)).map(|it| (it.password.as_str(), it)).collect();
     // Each source has a name of its own for its tokens.
@@ -48,6 +42,9 @@ pub(super) fn judge(
     violations.extend(went_back(&delivered));
     violations.extend(revoked_early(history, &delivered, requests));
     violations.extend(touched_foreign(history, tokens, requests));
+    violations.extend(losses::unexplained(&history.timeline, evidence));
+    violations.extend(endings::overdue(history, evidence));
+    violations.extend(strays::unexplained(&history.timeline, evidence));
     violations.retain(|violation| covers(&violation.subject));
     violations.extend(mints::unexplained(history, tokens, calls, now));
     violations

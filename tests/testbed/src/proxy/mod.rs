@@ -3,16 +3,21 @@
 mod relay;
 mod request;
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use chrono::{DateTime, Utc};
 pub use request::Request;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use crate::Site;
-use crate::wait::PATIENCE;
+use crate::wait::{PATIENCE, secs};
+
+/// The operator gives up a request, or a silent watch, within this time.
+const GIVEN_UP: Duration = secs(30);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
@@ -23,6 +28,14 @@ pub enum Fault {
     Delay(Duration),
     /// Neither passes the request on nor answers it, ever.
     Hang,
+}
+
+/// A time for which a fault may have held the operator up.
+#[derive(Clone)]
+pub(crate) struct Upset {
+    /// That of the request which was struck. Empty if it had none, or if watches were.
+    pub namespace: String,
+    pub span: Range<DateTime<Utc>>,
 }
 
 #[derive(Clone)]
@@ -58,6 +71,7 @@ struct Shared {
     upstream: String,
     http: reqwest::Client,
     requests: Mutex<Vec<Request>>,
+    upsets: Mutex<Vec<Upset>>,
     rules: Mutex<Vec<Rule>>,
     blows: watch::Sender<Blows>,
 }
@@ -89,6 +103,7 @@ impl ApiProxy {
             upstream,
             http: site.tls().client()?,
             requests: Mutex::default(),
+            upsets: Mutex::default(),
             rules: Mutex::default(),
             blows: watch::Sender::default(),
         });
@@ -103,6 +118,10 @@ impl ApiProxy {
     /// Every request so far, in order of arrival.
     pub fn requests(&self) -> Vec<Request> {
         self.shared.requests.lock().unwrap().clone()
+    }
+
+    pub(crate) fn upsets(&self) -> Vec<Upset> {
+        self.shared.upsets.lock().unwrap().clone()
     }
 
     pub fn count(&self, matches: impl Fn(&Request) -> bool) -> usize {
@@ -131,16 +150,19 @@ impl ApiProxy {
 
     /// The watches that are open now stay open, and say nothing more.
     pub fn stall_watches(&self) {
+        self.shared.upset("", GIVEN_UP);
         self.shared.blows.send_modify(|blows| blows.stalls += 1);
     }
 
     /// The watches that are open now, stalled or not, end with 410 Gone.
     pub fn expire_watches(&self) {
+        self.shared.upset("", Duration::ZERO);
         self.shared.blows.send_modify(|blows| blows.expiries += 1);
     }
 
     /// Closes every connection.
     pub fn cut(&self) {
+        self.shared.upset("", Duration::ZERO);
         self.shared.blows.send_modify(|blows| blows.cuts += 1);
     }
 
@@ -163,13 +185,28 @@ impl Shared {
         let mut rules = self.rules.lock().unwrap();
         let applies = |rule: &Rule| !matches!(rule.effect, Effect::DelayEvents(_)) && (rule.matches)(request);
         let index = rules.iter().position(applies)?;
+        let lasts = match rules[index].effect {
+            Effect::Fault(Fault::Refuse(_) | Fault::CommitThen(_)) => Duration::ZERO,
+            Effect::Fault(Fault::Delay(delay)) => delay,
+            _ => GIVEN_UP,
+        };
+        self.upset(&request.namespace, lasts);
         Some(if rules[index].once { rules.remove(index).effect } else { rules[index].effect.clone() })
     }
 
     fn event_delay(&self) -> Duration {
         let delay =
             |rule: &Rule| if let Effect::DelayEvents(delay) = rule.effect { delay } else { Duration::ZERO };
-        self.rules.lock().unwrap().iter().map(delay).sum()
+        let delay: Duration = self.rules.lock().unwrap().iter().map(delay).sum();
+        if !delay.is_zero() {
+            self.upset("", delay);
+        }
+        delay
+    }
+
+    fn upset(&self, namespace: &str, lasts: Duration) {
+        let now = Utc::now();
+        self.upsets.lock().unwrap().push(Upset { namespace: namespace.into(), span: now..now + lasts });
     }
 }
 

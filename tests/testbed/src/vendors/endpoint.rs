@@ -15,6 +15,7 @@ use axum_server::tls_rustls::RustlsConfig;
 use http::StatusCode;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 
+use crate::hosts::Hosts;
 use crate::process::append;
 use crate::{Site, sandbox, secs, within};
 
@@ -24,6 +25,7 @@ pub struct Endpoint {
     listener: TcpListener,
     cert_pem: String,
     key_pem: String,
+    hosts: Hosts,
 }
 
 /// Stops when it is dropped.
@@ -43,7 +45,8 @@ impl Endpoint {
     pub fn any(site: &Site) -> Result<Self> {
         let listener = site.listener()?;
         let host = format!("{}:{}", site.host(), listener.local_addr()?.port());
-        Ok(Self { host, listener, cert_pem: site.cert_pem().into(), key_pem: site.key_pem().into() })
+        let (cert_pem, key_pem) = (site.cert_pem().into(), site.key_pem().into());
+        Ok(Self { host, listener, cert_pem, key_pem, hosts: site.hosts().clone() })
     }
 
     /// Port 443 of `name`, for the whole sandbox and its nodes, with a certificate from the site's authority.
@@ -54,7 +57,7 @@ impl Endpoint {
         let listener = within(secs(600), &format!("{name} is free"), bind).await?;
         listener.set_nonblocking(true)?;
         let (cert_pem, key_pem) = site.tls().certify(vec![name.into()])?;
-        Ok(Self { host: name.into(), listener, cert_pem, key_pem })
+        Ok(Self { host: name.into(), listener, cert_pem, key_pem, hosts: site.hosts().clone() })
     }
 
     /// With its port, unless that is 443.
@@ -72,6 +75,7 @@ impl Endpoint {
                 .with_single_cert(chain, PrivateKeyDer::from_pem_slice(self.key_pem.as_bytes())?)?;
         let server = Server { handle: Handle::new(), traffic: Arc::default() };
         let routes = routes.layer(from_fn_with_state(server.traffic.clone(), receive));
+        let routes = routes.layer(from_fn_with_state((self.hosts, self.host), witness));
         let listening = axum_server::from_tcp_rustls(self.listener, RustlsConfig::from_config(tls.into()))?;
         tokio::spawn(listening.handle(server.handle.clone()).serve(routes.into_make_service()));
         Ok(server)
@@ -107,6 +111,21 @@ async fn receive(State(traffic): State<Arc<Mutex<Traffic>>>, request: Request, n
         }
         None => next.run(request).await,
     }
+}
+
+/// Notes the secrets that the host is shown, and the log-in service that it sends its clients to.
+async fn witness(State((hosts, host)): State<(Hosts, String)>, request: Request, next: Next) -> Response {
+    let headers = request.headers();
+    let password = super::basic_login(headers).map(|login| login.password);
+    let api_token = headers.get("private-token").and_then(|value| value.to_str().ok());
+    let bearer = super::registry::authorization(headers).strip_prefix("Bearer ");
+    [password.as_deref(), api_token, bearer].into_iter().flatten().for_each(|it| hosts.received(&host, it));
+    let response = next.run(request).await;
+    let challenge = response.headers().get("www-authenticate").and_then(|value| value.to_str().ok());
+    if let Some(realm) = challenge.and_then(|it| it.split_once("://")?.1.split(['/', '"']).next()) {
+        hosts.named_realm(&host, realm);
+    }
+    response
 }
 
 /// Those of its JSON or its form, and the `password` of its Basic log-in.

@@ -86,10 +86,12 @@ impl VendorRegistry {
     /// Lets `login` pull until then. Its password must not leak.
     pub fn admit(&self, login: &Login, expires_at: DateTime<Utc>) {
         self.0.site.secret(&login.password);
+        self.0.site.hosts().admit(self.host(), login, expires_at);
         self.0.expiries.lock().unwrap().insert(header_of(login), expires_at);
     }
 
     pub fn dismiss(&self, login: &Login) {
+        self.0.site.hosts().admit(self.host(), login, Utc::now());
         self.0.expiries.lock().unwrap().remove(&header_of(login));
     }
 

@@ -18,6 +18,7 @@ pub struct Refusal {
 impl World {
     /// Returns once the policy is in force. Without `namespaces` it covers the whole cluster.
     pub async fn refuse_secret_updates(&self, namespaces: &[&str]) -> Result<Refusal> {
+        self.expect_refused_updates(namespaces);
         let name = self.name(&format!("refusal-{}.example.com", fastrand::u32(..)));
         let probe =
             self.secret_with(namespaces.first().unwrap_or(&OPERATOR_NAMESPACE), &name, json!({})).await?;

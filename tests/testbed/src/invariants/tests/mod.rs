@@ -1,5 +1,7 @@
 //! Each rule passes a faultless rotation, and catches its own breach.
 
+mod promises;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use chrono::{DateTime, TimeDelta, Utc};
 use serde_json::json;
@@ -28,6 +30,21 @@ fn token(id: u64) -> DeployToken {
         revoked_at: None,
         deleted_at: None,
         live: true,
+        has_moved: false,
+    }
+}
+
+/// Nothing but these tokens.
+fn evidence(tokens: &[DeployToken], now: DateTime<Utc>) -> Evidence<'_> {
+    Evidence {
+        covers: &|_| true,
+        tokens,
+        calls: &[],
+        deletions: &[],
+        upsets: &[],
+        receipts: &[],
+        works: &|_| None,
+        now,
     }
 }
 
@@ -89,7 +106,7 @@ impl Story {
     }
 
     fn breaches(&self) -> Vec<Invariant> {
-        let violations = rules::judge(&self.history, &self.tokens, &self.requests, &[], &|_| true, at(180));
+        let violations = rules::judge(&self.history, &self.requests, &evidence(&self.tokens, at(180)));
         violations.iter().map(|violation| violation.invariant).collect()
     }
 }
@@ -208,6 +225,27 @@ fn a_refused_token_is_replaced_once_per_interval() {
     };
     assert_eq!(replacements(2), []);
     assert_eq!(replacements(3), [Invariant::Bounded]);
+}
+
+#[test]
+fn outside_a_tenant_the_wait_for_a_replacement_doubles_from_ten_seconds() {
+    let replacements = |count: u64| {
+        let mut story = Story::faultless();
+        let refused =
+            json!([{"type": "Ready", "status": "False", "reason": "LoginRefused", "message": "no"}]);
+        story.resource(json!({
+            "metadata": {"namespace": crate::OPERATOR_NAMESPACE},
+            "spec": {"rotation": {"interval": "1h"}},
+            "status": {"conditions": refused},
+        }));
+        let name = format!("regcred:here:{}/pull", crate::OPERATOR_NAMESPACE);
+        let mint = |index| DeployToken { name: name.clone(), created_at: at(120), ..token(3 + index) };
+        story.tokens.extend((0..=count).map(mint));
+        story.breaches()
+    };
+    // In its one minute: at once, after 10 s and after 30 s.
+    assert_eq!(replacements(3), []);
+    assert_eq!(replacements(4), [Invariant::Bounded]);
 }
 
 #[test]
