@@ -8,6 +8,7 @@ mod cli;
 mod compatibility;
 mod contract;
 mod credential;
+mod crossings;
 mod delivery;
 mod doctor;
 mod faults;
@@ -23,6 +24,7 @@ mod tenants;
 fn main() -> std::process::ExitCode {
     let themes = [
         faults::scenarios(),
+        crossings::scenarios(),
         compatibility::scenarios(),
         api_token::scenarios(),
         install::scenarios(),

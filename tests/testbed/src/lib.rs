@@ -4,6 +4,7 @@
 
 pub mod build;
 pub mod cluster;
+pub mod crossings;
 pub mod gitlab;
 pub mod hostile;
 mod hosts;

@@ -4,6 +4,8 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 use std::time::Instant;
 
+use futures::future::try_join_all;
+use testbed::crossings::Stage;
 use testbed::gitlab::{self, Operation};
 use testbed::hostile::{Bystander, Input, Size, Tenant};
 use testbed::prelude::*;
@@ -17,15 +19,16 @@ const NAMESPACES: usize = 10;
 const ON_DEMAND: &str = "on-demand";
 /// When another hostile tenant comes, the oldest leaves.
 const TENANTS_AT_ONCE: usize = 2;
+const CROSSINGS_AT_ONCE: u64 = 4;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[arg(long, default_value_t = 15)]
     minutes: u64,
-    /// Repeat the faults of the run that printed this seed
+    /// Repeat the faults and crossings of the run that printed this seed
     #[arg(long)]
     seed: Option<u64>,
-    /// Run the debug binary, to save the release build
+    /// Run the debug binary, to save the release build. REGCRED_BIN names one that is built already
     #[arg(long)]
     debug: bool,
 }
@@ -37,13 +40,25 @@ pub fn run(args: Args) -> Result<()> {
     println!("Soaking for {} minutes, with seed {seed}.", args.minutes);
     crate::block_on(async {
         let soak = Soak::start(&setup, secs(60 * args.minutes)).await?;
-        let ((faults, tenants), pulls, pods, first_pods) =
-            tokio::try_join!(soak.strike(seed), soak.pull(), soak.run_pods(), soak.run_first_pods())?;
+        let outcome = tokio::try_join!(
+            soak.strike(seed),
+            soak.cross(seed),
+            soak.pull(),
+            soak.run_pods(),
+            soak.run_first_pods()
+        );
+        // A broken invariant is often why something did not recover.
+        if outcome.is_err()
+            && let Err(breach) = soak.w.check_invariants().await
+        {
+            eprintln!("{breach:#}");
+        }
+        let ((faults, tenants), crossings, pulls, pods, first_pods) = outcome?;
         soak.finish().await?;
         let mints = soak.w.gitlab().minted("").len();
         println!(
-            "{faults} faults, {tenants} hostile tenants, {mints} mints, {pulls} pulls, {pods} pods on nodes, \
-             {first_pods} copies on demand: no invariant was broken."
+            "{faults} faults, {tenants} hostile tenants, {crossings} crossings, {mints} mints, {pulls} pulls, \
+             {pods} pods on nodes, {first_pods} copies on demand: no invariant was broken."
         );
         Ok(())
     })
@@ -51,6 +66,7 @@ pub fn run(args: Args) -> Result<()> {
 
 struct Soak {
     w: World,
+    stage: Stage,
     project: Project,
     namespaces: Vec<String>,
     resource: Object,
@@ -104,7 +120,9 @@ impl Soak {
         tokio::try_join!(w.start_operator(), w.start_operator())?;
         // No fault here outlasts a token, so every pull has to work.
         let rotation = json!({"lifetime": "3m", "interval": "10s", "overlap": "30s"});
-        let spec = json!({"rotation": rotation, "target": {"namespaces": {"names": [w.name("*")]}}});
+        let stage = Stage::new(&w);
+        let selection = json!({"names": [w.name("*")], "exclude": [stage.namespaces()]});
+        let spec = json!({"rotation": rotation, "target": {"namespaces": selection}});
         let several = several_sources(&w, spec.clone()).await?;
         let resource = w.credential(OPERATOR_NAMESPACE, NAME, &project, spec.clone()).await?;
         let on_demand = json!({"enabled": true, "releaseAfter": "10s"});
@@ -114,6 +132,7 @@ impl Soak {
         let idle_mib = w.leader().await?.peak_mib()?;
         Ok(Self {
             w,
+            stage,
             project,
             namespaces,
             resource,
@@ -144,7 +163,6 @@ impl Soak {
             }
             let (blow, span) = (draw(&mut random, &mut blows, Blow::all), secs(random.u64(3..25)));
             tokio::time::sleep(millis(random.u64(..10_000))).await;
-            self.say(format!("{blow:?}"));
             self.deal(blow.clone(), span).await?;
             self.recovers().await.with_context(|| format!("after {blow:?}"))?;
             faults += 1;
@@ -155,6 +173,20 @@ impl Soak {
         Ok((faults, arrivals))
     }
 
+    /// Returns how many crossings were played.
+    async fn cross(&self, seed: u64) -> Result<usize> {
+        let lanes = (0..CROSSINGS_AT_ONCE).map(async |lane| {
+            let mut count = 0;
+            for seed in (seed + lane..).step_by(CROSSINGS_AT_ONCE as usize).take_while(|_| self.goes_on()) {
+                self.stage.play(seed).await?;
+                self.say(format!("The crossing x{seed} has ended well"));
+                count += 1;
+            }
+            anyhow::Ok(count)
+        });
+        Ok(try_join_all(lanes).await?.into_iter().sum())
+    }
+
     fn say(&self, news: String) {
         let elapsed = self.started.elapsed().as_secs();
         println!("[{:02}:{:02}] {news}", elapsed / 60, elapsed % 60);
@@ -163,6 +195,7 @@ impl Soak {
     /// The tenant stays through the next faults. The bystander does not: they outlast its tokens and
     /// cost the Lease, and neither would be the tenant's doing.
     async fn admit(&self, tenants: &mut VecDeque<Tenant>, input: Input, size: Size) -> Result<()> {
+        let _turn = self.stage.take_over().await;
         let bystander = Bystander::start(&self.w, millis(100)).await?;
         if tenants.len() == TENANTS_AT_ONCE
             && let Some(oldest) = tenants.pop_front()
@@ -178,6 +211,8 @@ impl Soak {
     }
 
     async fn deal(&self, blow: Blow, span: Duration) -> Result<()> {
+        let _turn = self.stage.take_over().await;
+        self.say(format!("{blow:?}"));
         let (w, leader) = (&self.w, self.w.leader().await?);
         let meanwhile = tokio::time::sleep(span);
         match blow {
@@ -341,7 +376,8 @@ impl Soak {
             resource.delete().await?;
             resource.gone().await?;
         }
-        let left = w.gitlab().deploy_tokens("").len();
+        let left =
+            w.gitlab().deploy_tokens("").iter().filter(|it| !self.stage.has_project(&it.owner)).count();
         ensure!(left == 0, "{left} tokens are left in GitLab");
         Ok(())
     }
