@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use super::{
     issuers::Issuers,
     request,
-    settings::{DEFAULT_SCHEDULE, Settings},
+    settings::{DEFAULT_SCHEDULE, Settings, schedule_of_removed},
 };
 use crate::{
     api::{CaBundleRef, DeletionPolicy, Failure, Reason, SourceId, SourceSpec, TokenRef},
@@ -100,7 +100,9 @@ impl SpecResolver {
             source_key,
             kind,
             source,
-            schedule: self.resolved.schedule,
+            schedule: self
+                .made_from
+                .map_or_else(|| schedule_of_removed(&spec.rotation), |_| self.resolved.schedule),
             rotate: request::addressed_to(resource, self.id.name.as_deref()).map(str::to_owned),
             asked_per_minute: if is_tenant { ASKED_PER_MINUTE_BY_A_TENANT } else { ASKED_PER_MINUTE },
             verify: spec.verify.enabled,

@@ -84,6 +84,12 @@ fn parse_all<T, E: std::fmt::Display>(
     texts.iter().enumerate().map(parse_one).collect()
 }
 
+/// For a source that was removed before this leader saw its own settings: the overlap is the resource's.
+pub fn schedule_of_removed(rotation: &Rotation) -> Schedule {
+    let overlap = rotation.overlap.as_ref().and_then(GoDuration::parse).filter(|it| it.num_days() <= 365);
+    Schedule { overlap: overlap.unwrap_or(DEFAULT_SCHEDULE.overlap), ..DEFAULT_SCHEDULE }
+}
+
 /// An error starts with the name of the field at fault.
 fn schedule(
     rotation: &Rotation,
@@ -154,6 +160,14 @@ mod tests {
 
     fn seconds(rotation: Value, is_tenant: bool) -> Option<[i64; 3]> {
         within(None, rotation, is_tenant)
+    }
+
+    #[test]
+    fn a_removed_source_has_the_overlap_of_its_resource() {
+        let overlap = |rotation| schedule_of_removed(&serde_json::from_value(rotation).unwrap()).overlap;
+        assert_eq!(overlap(json!({"overlap": "2h"})), TimeDelta::hours(2));
+        assert_eq!(overlap(json!({"overlap": "9000h"})), DEFAULT_SCHEDULE.overlap);
+        assert_eq!(overlap(json!({})), DEFAULT_SCHEDULE.overlap);
     }
 
     #[test]
