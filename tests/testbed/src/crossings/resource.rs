@@ -263,7 +263,11 @@ impl<'a> Crossing<'a> {
         let (url, path) = match aim {
             Aim::NewProject => (url, project.path.clone()),
             Aim::Misspelt => (url, format!("{}-misspelt", project.path)),
-            Aim::TwoHosts => (self.vendor.gitlab.url(), format!("{url}/{}", project.path)),
+            // The two GitLabs have one host name, so the first goes by its address here.
+            Aim::TwoHosts => {
+                let url = url.replace(self.w.host(), &self.w.address().to_string());
+                (self.vendor.gitlab.url(), format!("{url}/{}", project.path))
+            }
         };
         match kind {
             Kind::OwnToken => json!({"gitlab": {"url": url, "project": path, "apiTokenSecretRef": secret}}),
