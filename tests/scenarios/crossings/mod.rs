@@ -7,6 +7,8 @@ use testbed::crossings::Stage;
 use testbed::prelude::*;
 
 const SEED: &str = "REGCRED_SEED";
+/// A change is judged on the same crossings as the one before it. The soak draws new ones.
+const DEFAULT_SEED: u32 = 2776;
 /// They are played side by side, so each also meets the others' changes of leader.
 const CROSSINGS: u64 = 8;
 
@@ -19,10 +21,9 @@ pub fn scenarios() -> Vec<Scenario> {
 async fn random_combinations_break_no_invariant(w: World) -> Result<()> {
     let seed = match std::env::var(SEED) {
         Ok(seed) => seed.parse::<u32>().with_context(|| format!("{SEED} must be a number"))?,
-        Err(_) => fastrand::u32(..1_000_000),
+        Err(_) => DEFAULT_SEED,
     };
     let replay = format!("{SEED}={seed} cargo xtask test --debug crossings::random");
-    eprintln!("To draw these crossings again: {replay}");
 
     w.start_operator().await?.leading().await?;
     let stage = Stage::new(&w);

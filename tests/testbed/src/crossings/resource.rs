@@ -70,9 +70,14 @@ impl<'a> Crossing<'a> {
         let (w, id, calm) = (&stage.w, format!("x{seed}"), stage.calm.read().await);
         let namespace = async |suffix| w.namespace(&format!("{id}-{suffix}")).await;
         let home = if combination.is_tenant { namespace("home").await? } else { OPERATOR_NAMESPACE.into() };
+        // Only a pull Secret is adopted outside the resource's own namespace.
+        let is_first_home = combination.is_tenant
+            && !combination.form.is_pull_secret()
+            && combination.adoption != Adoption::Off;
+        let first = if is_first_home { home.clone() } else { namespace("first").await? };
         let mut crossing = Self {
             resource: w.object("RegistryCredential", &home, &w.name(&id)),
-            targets: [namespace("first").await?, namespace("second").await?],
+            targets: [first, namespace("second").await?],
             vendor: Vendor::start(w).await?,
             secret_name: "pull".into(),
             sources: Vec::new(),
@@ -120,7 +125,8 @@ impl<'a> Crossing<'a> {
             w.create(json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": {"token": token}}))
                 .await?;
         }
-        if self.combination.adoption != Adoption::Off {
+        let may_adopt = self.combination.form.is_pull_secret() || first == self.resource.namespace();
+        if may_adopt && self.combination.adoption != Adoption::Off {
             let project = &self.sources[0].project;
             let token = w.gitlab().add_deploy_token(&project.path, "by hand", &["read_registry"], None);
             let (old, vendors) =

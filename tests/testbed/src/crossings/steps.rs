@@ -1,5 +1,7 @@
 //! Carries a plan's steps out, and checks the end.
 
+use std::collections::BTreeSet;
+
 use chrono::Utc;
 
 use super::patiently;
@@ -260,9 +262,9 @@ impl Crossing<'_> {
             self.pulls(|_| true).await.context("after a deletion with Retain")?;
         }
         let home = self.combination.is_tenant.then(|| self.resource.namespace());
-        let namespaces = self.targets.iter().map(String::as_str).chain(home);
+        let namespaces: BTreeSet<_> = self.targets.iter().map(String::as_str).chain(home).collect();
         let inputs = [Kind::OwnToken, Kind::Issuer, Kind::Copied].map(|kind| self.input(kind));
-        let rest = namespaces.map(|name| self.w.object("Namespace", "", name));
+        let rest = namespaces.into_iter().map(|name| self.w.object("Namespace", "", name));
         for object in [self.issuer()].into_iter().chain(inputs).chain(rest) {
             patiently("it is deleted", async || object.remove().await).await?;
         }
