@@ -23,6 +23,8 @@ pub struct Desired {
     pub kind: SourceKind,
     pub source: Result<SourceState, Failure>,
     pub schedule: Schedule,
+    /// The schedule's lifetime is the spec's own, and not a default.
+    pub sets_lifetime: bool,
     pub rotate: Option<String>,
     /// The most mints that spec changes and rotate requests get in one minute.
     pub asked_per_minute: usize,

@@ -36,8 +36,13 @@ impl Planner {
             || self.has_other_lifetime(credential)
     }
 
+    /// A default that has grown waits for the next rotation. It grows for all sources at once, by an upgrade or an
+    /// issuer's edit, and thousands of mints would queue for longer than the first of their tokens lasts.
     pub(super) fn has_other_lifetime(&self, credential: &Credential) -> bool {
-        credential.lifetime_seconds.is_some_and(|asked| asked != self.desired.schedule.lifetime.num_seconds())
+        let wanted = self.desired.schedule.lifetime.num_seconds();
+        credential
+            .lifetime_seconds
+            .is_some_and(|asked| asked > wanted || (asked < wanted && self.desired.sets_lifetime))
     }
 
     /// When a credential is routinely replaced: on its own schedule, or up to a fifth sooner with a sibling.

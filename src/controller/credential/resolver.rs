@@ -79,7 +79,9 @@ impl SpecResolver {
     /// longer has keeps its entry until it `may_leave`.
     pub async fn desired(&mut self, cached: &CachedCredential, may_leave: bool) -> Desired {
         let (resource, spec) = (&cached.resource, &cached.resource.spec);
-        let (source_key, kind, source) = match spec.source_named(self.id.name.as_deref()) {
+        let own = spec.source_named(self.id.name.as_deref());
+        let sets_lifetime = own.as_ref().is_some_and(|source| source.rotation.lifetime.is_some());
+        let (source_key, kind, source) = match own {
             Some(source) => {
                 self.refresh(cached, &source).await;
                 let kind = source::of(&source).map_or(SourceKind::Copied, Source::kind);
@@ -103,6 +105,7 @@ impl SpecResolver {
             schedule: self
                 .made_from
                 .map_or_else(|| schedule_of_removed(&spec.rotation), |_| self.resolved.schedule),
+            sets_lifetime,
             rotate: request::addressed_to(resource, self.id.name.as_deref()).map(str::to_owned),
             asked_per_minute: if is_tenant { ASKED_PER_MINUTE_BY_A_TENANT } else { ASKED_PER_MINUTE },
             verify: spec.verify.enabled,
@@ -190,6 +193,7 @@ pub fn unserved(why: Failure) -> Desired {
         kind: SourceKind::Copied,
         source: Err(why),
         schedule: DEFAULT_SCHEDULE,
+        sets_lifetime: false,
         rotate: None,
         asked_per_minute: 0,
         verify: false,

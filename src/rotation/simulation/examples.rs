@@ -307,3 +307,15 @@ fn a_leak_whose_tokens_cannot_be_listed_is_reported_until_they_are_gone() {
     assert!(story.planner.snapshot(story.world.now).unlisted.is_empty());
     assert_eq!((story.world.logs_in(0), story.world.tokens.len()), (false, 1));
 }
+
+#[test]
+fn a_new_lifetime_mints_at_once_unless_it_is_a_default_that_has_grown() {
+    for (lifetime, sets_lifetime, mints) in [(DAY, true, 2), (DAY, false, 1), (800, false, 2)] {
+        let mut story = Story::settled(Spec::new(900, 600, 300, 900));
+        let desired = &mut story.world.spec.desired;
+        (desired.schedule.lifetime, desired.sets_lifetime) = (seconds(lifetime), sets_lifetime);
+        story.world.explanations += 1;
+        story.run(60);
+        assert_eq!(story.world.tokens.len(), mints);
+    }
+}

@@ -63,6 +63,7 @@ impl Spec {
                 overlap,
                 shortest_life: seconds(10),
             },
+            sets_lifetime: true,
             rotate: None,
             asked_per_minute: 30,
             verify: true,
