@@ -135,9 +135,11 @@ impl<'a> Crossing<'a> {
                 old.docker_config(&project.prefix),
                 vendors.docker_config(self.vendor.registry.host()),
             );
+            // Another type holds one log-in, and the spec fills it from the first source.
+            let first_source = if self.sources[0].kind == Kind::Copied { vendors } else { old };
             let data = match self.combination.form.is_pull_secret() {
                 true => json!({".dockerconfigjson": config.to_string()}),
-                false => json!({"username": vendors.username, "password": vendors.password}),
+                false => json!({"username": first_source.username, "password": first_source.password}),
             };
             w.typed_secret(first, &self.secret_name, self.secret_type(), data).await?;
         }

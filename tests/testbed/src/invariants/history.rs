@@ -63,6 +63,8 @@ pub(super) struct Resource {
     /// Its issuer denied it at some time, which ends every overlap and may leave a dead token in a copy for a moment.
     pub was_denied: bool,
     is_denied: bool,
+    /// It is being deleted, so the operator itself deletes its state.
+    is_ending: bool,
     statuses: BTreeSet<String>,
     minted_from: Value,
     rotate: String,
@@ -182,6 +184,7 @@ impl History {
             adopts: false,
             was_denied: false,
             is_denied: false,
+            is_ending: false,
             statuses: BTreeSet::new(),
             minted_from: Value::Null,
             rotate: String::new(),
@@ -205,6 +208,7 @@ impl History {
         let is_recalled = sighting == Sighting::Deleted || rotate.starts_with("revoke:") || is_denied;
         let recalled_at = time(&metadata["deletionTimestamp"]).or(is_recalled.then(|| now - OBSERVER_LAG));
         resource.recalled_at = resource.recalled_at.or(recalled_at);
+        resource.is_ending = sighting == Sighting::Deleted || metadata["deletionTimestamp"].is_string();
         resource.was_suspended |= spec["suspend"] == true;
         resource.asked_to_revoke |= rotate.starts_with("revoke:");
         resource.adopts |= spec["target"]["secret"]["adopt"] == true;
@@ -218,7 +222,7 @@ impl History {
         let source =
             text(&secret["metadata"]["name"]).split_once('.').map(|(_, source)| format!("/{source}"));
         let owner = self.resources.get_mut(&format!("{owner}{}", source.unwrap_or_default()));
-        if let Some(owner) = owner.filter(|it| sighting == Sighting::Deleted && it.recalled_at.is_none()) {
+        if let Some(owner) = owner.filter(|it| sighting == Sighting::Deleted && !it.is_ending) {
             owner.setbacks.push(Utc::now());
         }
         for word in String::from_utf8_lossy(&data(secret, "state")).split('"') {
