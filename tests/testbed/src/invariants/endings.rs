@@ -167,7 +167,8 @@ fn unwelcome_copies(timeline: &Timeline, evidence: &Evidence) -> Vec<Violation> 
                 let upsets = evidence.upsets_in(&[OPERATOR_NAMESPACE, namespace_of(secret)]);
                 let stays = |deadline: &Time| {
                     let versions = copy.during(ending.span.start..*deadline + OBSERVER_LAG);
-                    versions.iter().all(|it| !it.is_gone && it.state.owner.as_deref() == Some(owner))
+                    copy.at(*deadline).is_some()
+                        && versions.iter().all(|it| !it.is_gone && it.state.owner.as_deref() == Some(owner))
                         && !timeline.credentials.get(owner).is_some_and(|it| reports(it, *deadline, names_it))
                 };
                 violations.extend(ending.deadline(timeline, upsets).filter(stays).map(|deadline| {

@@ -287,6 +287,21 @@ fn a_copy_leaves_with_the_consent() {
 }
 
 #[test]
+fn a_copy_that_is_made_after_the_consent_has_returned_outlived_nothing() {
+    let violations = after(|it| {
+        it.namespace("guest", json!({"annotations": {"regcred.dev/accept-from": "shop-2"}}));
+        it.now = 105;
+        it.operator_deletes_the_copy();
+        it.now = 140;
+        it.namespace("guest", json!({"annotations": {"regcred.dev/accept-from": "shop"}}));
+        it.now = 141;
+        let copy = it.copy("regcred", &[(KEY, &it.token.password)]);
+        it.see("Secret", merged(copy, json!({"metadata": {"name": "renamed"}})), Sighting::Changed);
+    });
+    assert_eq!(violations, []);
+}
+
+#[test]
 fn a_secret_goes_only_to_a_host_that_one_valid_spec_names_with_it() {
     let sent_after = |name: &str, url: &str, reason: &str| {
         after(|it| {
