@@ -112,9 +112,11 @@ impl Planner {
         self.sweeps.retry_now();
     }
 
-    /// Starts the overlap of the tokens that the current one has replaced everywhere.
+    /// Starts the overlap of the tokens that the current one has replaced everywhere. Delivery withholds a token
+    /// that was made for an earlier spec from the copies that lack it, so such a token replaces nothing.
     pub(super) fn start_overlaps(&mut self, now: Time) {
-        let current = self.state.current.as_ref().filter(|current| !current.is_expired(now));
+        let is_for_spec = |it: &Credential| it.is_empty() || it.source_key == self.desired.source_key;
+        let current = self.state.current.as_ref().filter(|it| !it.is_expired(now) && is_for_spec(it));
         if current.is_some_and(|current| self.is_tried(current)) {
             let revocable = self.state.retired.iter_mut().filter(|retired| retired.handle.is_some());
             let replaced = revocable.filter(|retired| !self.copies.may_hold(retired));

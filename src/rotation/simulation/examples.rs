@@ -319,3 +319,16 @@ fn a_new_lifetime_mints_at_once_unless_it_is_a_default_that_has_grown() {
         assert_eq!(story.world.tokens.len(), mints);
     }
 }
+
+#[test]
+fn a_token_that_an_edit_outdates_before_its_delivery_does_not_end_its_predecessor() {
+    let mut story = Story::settled(Spec::new(DAY, 600, 300, DAY));
+    story.stuck_with = Some(1);
+    story.run(610);
+    assert_eq!(story.delivered(), Some(1));
+    story.world.edit(Edit::Suspend);
+    story.world.spec.desired.source_key = "edited".into();
+    story.stuck_with = None;
+    story.run(600);
+    assert!(story.world.logs_in(0));
+}
