@@ -7,9 +7,9 @@ use url::Url;
 
 use super::common::{access, kubeconfig, values};
 use crate::{
-    index::targeting::ProtectedNamespaces,
     net::Policy,
     operator::{self, Options, logging},
+    rules::targeting::ProtectedNamespaces,
 };
 
 #[derive(clap::Args)]

@@ -14,13 +14,12 @@ use crate::{
         Conditions, Failure, Reason, RegistryCredential, ResourceKey, TokenHealth,
         issuer::{IssuerStatus, RegistryIssuer},
     },
-    gitlab::BaseUrl,
-    index::caches::Caches,
-    runtime::{
-        Custom, LeaderClient, Trigger,
+    cluster::{
+        Caches, Custom, LeaderClient, Trigger,
         metrics::{ResourceGauge, ResourceMetrics},
         supervise,
     },
+    gitlab::BaseUrl,
     source,
 };
 

@@ -3,7 +3,7 @@
 use super::{Answers, Step, answers::Pending, case::Case, cure::Cure, finding::Problem};
 use crate::{
     api::{Reason, ResourceKey, names},
-    index::consent::Accepts,
+    rules::consent::Accepts,
 };
 
 #[derive(Clone, Debug)]

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{ObservedSecret, Subject};
-use crate::{api::ResourceKey, index::targeting::Contents, registry::Image};
+use crate::{api::ResourceKey, registry::Image, rules::targeting::Contents};
 
 #[derive(Default)]
 pub struct Facts {

@@ -9,11 +9,11 @@ use crate::{
         ResourceKey,
         names::{PULL_SECRET_KEY, PULL_SECRET_TYPE},
     },
-    index::retention::retained_from,
     registry::{
         Login,
         docker_config::kubelet::{Config, Unusable, from_base64},
     },
+    rules::retention::retained_from,
 };
 
 #[derive(Clone, Debug)]

@@ -6,7 +6,7 @@ use anyhow::Context;
 use axum::{Router, http::StatusCode, routing::get};
 use http::header::CONTENT_TYPE;
 
-use crate::runtime::{Health, Metrics, socket};
+use crate::cluster::{Health, Metrics, socket};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 

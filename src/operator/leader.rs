@@ -9,11 +9,10 @@ use tokio::task::JoinSet;
 
 use crate::{
     api::names,
+    cluster::{Caches, Changes, Cluster, LeaderClient, Listener, ShutdownLatch, lease::LeaderWatch},
     controller::{api_token, channels::Channels, credential, delivery, issuer, runner, stuck_pods},
-    index::caches::Caches,
     net::Net,
     registry::Prober,
-    runtime::{Changes, Cluster, LeaderClient, Listener, ShutdownLatch, lease::LeaderWatch},
 };
 
 /// How long a clean stop waits for a mint under way to be recorded.

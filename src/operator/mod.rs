@@ -18,11 +18,11 @@ use url::Url;
 
 use crate::{
     api::names,
+    cluster::{Caches, Cluster, Health, Metrics, Trigger, call, id::default_id, lease::Election},
     controller::delivery::FirstCopies,
-    index::{caches::Caches, targeting::ProtectedNamespaces},
     net::{Net, Policy},
     registry::Prober,
-    runtime::{Cluster, Health, Metrics, Trigger, call, id::default_id, lease::Election},
+    rules::targeting::ProtectedNamespaces,
     webhook::Webhook,
 };
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::runtime::{Builder, Handle};
 
-use crate::runtime::Health;
+use crate::cluster::Health;
 
 const BEAT_EVERY: Duration = Duration::from_secs(2);
 

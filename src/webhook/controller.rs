@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     api::names::{WEBHOOK_CONFIGURATION, WEBHOOK_SECRET},
-    runtime::{ApiError, Cache, Cluster, LeaderClient, WatchConfig, call},
+    cluster::{ApiError, Cache, Cluster, LeaderClient, WatchConfig, call},
     util::{backoff::doubling, data::Data, recent_writes::RecentWrites},
 };
 

@@ -27,14 +27,13 @@ use tokio::{
 use super::review::{Request, Review};
 use crate::{
     api::ResourceKey,
-    index::{
-        caches::Caches,
-        injection::{NewPod, ServingResource, serving},
+    cluster::{ApiError, Caches, Cluster, Limiter, ServingResource, call, serving},
+    rules::{
+        injection::NewPod,
         objects::{CachedAccount, CachedNamespace},
         secret::CachedSecret,
         targeting::Contents,
     },
-    runtime::{ApiError, Cluster, Limiter, call},
     util::pacer::Pacer,
 };
 

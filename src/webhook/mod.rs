@@ -15,10 +15,7 @@ use url::Url;
 
 pub use self::injector::CopyMaker;
 use self::{controller::CertificateController, injector::Injector, server::CurrentTls};
-use crate::{
-    index::caches::Caches,
-    runtime::{Cluster, socket},
-};
+use crate::cluster::{Caches, Cluster, socket};
 
 /// Twice the largest object that the API server takes.
 const LARGEST_REVIEW: usize = 6 << 20;

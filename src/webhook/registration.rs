@@ -8,7 +8,7 @@ use kube::api::Patch;
 use serde_json::{Value, json};
 use url::{Host, Url};
 
-use crate::{api::names, index::injection::out_of_bounds};
+use crate::{api::names, rules::injection::out_of_bounds};
 
 pub const WEBHOOK: &str = "pods.regcred.dev";
 pub const PATH: &str = "/inject";

@@ -7,11 +7,11 @@ use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Value, json};
 
 use crate::{
-    index::{
+    registry::ImageSet,
+    rules::{
         injection::{MIRROR, out_of_bounds},
         labels::opts_out,
     },
-    registry::ImageSet,
 };
 
 #[derive(Deserialize)]
@@ -131,8 +131,8 @@ mod tests {
 
     use super::*;
     use crate::{
-        index::fixtures::{IMAGE, merged},
         registry::RegistryKey,
+        rules::fixtures::{IMAGE, merged},
     };
 
     fn request(change: &Value) -> Request {

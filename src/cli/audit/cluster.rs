@@ -17,9 +17,9 @@ use crate::{
         error::has_code,
         progress::Progress,
     },
+    cluster::{ApiError, Collection, Raw},
     diagnosis::{Subject, Workload},
-    index::{grants::CachedIssuer, objects::CachedNamespace},
-    runtime::{ApiError, Collection, Raw},
+    rules::{grants::CachedIssuer, objects::CachedNamespace},
 };
 
 pub async fn read(connection: &Connection, progress: &Progress) -> anyhow::Result<Inventory> {

@@ -10,8 +10,8 @@ use crate::{
     api::{RegistryCredential, ResourceKey, names},
     diagnosis::{ObservedSecret, Subject, Workload},
     gitlab::BaseUrl,
-    index::secret::CachedSecret,
     registry::{Image, Login, RegistryKey, keyring},
+    rules::secret::CachedSecret,
     source,
     util::hash::digest,
 };

@@ -19,11 +19,11 @@ use crate::{
     api::ResourceKey,
     cli::common::ca_config_map::holding,
     gitlab::BaseUrl,
-    index::{
+    registry::{Image, RegistryKey},
+    rules::{
         grants::{Applicant, CachedIssuer},
         objects::CachedNamespace,
     },
-    registry::{Image, RegistryKey},
     source::{Ask, Grants},
 };
 

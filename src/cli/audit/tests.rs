@@ -15,8 +15,8 @@ use crate::{
     cli::common::output::Palette,
     diagnosis::{Subject, Workload},
     gitlab::BaseUrl,
-    index::grants::CachedIssuer,
     registry::{Login, probe::grant::TokenService},
+    rules::grants::CachedIssuer,
     util::token::Token,
 };
 

@@ -34,9 +34,8 @@ use super::{
 };
 use crate::{
     api::{Failure, Reason, SourceId, SourceSpec, credential::RegistryCredentialSpec},
-    controller::credential::Settings,
-    index::template::Template,
     registry::{Image, Prober, RegistryKey},
+    rules::{settings::Settings, template::Template},
     source::{self, Ask, Opened, Request},
 };
 

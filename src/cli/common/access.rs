@@ -20,13 +20,13 @@ use super::{
 };
 use crate::{
     api::{CaBundleKind, CaBundleRef, Failure, Reason, ResourceKey, TokenRef, issuer::RegistryIssuer, names},
-    index::{
+    cluster::{CaBundle, references::parse},
+    net::{Client, Net, Policy},
+    registry::docker_config::Stored,
+    rules::{
         grants::{Applicant, CachedIssuer},
         objects::CachedNamespace,
     },
-    net::{Client, Net, Policy},
-    registry::docker_config::Stored,
-    runtime::{CaBundle, references::parse},
     source::{
         Identity, Inputs, Issuer,
         identity::{Account, TokenApi},

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     api::{human_duration, names},
-    runtime::utc,
+    cluster::utc,
 };
 
 /// Allows for a leader whose clock is a little behind the API server's.

@@ -17,9 +17,9 @@ use crate::{
         connection::Connection,
         values,
     },
+    cluster::{CaBundle, references::parse},
     net::{Client, Net},
     registry::docker_config::Stored,
-    runtime::{CaBundle, references::parse},
     source::{Grants, Identity, Inputs, Issuer, Opened, Request, Source},
     util::{data::Data, token::Token},
 };

@@ -36,10 +36,10 @@ use super::{
 };
 use crate::{
     api::{Failure, ResourceKey, SourceId, TokenRef, names},
+    cluster::references::parse,
     gitlab::GitLab,
     net::Net,
     registry::RegistryKey,
-    runtime::references::parse,
     source::{self, Request},
     util::{data::Data, token::Token},
 };

@@ -19,8 +19,8 @@ use crate::{
         values::object_name,
     },
     diagnosis::{Facts, Known, Lookup, Namespace, ObservedSecret, Obstacle, Subject, Symptom},
-    index::labels::opts_out,
     registry::Image,
+    rules::labels::opts_out,
 };
 
 /// Each costs a search of all the cluster's Secrets.

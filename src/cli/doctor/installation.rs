@@ -10,13 +10,13 @@ use crate::{
     api::{RegistryCredential, ResourceKey, human_duration, names},
     cli::common::liveness::{Liveness, State},
     diagnosis::{Coverage, Namespace, ObservedSecret, Obstacle, SecretOwner, Subject},
-    index::{
+    registry::{Image, ImageSet},
+    rules::{
         injection::NewPod,
         labels::opts_out,
         objects::{CachedAccount, CachedNamespace},
         secret::CachedSecret,
     },
-    registry::{Image, ImageSet},
     source,
 };
 

@@ -7,12 +7,12 @@ use crate::{
     api::{ConditionStatus, ConditionType, Reason, RegistryCredential, SourceSpec},
     diagnosis::Obstacle,
     gitlab::Destination,
-    index::{
-        caches::CachedCredential,
+    registry::{Image, RegistryKey},
+    rules::{
+        credential::CachedCredential,
         objects::CachedNamespace,
         targeting::{Contents, Reach},
     },
-    registry::{Image, RegistryKey},
 };
 
 /// A working operator has rotated, or said why it cannot, well within this.

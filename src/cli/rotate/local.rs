@@ -20,8 +20,8 @@ use crate::{
         resource::Resource,
         values,
     },
+    cluster::id::default_id,
     registry::RegistryKey,
-    runtime::id::default_id,
     source::{self, Opened, Request, SourceKind},
 };
 

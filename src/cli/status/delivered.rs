@@ -14,7 +14,7 @@ use crate::{
         resource::Resource,
     },
     diagnosis::{ObservedSecret, without_password},
-    index::{objects::CachedAccount, secret::CachedSecret},
+    rules::{objects::CachedAccount, secret::CachedSecret},
 };
 
 #[derive(Default, Serialize)]

@@ -26,7 +26,9 @@ use crate::{
         resource::{self, Kind, Resource, Spec},
     },
     controller::runner,
-    index::{
+    registry::{RegistryKey, docker_config::RawConfig},
+    rotation::state::{BadState, STATE_KEY, State, state_owner},
+    rules::{
         consent::Accepts,
         objects::{CachedAccount, CachedNamespace},
         ownership::ReservedNames,
@@ -34,8 +36,6 @@ use crate::{
         secret::{CachedSecret, SecretContent},
         targeting::ProtectedNamespaces,
     },
-    registry::{RegistryKey, docker_config::RawConfig},
-    rotation::state::{BadState, STATE_KEY, State, state_owner},
 };
 
 /// The resource that something belongs to. It may be gone.

@@ -33,7 +33,7 @@ use super::{
 };
 use crate::{
     api::names,
-    runtime::{FINALIZER_DEADLINE, id::default_id},
+    cluster::{FINALIZER_DEADLINE, id::default_id},
 };
 use inventory::Inventory;
 use revoke::Cleaner;

@@ -21,8 +21,8 @@ use crate::{
         delivery::{Release, release_account, release_secret},
         runner,
     },
-    index::objects::CachedAccount,
     rotation::state::state_names,
+    rules::objects::CachedAccount,
 };
 
 const ATTEMPTS: usize = 5;

@@ -11,7 +11,7 @@ use futures::future::join_all;
 use super::Shared;
 use crate::{
     api::{Failure, Reason, ResourceKey, self_rotation::copied_from},
-    runtime::{References, Trigger},
+    cluster::{References, Trigger},
     source,
     util::token::Token,
 };

@@ -26,10 +26,9 @@ use tracing::Instrument;
 use super::channels::{Channels, UsedToken};
 use crate::{
     api::{Reason, TokenHealth},
+    cluster::{Caches, LeaderClient, ShutdownLatch},
     gitlab::ROTATION_TIMEOUT,
-    index::caches::Caches,
     net::Net,
-    runtime::{LeaderClient, ShutdownLatch},
     util::pruned_map::{Prunable, PrunedMap},
 };
 use reconciler::Reconciler;

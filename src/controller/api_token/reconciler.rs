@@ -18,10 +18,10 @@ use super::{
 };
 use crate::{
     api::{CaBundleRef, Failure, Reason, lineage::fingerprint_of},
+    cluster::{ApiError, LeaderClient, References, Severity, Subscription, call, sleep_until},
     controller::channels::{TokenKey, UsedToken},
     gitlab::{GitLab, Inspection, RotateError, RotatedToken},
     net::{Caller, Client, Priority},
-    runtime::{ApiError, LeaderClient, References, Severity, Subscription, call, sleep_until},
     util::{succession::Succession, token::Token},
 };
 

@@ -3,8 +3,8 @@
 use super::Shared;
 use crate::{
     api::{ConditionStatus, ConditionType, TokenHealth},
+    cluster::{Severity, metrics::TokenWarning},
     controller::channels::UsedToken,
-    runtime::{Severity, metrics::TokenWarning},
 };
 
 pub struct Reporter<'a> {

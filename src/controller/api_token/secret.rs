@@ -13,9 +13,9 @@ use crate::{
         lineage::{Lineage, fingerprint_of},
         names, self_rotation,
     },
+    cluster::references::parse,
     controller::channels::TokenKey,
     net::Timestamp,
-    runtime::references::parse,
     source::gitlab::origin,
     util::{data::Data, token::Token},
 };

@@ -15,8 +15,8 @@ use crate::{
         CaBundleRef, Failure, Reason, ResourceKey, TokenHealth, TokenRef,
         issuer::{RegistryIssuer, RegistryIssuerSpec},
     },
+    cluster::{Cache, ChangeSender, Changes, Trigger},
     gitlab::{BaseUrl, Destination},
-    runtime::{Cache, ChangeSender, Changes, Trigger},
     util::{hash::digest, token::Token},
 };
 

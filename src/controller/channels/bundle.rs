@@ -4,13 +4,13 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
     api::Failure,
-    index::{
-        applied::DataDigest,
-        caches::CachedCredential,
-        template::{Rendered, Template},
-    },
     registry::{Logins, docker_config},
     rotation::merge::{Merged, Reservations},
+    rules::{
+        applied::DataDigest,
+        credential::CachedCredential,
+        template::{Rendered, Template},
+    },
     util::{
         hash::{digest, fingerprint},
         token::Token,
@@ -101,7 +101,7 @@ impl Bundle {
         self.logins.values().map(|login| &login.password).chain(&self.data.passwords)
     }
 
-    /// The values that [`CachedSecret::credential`](crate::index::secret::CachedSecret) can have for a copy of
+    /// The values that [`CachedSecret::credential`](crate::rules::secret::CachedSecret) can have for a copy of
     /// this: as a pull Secret that is regcred's alone, as a shared one, and as a Secret of another type.
     pub(super) fn digests(&self) -> [u64; 3] {
         let entries = docker_config::entries(&self.logins).into_iter();

@@ -20,7 +20,7 @@ pub use pods::{FailingPods, PodReport, PodReports};
 
 use crate::{
     api::{Failure, ResourceKey},
-    runtime::{ChangeSender, Changes},
+    cluster::{ChangeSender, Changes},
 };
 
 pub struct Channels {

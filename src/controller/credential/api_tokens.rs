@@ -2,11 +2,12 @@
 
 use kube::Resource;
 
-use super::{Shared, overview::Overview, settings::Settings};
+use super::{Shared, overview::Overview};
 use crate::{
     api::{ConditionStatus, Reason, RegistryCredential, ResourceKey, SourceSpec, TokenHealth},
     controller::channels::{TokenUse, TokenUser},
-    index::{caches::CachedCredential, template::Template},
+    rules::settings::Settings,
+    rules::{credential::CachedCredential, template::Template},
     source,
 };
 

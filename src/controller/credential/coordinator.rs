@@ -16,13 +16,13 @@ use super::{
 };
 use crate::{
     api::{ResourceKey, SourceId},
-    index::caches::CachedCredential,
+    cluster::{Listener, Trigger, sleep_until},
     rotation::{
         Copies, Snapshot,
         merge::{Entry, Merger, Part, SourceName},
         state::{Time, state_prefix},
     },
-    runtime::{Listener, Trigger, sleep_until},
+    rules::credential::CachedCredential,
 };
 
 /// What a reconciler tells the coordinator.

@@ -3,9 +3,9 @@
 use super::overview::Overview;
 use crate::{
     api::RegistryCredential,
+    cluster::{Custom, FINALIZER_DEADLINE, has_finalizer},
     controller::channels::Delivery,
     rotation::state::Time,
-    runtime::{Custom, FINALIZER_DEADLINE, has_finalizer},
 };
 
 #[derive(Debug, PartialEq)]

@@ -2,8 +2,8 @@
 
 use crate::{
     api::{ConditionType, RegistryCredential, status::CredentialStatus},
+    cluster::metrics::{ResourceGauge::*, ResourceMetrics},
     controller::channels::FailingPods,
-    runtime::metrics::{ResourceGauge::*, ResourceMetrics},
 };
 
 pub fn set(

@@ -5,9 +5,9 @@ use std::{sync::Arc, time::Duration};
 use super::Shared;
 use crate::{
     api::{Failure, Reason, ResourceKey},
-    index::grants::Applicant,
+    cluster::{References, Trigger},
     net::Client,
-    runtime::{References, Trigger},
+    rules::grants::Applicant,
     source::{Access, Ask, Grants, Issuer},
     util::hash::digest,
 };

@@ -17,7 +17,6 @@ mod reconciler;
 mod request;
 mod resolver;
 mod revocation_note;
-mod settings;
 mod status;
 mod status_writer;
 mod store;
@@ -33,7 +32,6 @@ use futures::{Stream, StreamExt, future::ready, stream};
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::ListParams;
 use listings::Listings;
-pub use settings::Settings;
 use status_writer::StatusWriter;
 use store::StateMark;
 use tenant_limit::TenantLimit;
@@ -43,11 +41,11 @@ use tracing::Instrument;
 use super::channels::{Channels, UserKind};
 use crate::{
     api::{ResourceKey, names},
-    index::{caches::Caches, grants::CachedIssuer},
+    cluster::{Cache, Caches, Changes, LeaderClient, Trigger, WatchConfig, supervise},
     net::Net,
     registry::Prober,
     rotation::state,
-    runtime::{Cache, Changes, LeaderClient, Trigger, WatchConfig, supervise},
+    rules::grants::CachedIssuer,
 };
 
 const KIND: &str = "RegistryCredential";

@@ -8,8 +8,8 @@ use super::Shared;
 use crate::{
     api::{Failure, ResourceKey},
     controller::channels::{Bundle, Delivery, Published},
-    index::caches::CachedCredential,
     rotation::merge::{Holding, Merged},
+    rules::credential::CachedCredential,
 };
 
 pub struct Publisher {

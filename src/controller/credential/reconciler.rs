@@ -18,13 +18,13 @@ use super::{
 };
 use crate::{
     api::{Failure, Reason, RegistryCredential, SourceId},
-    index::caches::CachedCredential,
+    cluster::{Listener, References, Severity, Trigger, has_finalizer, sleep_until},
     net::Priority,
     rotation::{
         Action, Check, Copies, Desired, Outcome, Planner, Recollection, Snapshot, Step, merge::Entry,
         state::Time,
     },
-    runtime::{Listener, References, Severity, Trigger, has_finalizer, sleep_until},
+    rules::credential::CachedCredential,
     source::MintError,
     util::hash::digest,
 };

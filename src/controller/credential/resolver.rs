@@ -4,18 +4,15 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::{
-    issuers::Issuers,
-    request,
-    settings::{DEFAULT_SCHEDULE, Settings, schedule_of_removed},
-};
+use super::{issuers::Issuers, request};
 use crate::{
     api::{CaBundleRef, DeletionPolicy, Failure, Reason, SourceId, SourceSpec, TokenRef},
-    index::{caches::CachedCredential, template::Template},
+    cluster::References,
     net::{Client, Net},
     registry::{Image, docker_config::Stored},
     rotation::{Desired, Schedule, SourceState},
-    runtime::References,
+    rules::settings::{DEFAULT_SCHEDULE, Settings, schedule_of_removed},
+    rules::{credential::CachedCredential, template::Template},
     source::{
         self, Identity, Inputs, Issuer, Location, Opened, Provider, Request, Revokers, Source, SourceKind,
     },

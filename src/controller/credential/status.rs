@@ -18,10 +18,10 @@ use crate::{
         status::{CredentialStatus, MAX_PROBLEMS, NamespaceCounts, Problem, SourceStatus},
         target::AdoptionPolicy,
     },
+    cluster::Custom,
     controller::channels::{Delivery, Impact, ObjectProblem, PodReport},
     registry::Verdict,
     rotation::state::Time,
-    runtime::Custom,
     source,
 };
 
@@ -39,7 +39,7 @@ pub struct Facts<'a> {
     pub api_token: Option<&'a TokenHealth>,
     /// What the spec itself gives cause for.
     pub warning: Option<ObjectProblem>,
-    /// See [`Targeting::regex_like`](crate::index::targeting::Targeting::regex_like).
+    /// See [`Targeting::regex_like`](crate::rules::targeting::Targeting::regex_like).
     pub regex_like: Option<&'a str>,
     pub now: Time,
 }

@@ -20,10 +20,10 @@ use super::{
 };
 use crate::{
     api::{RegistryCredential, ResourceKey, status::CredentialStatus},
+    cluster::{ApiError, Custom, Severity, Trigger, metrics::ResourceMetrics, sleep_until},
     controller::channels::Delivery,
-    index::caches::CachedCredential,
     rotation::state::Time,
-    runtime::{ApiError, Custom, Severity, Trigger, metrics::ResourceMetrics, sleep_until},
+    rules::credential::CachedCredential,
     util::backoff::doubling_delta,
 };
 

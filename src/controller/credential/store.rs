@@ -10,8 +10,8 @@ use kube::{
 
 use crate::{
     api::{Failure, Reason, ResourceKey, SourceId, names},
+    cluster::{ApiError, Cache, LeaderClient, call, ignore_not_found},
     rotation::state::{BadState, STATE_KEY, State, state_names, state_owner},
-    runtime::{ApiError, Cache, LeaderClient, call, ignore_not_found},
     util::data::Data,
 };
 

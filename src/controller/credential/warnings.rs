@@ -6,7 +6,7 @@ use crate::{
         status::{CredentialStatus, Problem},
     },
     controller::channels::ObjectProblem,
-    index::caches::CachedCredential,
+    rules::credential::CachedCredential,
     source,
 };
 

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::spec::DeliverySpec;
 use crate::{
     api::names,
-    index::{caches::CachedCredential, objects::CachedAccount},
+    rules::{credential::CachedCredential, objects::CachedAccount},
     util::hash::digest,
 };
 

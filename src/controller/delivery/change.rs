@@ -7,7 +7,7 @@ use super::{
     secret::DesiredSecret,
 };
 use crate::{
-    index::{objects::CachedAccount, retention::Parting, secret::CachedSecret},
+    rules::{objects::CachedAccount, retention::Parting, secret::CachedSecret},
     util::hash::digest,
 };
 

@@ -30,9 +30,8 @@ use super::{
 };
 use crate::{
     api::ResourceKey,
+    cluster::{Caches, Changes, LeaderClient, Limiter},
     controller::channels::Channels,
-    index::caches::Caches,
-    runtime::{Changes, LeaderClient, Limiter},
     util::task,
 };
 

@@ -8,9 +8,9 @@ use super::spec::{DeliverySpec, Intent};
 use crate::{
     api::ResourceKey,
     controller::channels::{Bundle, Channels, Published},
-    index::caches::CachedCredential,
     registry::{Login, Logins, RegistryKey},
     rotation::merge::{Merged, SourceLogins},
+    rules::credential::CachedCredential,
     util::token::Token,
 };
 

@@ -34,10 +34,7 @@ pub use on_demand::FirstCopies;
 pub use secret::{Release, release_secret};
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::{
-    index::caches::Caches,
-    runtime::{LeaderClient, Limiter},
-};
+use crate::cluster::{Caches, LeaderClient, Limiter};
 
 /// What every sync uses.
 struct Shared {

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     api::{Failure, Reason, ResourceKey},
     controller::channels::ObjectProblem,
-    index::targeting::Reach,
+    rules::targeting::Reach,
     util::pacer::Pacer,
 };
 

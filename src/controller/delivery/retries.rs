@@ -7,8 +7,8 @@ use tokio::time::Instant;
 use super::change::{Change, Operation, Purpose};
 use crate::{
     api::{Failure, Reason, ResourceKey},
+    cluster::ApiError,
     controller::channels::ObjectProblem,
-    runtime::ApiError,
     util::backoff::doubling,
 };
 
@@ -212,7 +212,7 @@ mod tests {
     use super::*;
     use crate::{
         controller::delivery::{account::AccountEdit, change::Operation},
-        index::objects::CachedAccount,
+        rules::objects::CachedAccount,
     };
 
     fn appending(secret: &str) -> Change<'static> {

@@ -5,10 +5,8 @@ use std::{collections::HashSet, sync::Arc};
 use super::spec::DeliverySpec;
 use crate::{
     api::ResourceKey,
-    index::{
-        caches::Caches,
-        targeting::{Contents, Reach},
-    },
+    cluster::Caches,
+    rules::targeting::{Contents, Reach},
     util::pacer::Pacer,
 };
 

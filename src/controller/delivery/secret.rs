@@ -13,9 +13,9 @@ use crate::{
         target::{AdoptionPolicy, SecretTarget},
     },
     controller::channels::Bundle,
-    index::{
+    rules::{
         applied::{AppliedKeys, DataDigest},
-        caches::CachedCredential,
+        credential::CachedCredential,
         retention::{self, Parting},
         secret::{CachedSecret, SecretContent},
     },

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use crate::{
     api::{DeletionPolicy, ResourceKey},
     controller::channels::{Bundle, Published},
-    index::{
-        caches::CachedCredential,
+    rules::{
+        credential::CachedCredential,
         objects::CachedNamespace,
         targeting::{Contents, Reach},
     },

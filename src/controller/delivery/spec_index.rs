@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::spec::DeliverySpec;
-use crate::{api::ResourceKey, index::objects::CachedNamespace};
+use crate::{api::ResourceKey, rules::objects::CachedNamespace};
 
 #[derive(Default)]
 pub struct SpecIndex {
@@ -94,7 +94,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::index::caches::CachedCredential;
+    use crate::rules::credential::CachedCredential;
 
     fn spec(home: &str, name: &str, namespaces: Value) -> Arc<DeliverySpec> {
         let resource = json!({

@@ -8,7 +8,7 @@ use std::{
 use tokio::time::Instant;
 
 use super::retries::RetryTracker;
-use crate::{index::secret::CachedSecret, registry::RegistryKey, runtime::Subscription};
+use crate::{cluster::Subscription, registry::RegistryKey, rules::secret::CachedSecret};
 
 #[derive(Default)]
 pub struct NamespaceState {

@@ -16,7 +16,7 @@ use super::{
     writer::{Done, Writer},
 };
 use crate::{
-    index::targeting::{Contents, Reach},
+    rules::targeting::{Contents, Reach},
     util::pacer::Pacer,
 };
 

@@ -17,9 +17,9 @@ use super::{
 };
 use crate::{
     api::{ConditionType, DeletionPolicy, Failure, Reason, runner::RunnerCredential},
+    cluster::Custom,
     gitlab::{Destination, GitLab, RunnerApi, RunnerSettings, RunnerToken, TokenCheck},
     net,
-    runtime::Custom,
     util::recent_writes::RecentWrites,
 };
 

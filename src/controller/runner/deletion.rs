@@ -9,8 +9,8 @@ use super::{
 };
 use crate::{
     api::{DeletionPolicy, Failure, Reason},
+    cluster::{References, sleep_until},
     gitlab::{Destination, GitLab},
-    runtime::{References, sleep_until},
     util::backoff::Backoff,
 };
 

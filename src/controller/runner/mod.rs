@@ -29,10 +29,10 @@ pub use self::{
 };
 use crate::{
     api::runner::RunnerCredential,
+    cluster::{Cache, LeaderClient, WatchConfig, supervise},
     controller::channels::{Channels, TokenUse, TokenUser, UserKind},
     gitlab::Destination,
     net::Net,
-    runtime::{Cache, LeaderClient, WatchConfig, supervise},
 };
 
 const KIND: &str = "RunnerCredential";

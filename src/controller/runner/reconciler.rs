@@ -19,12 +19,12 @@ use super::{
 };
 use crate::{
     api::{ResourceKey, runner::RunnerCredential},
-    net::{Caller, Priority},
-    runtime::{
+    cluster::{
         ApiError, Custom, FINALIZER_DEADLINE, References, Trigger, has_finalizer,
         metrics::{ResourceGauge, ResourceMetrics},
         sleep_until,
     },
+    net::{Caller, Priority},
     util::backoff::doubling_delta,
 };
 

@@ -10,7 +10,7 @@ use crate::{
         ResourceKey, names,
         runner::{RunnerCredential, RunnerStatus},
     },
-    runtime::{ApiError, LeaderClient, Severity, has_finalizer},
+    cluster::{ApiError, LeaderClient, Severity, has_finalizer},
 };
 
 /// Far beyond any status that regcred writes. The schema bounds only the spec.

@@ -5,7 +5,7 @@ use chrono::{DateTime, TimeDelta, Utc};
 use super::report::CheckResult;
 use crate::{
     api::{Failure, Reason},
-    runtime::CaBundle,
+    cluster::CaBundle,
     util::{
         backoff::{Backoff, scale},
         token::Token,

@@ -17,7 +17,7 @@ use crate::{
         Failure, Reason, ResourceKey, names,
         runner::{RECORD, REGISTRATION_TOKEN_KEY, TOKEN_KEY},
     },
-    runtime::{ApiError, LeaderClient, ignore_not_found, utc},
+    cluster::{ApiError, LeaderClient, ignore_not_found, utc},
     util::token::Token,
 };
 

@@ -16,7 +16,7 @@ use crate::{
         ResourceKey,
         runner::{RECORD, RunnerCredential},
     },
-    runtime::{ApiError, Collection, Limiters, Subscription, Trigger},
+    cluster::{ApiError, Collection, Limiters, Subscription, Trigger},
 };
 
 /// A rename leaves one. Any more than this wait for the next check.

@@ -8,12 +8,10 @@ use k8s_openapi::jiff::Timestamp;
 use super::pending::{FailedPull, PendingPod};
 use crate::{
     api::{Reason, ResourceKey},
+    cluster::ServingResource,
     diagnosis::Symptom,
-    index::{
-        injection::{NewPod, ServingResource},
-        objects::CachedAccount,
-    },
     registry::ImageSet,
+    rules::{injection::NewPod, objects::CachedAccount},
 };
 
 /// A pod, a resource that targets its namespace, and what stands around them.

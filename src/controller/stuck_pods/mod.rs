@@ -39,8 +39,7 @@ pub use self::{job::survives_eviction, replacement::Hold};
 use super::channels::Channels;
 use crate::{
     api::{ResourceKey, names},
-    index::caches::Caches,
-    runtime::{ApiError, Cache, LeaderClient, Severity, WatchConfig, call},
+    cluster::{ApiError, Cache, Caches, LeaderClient, Severity, WatchConfig, call},
     webhook::registration,
 };
 

@@ -12,11 +12,11 @@ use crate::{
         Symptom,
         pod::{failed_image, names_own_secrets},
     },
-    index::{
+    registry::Image,
+    rules::{
         injection::MIRROR,
         labels::{DigestSet, opts_out},
     },
-    registry::Image,
     util::text::clean,
 };
 

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     api::ResourceKey,
-    index::{caches::Caches, injection::serving},
+    cluster::{Caches, serving},
     util::pacer::Pacer,
 };
 
@@ -17,7 +17,7 @@ use crate::{
 const BUDGET: usize = 500_000;
 /// What any pair of a pod and a resource costs.
 const BASE_COST: usize = 10;
-/// So many [steps of selection](crate::index::targeting::Targeting::account_cost) cost one comparison.
+/// So many [steps of selection](crate::rules::targeting::Targeting::account_cost) cost one comparison.
 const STEPS_PER_COMPARISON: usize = 32;
 
 pub struct Survey<'a> {

@@ -8,7 +8,7 @@ use crate::{
     api::Reason,
     controller::channels::FailingPods,
     diagnosis::Symptom,
-    index::{
+    rules::{
         fixtures::{
             ANONYMOUS, IMAGE, REFUSED, container_status, controlled_by, merged, resource, stuck_pod, waiting,
         },

@@ -6,7 +6,7 @@ use super::{
     spec::Edit,
     world::{TARGETS, World},
 };
-use crate::{runtime::lease::elector::LEASE_DURATION, source::SourceKind};
+use crate::{cluster::lease::elector::LEASE_DURATION, source::SourceKind};
 
 /// A fault that lasts.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -12,9 +12,9 @@ use super::{
     world::{TARGETS, World, row_of},
 };
 use crate::{
+    cluster::lease::elector::{Elector, LEASE_DURATION, LeaseRecord},
     registry::Verdict,
     rotation::{Action, Copies, Outcome, Planner, Step, state::Time},
-    runtime::lease::elector::{Elector, LEASE_DURATION, LeaseRecord},
 };
 
 const NEVER: Time = Time::MAX_UTC;

@@ -7,12 +7,12 @@ use chrono::TimeDelta;
 use super::{Sabotage, faults::Outage, invariants::Violation, seconds, spec::Spec};
 use crate::{
     api::{Failure, Reason},
+    cluster::lease::elector::LeaseRecord,
     registry::{Login, ProbeTarget, Verdict},
     rotation::{
         Action, Check, Findings, Outcome, Planner, Recollection,
         state::{Credential, State, Time},
     },
-    runtime::lease::elector::LeaseRecord,
     source::{Listed, Location, MintError, Minted, Scope, SourceKind},
     util::token::Token,
 };

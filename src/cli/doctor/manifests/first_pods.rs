@@ -67,7 +67,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::index::fixtures::merged;
+    use crate::rules::fixtures::merged;
 
     #[test]
     fn the_operators_guards_are_foreseen() {

@@ -13,14 +13,14 @@ use crate::{
     api::{Reason, RegistryCredential, ResourceKey, names, target::AdoptionPolicy},
     controller::stuck_pods::Hold,
     diagnosis::{Coverage, Facts, Lookup, Namespace, ObservedSecret, Obstacle, SecretOwner, Subject},
-    index::{
-        caches::CachedCredential,
+    registry::{Image, ImageSet, Logins, RegistryKey, docker_config},
+    rules::{
+        credential::CachedCredential,
         injection::NewPod,
         labels::opts_out,
         objects::{CachedAccount, CachedNamespace},
         targeting::Reach,
     },
-    registry::{Image, ImageSet, Logins, RegistryKey, docker_config},
     source,
 };
 

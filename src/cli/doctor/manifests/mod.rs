@@ -40,8 +40,8 @@ use crate::{
         progress::Progress,
     },
     diagnosis::{self, Answers, Diagnosis, Facts, Finding, NEEDS_LOGIN, Step},
-    index::{objects::CachedNamespace, ownership},
     net::Net,
+    rules::{objects::CachedNamespace, ownership},
     util::text::clean,
 };
 

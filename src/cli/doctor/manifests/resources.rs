@@ -13,9 +13,8 @@ use crate::{
         Failure, PathOrId, Reason, RegistryCredential, ResourceKey, SourceId, SourceSpec, credential::Verify,
     },
     cli::common::origins::{Opening, Origins},
-    controller::credential::Settings,
-    index::{caches::CachedCredential, template::Template},
     registry::{Logins, RegistryKey},
+    rules::{credential::CachedCredential, settings::Settings, template::Template},
     source::{self, Ask, Opened, Request},
 };
 

@@ -20,8 +20,8 @@ use super::{
 };
 use crate::{
     api::{Failure, Reason, condition::API_TOKEN_NOTICE, lineage::fingerprint_of},
+    cluster::ApiError,
     gitlab::{Inspection, RotateError, RotatedToken},
-    runtime::ApiError,
     util::{backoff::doubling_delta, token::Token},
 };
 pub use storing::Unstored;

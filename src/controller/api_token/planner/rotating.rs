@@ -5,12 +5,12 @@ use chrono::{NaiveDate, SubsecRound, TimeDelta};
 use super::{Action, Planner, Step, Time, Unstored};
 use crate::{
     api::{Failure, Reason, lineage::fingerprint_of},
+    cluster::ApiError,
     controller::api_token::{
         schedule::{SHORTEST_GRANT, expiry_date, start_of},
         secret::{Change, Policy, Record, Rotation, StoredToken},
     },
     gitlab::{RotateError, RotatedToken},
-    runtime::ApiError,
     util::{backoff::doubling_delta, token::Token},
 };
 

@@ -5,9 +5,9 @@ use chrono::TimeDelta;
 use super::{Action, INSPECT_EVERY, Planner, Time};
 use crate::{
     api::lineage::{Lineage, fingerprint_of},
+    cluster::ApiError,
     controller::api_token::secret::{Change, Record, Rotation},
     gitlab::Inspection,
-    runtime::ApiError,
     util::token::Token,
 };
 

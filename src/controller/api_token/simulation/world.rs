@@ -4,13 +4,13 @@ use chrono::{NaiveDate, TimeDelta};
 
 use crate::{
     api::{Failure, Reason, lineage::Lineage},
+    cluster::ApiError,
     controller::api_token::{
         planner::{Action, Outcome, Time},
         schedule::start_of,
         secret::{Change, Policy, Record, StoredToken},
     },
     gitlab::{Inspection, RotateError, RotatedToken},
-    runtime::ApiError,
     util::token::Token,
 };
 

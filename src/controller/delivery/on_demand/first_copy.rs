@@ -9,12 +9,11 @@ use async_trait::async_trait;
 
 use super::Recorded;
 use crate::{
+    cluster::{ApiError, Caches, Cluster, LeaderClient, Limiter, ServingResource, call},
     controller::{
         channels::Published,
         delivery::{secret::DesiredSecret, spec::DeliverySpec, writer::post_secret},
     },
-    index::{caches::Caches, injection::ServingResource},
-    runtime::{ApiError, Cluster, LeaderClient, Limiter, call},
     webhook::CopyMaker,
 };
 

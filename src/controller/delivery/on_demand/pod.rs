@@ -7,8 +7,8 @@ use kube::api::ObjectMeta;
 use serde::{Deserialize, de::IgnoredAny};
 
 use crate::{
-    index::{injection::MIRROR, labels::opts_out},
     registry::ImageSet,
+    rules::{injection::MIRROR, labels::opts_out},
 };
 
 #[derive(Deserialize, kube::Resource)]

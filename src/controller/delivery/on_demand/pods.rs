@@ -18,12 +18,12 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{Demand, pod::PodImages};
 use crate::{
     api::ResourceKey,
+    cluster::{ApiError, Collection, Listener, Raw, Trigger, WatchBackoff},
     controller::delivery::Shared,
-    index::{
-        caches::CachedCredential,
+    rules::{
+        credential::CachedCredential,
         targeting::{Contents, Reach},
     },
-    runtime::{ApiError, Collection, Listener, Raw, Trigger, WatchBackoff},
     util::hash::digest,
 };
 

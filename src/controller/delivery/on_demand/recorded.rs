@@ -8,14 +8,14 @@ use kube::Api;
 
 use crate::{
     api::{ResourceKey, SourceId},
+    cluster::{ApiError, Cluster, call},
     controller::channels::Bundle,
-    index::caches::CachedCredential,
     rotation::{
         Snapshot,
         merge::{Entry, Merger, Part},
         state::{STATE_KEY, State, state_names},
     },
-    runtime::{ApiError, Cluster, call},
+    rules::credential::CachedCredential,
     util::data::Data,
 };
 

@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Duration};
 use tokio::{task::JoinSet, time::Instant};
 
 use crate::{
+    cluster::Caches,
     controller::delivery::{scan::selection, spec::DeliverySpec},
-    index::caches::Caches,
     util::pacer::Pacer,
 };
 

@@ -14,9 +14,9 @@ use crate::{
             state::Found,
         },
     },
-    index::{
-        caches::CachedCredential,
+    rules::{
         consent::{Accepts, beyond_pull_secret},
+        credential::CachedCredential,
         secret::CachedSecret,
         targeting::Protection,
     },

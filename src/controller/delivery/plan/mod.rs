@@ -28,8 +28,8 @@ use super::{
 use crate::{
     api::{Failure, Reason, ResourceKey},
     controller::channels::ObjectProblem,
-    index::{
-        caches::CachedCredential,
+    rules::{
+        credential::CachedCredential,
         objects::{CachedAccount, CachedNamespace},
         ownership::{OwnershipCheck, ReservedNames, is_own_source},
         retention::Parting,

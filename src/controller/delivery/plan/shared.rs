@@ -4,7 +4,7 @@ use super::PlanBuilder;
 use crate::{
     api::{Failure, Reason},
     controller::channels::ObjectProblem,
-    index::secret::CachedSecret,
+    rules::secret::CachedSecret,
 };
 
 impl PlanBuilder<'_, '_> {

@@ -6,11 +6,11 @@ use serde_json::{Value, json};
 use super::*;
 use crate::{
     api::names,
+    cluster::MetadataWatch,
     controller::delivery::{
         fixtures::{releasing, rotated, spec},
         state::{Comparison, LiveRead},
     },
-    runtime::MetadataWatch,
 };
 
 type Specs = [(Arc<DeliverySpec>, Reach)];

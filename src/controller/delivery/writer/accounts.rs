@@ -8,9 +8,9 @@ use kube::api::Patch;
 use super::{Done, Writer};
 use crate::{
     api::ResourceKey,
+    cluster::{ApiError, LeaderClient, call},
     controller::delivery::account::{AccountEdit, AccountPatch, AccountRules},
-    index::objects::CachedAccount,
-    runtime::{ApiError, LeaderClient, call},
+    rules::objects::CachedAccount,
 };
 
 impl Writer<'_> {

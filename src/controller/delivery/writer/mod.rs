@@ -18,8 +18,8 @@ use super::{
 };
 use crate::{
     api::{ResourceKey, names},
-    index::retention::Parting,
-    runtime::{ApiError, LeaderClient, Namespaced},
+    cluster::{ApiError, LeaderClient, Namespaced},
+    rules::retention::Parting,
 };
 
 pub enum Done {

@@ -12,6 +12,7 @@ use kube::{
 use super::{Done, Writer};
 use crate::{
     api::{ResourceKey, names},
+    cluster::{ApiError, LeaderClient, call},
     controller::delivery::{
         adoption::foreign_entry,
         change::{Change, Operation},
@@ -19,12 +20,11 @@ use crate::{
         secret::{Body, DesiredSecret, Release, reclaim_secret, release_secret, strip_secret},
         state::{Comparison, Found, LiveRead},
     },
-    index::{
+    rules::{
         objects::CachedNamespace,
         retention::Parting,
         secret::{CachedSecret, SecretContent, has_managed_label},
     },
-    runtime::{ApiError, LeaderClient, call},
 };
 
 const KIND: &str = "secret";

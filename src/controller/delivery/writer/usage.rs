@@ -10,7 +10,7 @@ use tokio::{sync::Notify, time::timeout};
 use super::Writer;
 use crate::{
     api::ResourceKey,
-    runtime::{ApiError, Collection},
+    cluster::{ApiError, Collection},
 };
 
 /// What cannot be ruled out in this time counts as in use.

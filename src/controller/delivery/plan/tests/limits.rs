@@ -2,13 +2,13 @@
 
 use super::*;
 use crate::{
+    cluster::ApiError,
     controller::delivery::{
         outcome::{conclude, is_suspended},
         retries::WriteSite,
         secret::{Release, release_secret},
     },
-    index::{fixtures::merged, ownership::ReservedNames},
-    runtime::ApiError,
+    rules::{fixtures::merged, ownership::ReservedNames},
 };
 
 /// `shop`, in a cluster where the resources of `home` are a tenant's.

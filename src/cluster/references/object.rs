@@ -18,8 +18,8 @@ use super::{
 };
 use crate::{
     api::{CaBundleKind, Failure, Reason, ResourceKey},
+    cluster::{ApiError, Trigger},
     registry::docker_config::Stored,
-    runtime::{ApiError, Trigger},
     source::identity::Account,
     util::{backoff::doubling, data::Data, hash::digest, token::Token},
 };

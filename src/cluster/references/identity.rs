@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use super::{Kind, fetch};
 use crate::{
     api::{Failure, Reason, ResourceKey},
-    runtime::{ApiError, LeaderClient},
+    cluster::{ApiError, LeaderClient},
     source::identity::{Account, TokenApi},
     util::token::Token,
 };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{caches::CachedCredential, injection::ServingResource};
+use super::{credential::CachedCredential, injection::ServingResource};
 use crate::api::ResourceKey;
 
 pub const IMAGE: &str = "registry.test/team/app:1";

@@ -1,6 +1,7 @@
 //! What every controller needs from the cluster: caches, leadership, Events, health and metrics.
 
 mod cache;
+mod caches;
 mod call;
 mod changes;
 mod collection;
@@ -17,6 +18,7 @@ pub mod metrics;
 mod raw;
 pub mod references;
 mod resource;
+mod serving;
 mod shutdown;
 pub mod socket;
 mod supervisor;
@@ -26,6 +28,7 @@ mod watch;
 use std::sync::Arc;
 
 pub use cache::Cache;
+pub use caches::Caches;
 pub use call::{ApiError, call, ignore_not_found};
 pub use changes::{ChangeSender, Changes};
 pub use collection::{Collection, WatchBackoff};
@@ -38,6 +41,7 @@ pub use metrics::Metrics;
 pub use raw::Raw;
 pub use references::{CaBundle, References};
 pub use resource::{Custom, FINALIZER_DEADLINE, Namespaced, has_finalizer, utc};
+pub use serving::{ServingResource, serving};
 pub use shutdown::ShutdownLatch;
 pub use supervisor::supervise;
 pub use trigger::{Listener, Trigger, sleep_until};

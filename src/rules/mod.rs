@@ -1,8 +1,8 @@
-//! What is cached of the cluster, and the pure rules that say which resource means which object.
+//! The pure rules that say which resource means which object, and the facts about objects that they go by.
 
 pub mod applied;
-pub mod caches;
 pub mod consent;
+pub mod credential;
 #[cfg(test)]
 pub mod fixtures;
 pub mod grants;
@@ -12,5 +12,6 @@ pub mod objects;
 pub mod ownership;
 pub mod retention;
 pub mod secret;
+pub mod settings;
 pub mod targeting;
 pub mod template;

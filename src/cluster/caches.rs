@@ -1,80 +1,22 @@
 //! The caches that every replica keeps: the leader delivers from them, and each answers the webhook.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc};
 
 use k8s_openapi::api::core::v1::{Namespace, Secret, ServiceAccount};
-use kube::{ResourceExt, api::ListParams};
+use kube::api::ListParams;
 
-use super::{
-    applied::AppliedKeys,
-    grants::CachedIssuer,
-    objects::{CachedAccount, CachedNamespace},
-    ownership::{self, ReservedNames},
-    secret::CachedSecret,
-    targeting::{ProtectedNamespaces, Targeting},
-    template,
-};
+use super::{Cache, Cluster, WatchConfig};
 use crate::{
-    api::{RegistryCredential, ResourceKey, names, runner::RunnerCredential},
-    registry::{ImageSet, RegistryKey},
-    runtime::{Cache, Cluster, WatchConfig},
-    source,
-    util::hash::digest,
+    api::{ResourceKey, names, runner::RunnerCredential},
+    rules::{
+        credential::CachedCredential,
+        grants::CachedIssuer,
+        objects::{CachedAccount, CachedNamespace},
+        ownership::{self, ReservedNames},
+        secret::CachedSecret,
+        targeting::ProtectedNamespaces,
+    },
 };
-
-/// A resource, with its selections prepared.
-pub struct CachedCredential {
-    /// Without its selections, which can take megabytes in the form in which they are written.
-    pub resource: RegistryCredential,
-    pub targeting: Targeting,
-    /// The digest of each source's [`source::key`].
-    pub source_keys: Arc<[u64]>,
-    /// `status.registries`, which the webhook matches every pod against.
-    pub registries: Vec<RegistryKey>,
-    /// What [`CachedSecret::applied`] should be for its copies.
-    pub applied: u64,
-    /// See [`template::revision`].
-    pub template: u64,
-    /// How long an unused copy stays, if delivery is on demand.
-    pub release_after: Option<Duration>,
-}
-
-impl CachedCredential {
-    pub fn new(mut resource: RegistryCredential, operator_namespace: Arc<str>) -> Self {
-        resource.metadata.managed_fields = None;
-        resource.metadata.labels = None;
-        resource.annotations_mut().retain(|key, _| key == names::ROTATE);
-        let is_for_pods = resource.spec.target.secret.is_for_pods();
-        let registries = resource.status.iter().filter(|_| is_for_pods).flat_map(|status| &status.registries);
-        let registries = registries.filter_map(|key| RegistryKey::as_typed(key).ok()).collect();
-        let targeting = Targeting::new(&resource, operator_namespace);
-        let target = &mut resource.spec.target;
-        (target.namespaces, target.service_accounts.selection) = Default::default();
-        target.service_accounts.patch &= is_for_pods;
-        target.pods.inject &= is_for_pods;
-        let applied =
-            AppliedKeys::asked_for(&target.secret).digest(&target.secret.labels, &target.secret.annotations);
-        let source_keys = resource.spec.sources().map(|source| digest(source::key(&source))).collect();
-        Self {
-            template: template::revision(&resource.spec),
-            release_after: resource.spec.target.release_after(),
-            targeting,
-            applied,
-            source_keys,
-            registries,
-            resource,
-        }
-    }
-
-    pub fn is_on_demand(&self) -> bool {
-        self.release_after.is_some()
-    }
-
-    /// Whether a kubelet would try the resource's credential for one of these images.
-    pub fn covers(&self, images: &ImageSet) -> bool {
-        self.registries.iter().any(|key| images.any_matches(key))
-    }
-}
 
 #[derive(Default)]
 pub struct Caches {

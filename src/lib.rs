@@ -1,0 +1,42 @@
+//! regcred keeps every pod able to pull from private registries. See `docs/architecture.md`.
+
+mod api;
+mod cli;
+mod cluster;
+mod controller;
+mod diagnosis;
+#[cfg(test)]
+mod fuzz;
+mod gitlab;
+mod net;
+mod operator;
+mod registry;
+mod rotation;
+mod rules;
+mod source;
+mod util;
+mod webhook;
+
+/// Runs the command line, of which the operator is one command.
+pub fn main() -> std::process::ExitCode {
+    install_tls_provider();
+    cli::main()
+}
+
+/// rustls has no default provider of its own here, and reqwest panics without one.
+fn install_tls_provider() {
+    // The only error is that one is installed already.
+    let _ = net::tls_provider().install_default();
+}
+
+/// Property tests draw the same cases on every run, unless `PROPTEST_RNG_SEED` names others.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    let config = Config::default();
+    let rng_seed = match config.rng_seed {
+        RngSeed::Random => RngSeed::Fixed(1),
+        chosen => chosen,
+    };
+    Config { rng_seed, failure_persistence: None, ..config }
+}

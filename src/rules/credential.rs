@@ -1,0 +1,67 @@
+//! A RegistryCredential as it is cached, with what the rules need of it worked out once.
+
+use std::{sync::Arc, time::Duration};
+
+use kube::ResourceExt;
+
+use super::{applied::AppliedKeys, targeting::Targeting, template};
+use crate::{
+    api::{RegistryCredential, names},
+    registry::{ImageSet, RegistryKey},
+    source,
+    util::hash::digest,
+};
+
+/// A resource, with its selections prepared.
+pub struct CachedCredential {
+    /// Without its selections, which can take megabytes in the form in which they are written.
+    pub resource: RegistryCredential,
+    pub targeting: Targeting,
+    /// The digest of each source's [`source::key`].
+    pub source_keys: Arc<[u64]>,
+    /// `status.registries`, which the webhook matches every pod against.
+    pub registries: Vec<RegistryKey>,
+    /// What [`CachedSecret::applied`](super::secret::CachedSecret) should be for its copies.
+    pub applied: u64,
+    /// See [`template::revision`].
+    pub template: u64,
+    /// How long an unused copy stays, if delivery is on demand.
+    pub release_after: Option<Duration>,
+}
+
+impl CachedCredential {
+    pub fn new(mut resource: RegistryCredential, operator_namespace: Arc<str>) -> Self {
+        resource.metadata.managed_fields = None;
+        resource.metadata.labels = None;
+        resource.annotations_mut().retain(|key, _| key == names::ROTATE);
+        let is_for_pods = resource.spec.target.secret.is_for_pods();
+        let registries = resource.status.iter().filter(|_| is_for_pods).flat_map(|status| &status.registries);
+        let registries = registries.filter_map(|key| RegistryKey::as_typed(key).ok()).collect();
+        let targeting = Targeting::new(&resource, operator_namespace);
+        let target = &mut resource.spec.target;
+        (target.namespaces, target.service_accounts.selection) = Default::default();
+        target.service_accounts.patch &= is_for_pods;
+        target.pods.inject &= is_for_pods;
+        let applied =
+            AppliedKeys::asked_for(&target.secret).digest(&target.secret.labels, &target.secret.annotations);
+        let source_keys = resource.spec.sources().map(|source| digest(source::key(&source))).collect();
+        Self {
+            template: template::revision(&resource.spec),
+            release_after: resource.spec.target.release_after(),
+            targeting,
+            applied,
+            source_keys,
+            registries,
+            resource,
+        }
+    }
+
+    pub fn is_on_demand(&self) -> bool {
+        self.release_after.is_some()
+    }
+
+    /// Whether a kubelet would try the resource's credential for one of these images.
+    pub fn covers(&self, images: &ImageSet) -> bool {
+        self.registries.iter().any(|key| images.any_matches(key))
+    }
+}
