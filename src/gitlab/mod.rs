@@ -8,6 +8,8 @@ mod owner;
 mod paging;
 pub mod refusal;
 pub mod replies;
+pub mod runner_record;
+pub mod runner_removal;
 mod runners;
 mod self_rotation;
 #[cfg(test)]

@@ -3,6 +3,7 @@
 pub mod applied;
 pub mod consent;
 pub mod credential;
+pub mod eviction;
 #[cfg(test)]
 pub mod fixtures;
 pub mod grants;
@@ -11,6 +12,7 @@ pub mod labels;
 pub mod objects;
 pub mod ownership;
 pub mod retention;
+pub mod runner_secret;
 pub mod secret;
 pub mod settings;
 pub mod targeting;

@@ -25,7 +25,6 @@ use crate::{
         progress::Progress,
         resource::{self, Kind, Resource, Spec},
     },
-    controller::runner,
     registry::{RegistryKey, docker_config::RawConfig},
     rotation::state::{BadState, STATE_KEY, State, state_owner},
     rules::{
@@ -33,6 +32,7 @@ use crate::{
         objects::{CachedAccount, CachedNamespace},
         ownership::ReservedNames,
         retention::Parting,
+        runner_secret::RunnerSecret,
         secret::{CachedSecret, SecretContent},
         targeting::ProtectedNamespaces,
     },
@@ -46,7 +46,7 @@ pub struct Inventory {
     /// They go last, since tokens are revoked with their API tokens.
     pub issuers: Vec<Resource>,
     pub copies: Vec<Copy>,
-    pub runner_secrets: Vec<runner::RunnerSecret>,
+    pub runner_secrets: Vec<RunnerSecret>,
     pub accounts: Vec<(ResourceKey, CachedAccount)>,
     pub records: BTreeMap<SourceId, Record>,
     /// What the operator made for itself. A running one would only make it again, so then it is none.
@@ -113,7 +113,7 @@ impl Inventory {
                 .collect(),
             reserved: ReservedNames::new(issuer_specs),
             issuers,
-            runner_secrets: managed.iter().cloned().filter_map(runner::RunnerSecret::of).collect(),
+            runner_secrets: managed.iter().cloned().filter_map(RunnerSecret::of).collect(),
             copies: managed.into_iter().filter_map(Copy::of).collect(),
             accounts: marked.map(|account| (ResourceKey::of(account), account.into())).collect(),
             records: states.into_iter().filter_map(|secret| Record::of(secret, cluster_id)).collect(),
@@ -173,7 +173,7 @@ impl Inventory {
             Kind::RegistryIssuer => false,
             Kind::RunnerCredential => {
                 let secrets = self.runner_secrets.iter().filter(|secret| secret.owner == *key);
-                secrets.filter_map(runner::RunnerSecret::record).any(|record| record.retain)
+                secrets.filter_map(RunnerSecret::record).any(|record| record.retain)
             }
         };
         self.keep_secrets || self.resource(kind, key).map_or_else(recorded, Resource::retains)

@@ -17,12 +17,9 @@ use crate::{
         progress::Progress,
         resource::{Kind, Resource},
     },
-    controller::{
-        delivery::{Release, release_account, release_secret},
-        runner,
-    },
+    controller::delivery::{Release, release_account, release_secret},
     rotation::state::state_names,
-    rules::objects::CachedAccount,
+    rules::{objects::CachedAccount, runner_secret::RunnerSecret},
 };
 
 const ATTEMPTS: usize = 5;
@@ -174,11 +171,11 @@ async fn let_go_copy(connection: &Connection, key: &ResourceKey, inventory: &Inv
 
 async fn let_go_runner_secret(
     connection: &Connection,
-    secret: &runner::RunnerSecret,
+    secret: &RunnerSecret,
     retain: bool,
 ) -> kube::Result<()> {
     let (api, name) = (connection.within::<Secret>(&secret.owner.namespace), secret.name());
-    despite_conflicts(async || match runner::RunnerSecret::of(api.get(name).await?) {
+    despite_conflicts(async || match RunnerSecret::of(api.get(name).await?) {
         Some(secret) if retain => {
             api.patch(name, &connection::patch_params(), &secret.unmarking()).await.map(drop)
         }

@@ -19,11 +19,11 @@ use crate::{
         repeats::Remark,
         resource::{Kind, Resource},
     },
-    controller::runner,
-    gitlab::{Destination, GitLab},
+    gitlab::{Destination, GitLab, runner_removal::RunnerRemoval},
     net::Net,
     registry::RegistryKey,
     rotation::state::State,
+    rules::runner_secret::RunnerSecret,
     source::{
         self, Inputs, Location, Opened, Provider, Request, Retry, RevokeError, Revoker, Revokers, SourceKind,
     },
@@ -100,7 +100,7 @@ impl Cleaner<'_> {
             runners.filter(|one| has_our_finalizer(one) && !inventory.retains(one.kind, &one.key()));
         let runners = stream::iter(runners).map(async |resource| {
             progress.set(format!("Deleting the runner of {}", resource.key()));
-            let error = self.clear_runner(resource).await.err()?;
+            let error = self.clear_runner(inventory, resource).await.err()?;
             Some(Miss::new(
                 (resource.kind, resource.key()),
                 format!("the runner of {}", resource.key()),
@@ -181,7 +181,7 @@ impl Cleaner<'_> {
         }
     }
 
-    async fn clear_runner(&self, resource: &Resource) -> anyhow::Result<()> {
+    async fn clear_runner(&self, inventory: &Inventory, resource: &Resource) -> anyhow::Result<()> {
         let api = self.connection.within::<RunnerCredential>(resource.namespace());
         let whole = api.get(resource.name()).await.context("cannot read where it is")?;
         let (spec, mut inputs) = (&whole.spec, self.inputs(resource.namespace()));
@@ -192,12 +192,30 @@ impl Cleaner<'_> {
             .ok()
             .zip(token)
             .map(|(to, token)| GitLab::new(http.clone(), to.base().clone(), token));
-        Ok(runner::remove(&self.connection.client, &http, gitlab.as_ref(), self.cluster_id, &whole).await?)
+        let key = resource.key();
+        let secrets = inventory.runner_secrets.iter().filter(|secret| secret.owner == key);
+        let issued = secrets.filter_map(RunnerSecret::token).max_by_key(|issued| issued.record.issued_at);
+        let removal = RunnerRemoval {
+            cluster: self.cluster_id,
+            resource: &key,
+            http: &http,
+            api: gitlab.as_ref(),
+            issued: issued.as_ref(),
+        };
+        Ok(removal.clear_all(Some(&whole)).await?)
     }
 
     /// For a Secret whose resource was removed by force.
-    async fn clear_orphan(&self, secret: &runner::RunnerSecret) -> anyhow::Result<()> {
-        Ok(runner::remove_orphan(&self.net.client(None)?, self.cluster_id, secret).await?)
+    async fn clear_orphan(&self, secret: &RunnerSecret) -> anyhow::Result<()> {
+        let (http, issued) = (&self.net.client(None)?, secret.token());
+        let removal = RunnerRemoval {
+            cluster: self.cluster_id,
+            resource: &secret.owner,
+            http,
+            api: None,
+            issued: issued.as_ref(),
+        };
+        Ok(removal.clear_all(None).await?)
     }
 
     fn inputs<'a>(&'a self, namespace: &'a str) -> LiveInputs<'a> {

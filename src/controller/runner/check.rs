@@ -7,18 +7,20 @@ use chrono::{SubsecRound, Utc};
 use super::{
     KIND,
     known_owner::KnownOwner,
-    plan::{Observations, Plan, TokenStep, candidates, plan, wanted_settings},
+    plan::{Observations, Plan, TokenStep, plan, wanted_settings},
     registrations::Registrations,
     report::CheckResult,
     resource::RunnerResource,
     schedule::CheckInputs,
-    scope::{IssuedToken, RunnerScope, TokenRecord},
     secret::ResourceSecrets,
 };
 use crate::{
     api::{ConditionType, DeletionPolicy, Failure, Reason, runner::RunnerCredential},
     cluster::Custom,
-    gitlab::{Destination, GitLab, RunnerApi, RunnerSettings, RunnerToken, TokenCheck},
+    gitlab::{
+        Destination, GitLab, RunnerApi, RunnerSettings, RunnerToken, TokenCheck,
+        runner_record::{IssuedToken, RunnerScope, TokenRecord, candidates},
+    },
     net,
     util::recent_writes::RecentWrites,
 };
@@ -260,7 +262,7 @@ impl Check<'_> {
         }
         self.token.has_delivered = true;
         for former in &secrets.former {
-            former.release(&leader, false).await?;
+            super::secret::release(former, &leader, false).await?;
         }
         Ok(issued.record)
     }

@@ -4,13 +4,11 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 
-use super::{
-    registrations::Registrations, resource::RunnerResource, scope::RunnerScope, secret_reader::SecretReader,
-};
+use super::{registrations::Registrations, resource::RunnerResource, secret_reader::SecretReader};
 use crate::{
     api::{DeletionPolicy, Failure, Reason},
     cluster::{References, sleep_until},
-    gitlab::{Destination, GitLab},
+    gitlab::{Destination, GitLab, runner_record::RunnerScope},
     util::backoff::Backoff,
 };
 
@@ -81,7 +79,7 @@ impl Cleanup<'_> {
         })?;
         let mut result = Ok(());
         for secret in secrets.ours() {
-            result = result.and(secret.release(self.resource.leader(), retain).await);
+            result = result.and(super::secret::release(secret, self.resource.leader(), retain).await);
         }
         result
     }

@@ -1,9 +1,8 @@
 //! Finding a resource's group again after it was renamed.
 
-use super::scope::RunnerScope;
 use crate::{
     api::{ConditionStatus, ConditionType, Failure, runner::RunnerCredential},
-    gitlab::{BaseUrl, Destination, GitLab, OwnerId, OwnerRef},
+    gitlab::{BaseUrl, Destination, GitLab, OwnerId, OwnerRef, runner_record::RunnerScope},
 };
 
 /// The id that a name last led to. It counts for that name alone, so a mistyped one is not taken for a rename.

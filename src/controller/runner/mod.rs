@@ -10,11 +10,9 @@ mod orphans;
 mod plan;
 mod reconciler;
 mod registrations;
-mod removal;
 mod report;
 mod resource;
 mod schedule;
-mod scope;
 mod secret;
 mod secret_reader;
 
@@ -23,10 +21,6 @@ use std::sync::Arc;
 use futures::stream;
 use kube::{Resource, api::ListParams};
 
-pub use self::{
-    removal::{remove, remove_orphan},
-    secret::RunnerSecret,
-};
 use crate::{
     api::runner::RunnerCredential,
     cluster::{Cache, LeaderClient, WatchConfig, supervise},

@@ -6,10 +6,12 @@ use chrono::{DateTime, TimeDelta, Utc};
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::Secret;
 
-use super::{KIND, RunnerContext, removal::remove_orphan, secret::RunnerSecret, secret_reader::list_marked};
+use super::{KIND, RunnerContext, secret_reader::list_marked};
 use crate::{
     api::{Failure, Reason, ResourceKey, runner::RunnerCredential},
+    gitlab::runner_removal::RunnerRemoval,
     net::{Caller, Priority},
+    rules::runner_secret::RunnerSecret,
 };
 
 const PERIOD: Duration = Duration::from_secs(30 * 60);
@@ -79,12 +81,20 @@ async fn collect_one(context: &RunnerContext, secret: &RunnerSecret) -> Result<(
     let mut removed = Ok(());
     if !retain {
         leader.require_leadership()?;
-        removed = remove_orphan(&context.net.client(None)?, &cluster.id, secret).await;
+        let (http, issued) = (&context.net.client(None)?, secret.token());
+        let removal = RunnerRemoval {
+            cluster: &cluster.id,
+            resource: &secret.owner,
+            http,
+            api: None,
+            issued: issued.as_ref(),
+        };
+        removed = removal.clear_all(None).await;
         cluster.metrics.revocation(KIND, removed.is_ok());
     }
     // The Secret holds the only credential for another try.
     if removed.as_ref().err().is_none_or(|failure| !may_work_later(failure.reason)) {
-        secret.release(leader, retain).await?;
+        super::secret::release(secret, leader, retain).await?;
     }
     removed
 }

@@ -2,10 +2,9 @@
 
 use chrono::{DateTime, Utc};
 
-use super::scope::TokenRecord;
 use crate::{
     api::runner::RunnerOptions,
-    gitlab::{Runner, RunnerSettings, TokenCheck},
+    gitlab::{Runner, RunnerSettings, TokenCheck, runner_record::TokenRecord},
     util::text,
 };
 
@@ -16,7 +15,7 @@ pub struct Observations<'a> {
     pub token: Option<(&'a TokenRecord, TokenCheck)>,
     /// The runners that carry the mark, oldest first.
     pub marked: &'a [u64],
-    /// The first of the [`candidates`] that exists.
+    /// The first of the candidates that exists.
     pub runner: Option<(u64, &'a Runner)>,
     /// Whether the Secret's token is the last that this runner was given, if GitLab has said.
     pub is_latest: Option<bool>,
@@ -41,12 +40,6 @@ pub struct Plan {
     pub update: Option<u64>,
     /// To delete once the Secret is in order.
     pub surplus: Vec<u64>,
-}
-
-/// The runners that may be the resource's, best first. The Secret's counts even without its mark, which
-/// anyone can edit away.
-pub fn candidates(recorded: Option<u64>, marked: &[u64]) -> impl Iterator<Item = u64> {
-    recorded.into_iter().chain(marked.iter().copied().filter(move |id| Some(*id) != recorded))
 }
 
 pub fn plan(facts: &Observations, wanted: &RunnerSettings) -> Plan {

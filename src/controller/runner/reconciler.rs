@@ -14,7 +14,6 @@ use super::{
     report,
     resource::RunnerResource,
     schedule::{CheckInputs, CheckSchedule, RECHECK},
-    secret::RunnerSecret,
     secret_reader::SecretReader,
 };
 use crate::{
@@ -25,6 +24,7 @@ use crate::{
         sleep_until,
     },
     net::{Caller, Priority},
+    rules::runner_secret::RunnerSecret,
     util::backoff::doubling_delta,
 };
 

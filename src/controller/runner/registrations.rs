@@ -2,12 +2,16 @@
 
 use std::collections::HashMap;
 
-use super::{
-    removal::{Removal, scopes},
-    resource::RunnerResource,
-    scope::{IssuedToken, RunnerScope},
+use super::resource::RunnerResource;
+use crate::{
+    api::Failure,
+    gitlab::{
+        GitLab,
+        runner_record::{IssuedToken, RunnerScope},
+        runner_removal::{RunnerRemoval, scopes},
+    },
+    net,
 };
-use crate::{api::Failure, gitlab::GitLab, net};
 
 /// A Secret's annotation names a scope, and whoever may edit the Secret could name any number.
 const MOST_SCOPES: usize = 32;
@@ -22,7 +26,7 @@ pub struct Registrations {
 
 impl Registrations {
     pub fn new(resource: &RunnerResource) -> Self {
-        let scopes = scopes(&resource.latest, None, resource.cluster_id());
+        let scopes = scopes(Some(&resource.latest), None, resource.cluster_id());
         Self { scopes, clients: HashMap::new(), last_token: None }
     }
 
@@ -77,7 +81,7 @@ impl Registrations {
         let (cluster, issued) = (resource.cluster_id(), self.last_token.as_ref());
         // A client for another URL would fail at once, and that failure would hide the first one.
         let (remembered, current) = (self.clients.get(scope), current.filter(|api| *api.base() == scope.url));
-        let with = |api| Removal { cluster, resource: &resource.key, http, api, issued };
+        let with = |api| RunnerRemoval { cluster, resource: &resource.key, http, api, issued };
         let mut result = with(remembered.or(current)).clear(scope, spare).await;
         let is_refused = result.as_ref().is_err_and(|failure| failure.reason.is_terminal());
         if is_refused && remembered.is_some() && current.is_some() {

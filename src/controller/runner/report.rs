@@ -2,11 +2,13 @@
 
 use chrono::{DateTime, Utc};
 
-use super::scope::{RunnerScope, TokenRecord};
-use crate::api::{
-    ConditionType::{Delivered, Issued, Ready},
-    Conditions, Failure, Reason, TokenHealth,
-    runner::{ChartRunners, ChartValues, RunnerCredential, RunnerStatus},
+use crate::{
+    api::{
+        ConditionType::{Delivered, Issued, Ready},
+        Conditions, Failure, Reason, TokenHealth,
+        runner::{ChartRunners, ChartValues, RunnerCredential, RunnerStatus},
+    },
+    gitlab::runner_record::{RunnerScope, TokenRecord},
 };
 
 /// How things stood after the last check.

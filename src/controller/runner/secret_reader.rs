@@ -7,16 +7,14 @@ use kube::{
     api::{ListParams, PartialObjectMeta},
 };
 
-use super::{
-    resource::RunnerResource,
-    secret::{ResourceSecrets, RunnerSecret, owner_of},
-};
+use super::{resource::RunnerResource, secret::ResourceSecrets};
 use crate::{
     api::{
         ResourceKey,
         runner::{RECORD, RunnerCredential},
     },
     cluster::{ApiError, Collection, Limiters, Subscription, Trigger},
+    rules::runner_secret::{RunnerSecret, owner_of},
 };
 
 /// A rename leaves one. Any more than this wait for the next check.
@@ -54,17 +52,6 @@ impl SecretReader {
         }
         Ok(secrets)
     }
-}
-
-/// For a caller other than the operator.
-pub async fn read_once(
-    client: &Client,
-    owner: &ResourceKey,
-    name: &str,
-) -> Result<ResourceSecrets, ApiError> {
-    let limiters = Limiters::default();
-    let former = read_former(client, &limiters, owner, name).await?;
-    Ok(ResourceSecrets { former, ..read_named(client, &limiters, owner, name).await? })
 }
 
 async fn read_named(

@@ -1,7 +1,6 @@
 //! Pending pods that cannot pull: the leader reports them, and evicts those that a fresh start cures.
 
 mod cause;
-mod job;
 mod pending;
 mod replacement;
 mod report;
@@ -35,11 +34,11 @@ use self::{
     survey::Survey,
     watched::WatchedPod,
 };
-pub use self::{job::survives_eviction, replacement::Hold};
 use super::channels::Channels;
 use crate::{
     api::{ResourceKey, names},
     cluster::{ApiError, Cache, Caches, LeaderClient, Severity, WatchConfig, call},
+    rules::eviction::EvictionObstacle,
     webhook::registration,
 };
 
@@ -151,9 +150,9 @@ impl StuckPodController<'_> {
         self.registered.is_some_and(|(registered, _)| registered)
     }
 
-    async fn replace(&self, stuck: &StuckPod) -> Result<(), Option<Hold>> {
+    async fn replace(&self, stuck: &StuckPod) -> Result<(), Option<EvictionObstacle>> {
         let PodContext { key, pod, resource, .. } = &stuck.context;
-        let controller = pod.controller.as_ref().ok_or(Hold::NoSuccessor)?;
+        let controller = pod.controller.as_ref().ok_or(EvictionObstacle::NoSuccessor)?;
         let client = || self.leader.cluster.client.clone();
         let failed = |error: ApiError| {
             // The pod has changed or gone, and the watch is about to say how.
@@ -162,13 +161,16 @@ impl StuckPodController<'_> {
             }
             tracing::warn!(pod = %key, %error, "a stuck pod could not be evicted");
             self.leader.cluster.metrics.eviction(false);
-            Some(Hold::Refused)
+            Some(EvictionObstacle::Refused)
         };
         if controller.is_job {
             let jobs = Api::<Job>::namespaced(client(), &key.namespace);
-            let job = call(jobs.get_opt(&controller.name)).await.map_err(failed)?.ok_or(Hold::NoSuccessor)?;
-            if !job::can_spare(&job, controller, pod) {
-                return Err(Some(Hold::JobAtRisk));
+            let job = call(jobs.get_opt(&controller.name))
+                .await
+                .map_err(failed)?
+                .ok_or(EvictionObstacle::NoSuccessor)?;
+            if !replacement::job_can_spare(&job, controller, pod) {
+                return Err(Some(EvictionObstacle::JobAtRisk));
             }
         }
         // Only the pod as it was judged: it may have started since.

@@ -6,7 +6,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{cause::StuckPod, pending::PendingPod};
+use k8s_openapi::api::batch::v1::Job;
+
+use super::{
+    cause::StuckPod,
+    pending::{Controller, PendingPod},
+};
+use crate::rules::eviction::{EvictionObstacle, survives_eviction};
 
 pub const PAUSE: Duration = Duration::from_secs(1);
 /// Long enough for most controllers to show what the successor looks like.
@@ -16,29 +22,6 @@ const RETRY_JOB: Duration = Duration::from_secs(300);
 /// Longer than a Job waits before it replaces a pod.
 pub const MEMORY: Duration = Duration::from_secs(600);
 
-/// Why a pod is not evicted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Hold {
-    #[error("target.pods.replaceStuck is false")]
-    TurnedOff,
-    #[error("the resource is suspended")]
-    Suspended,
-    #[error("the Secret would not help it")]
-    OtherCause,
-    #[error("it has no controller that would put another in its place")]
-    NoSuccessor,
-    #[error("one of its containers has already run")]
-    HasStarted,
-    #[error("its successor would not get the Secret")]
-    SuccessorWouldLack,
-    #[error("a pod that was replaced came back without the Secret")]
-    SuccessorLacked,
-    #[error("that could fail its Job or use up the Job's last retry")]
-    JobAtRisk,
-    #[error("the API server refuses its eviction; see the operator's log")]
-    Refused,
-}
-
 /// The evictions of this term.
 #[derive(Default)]
 pub struct History {
@@ -47,7 +30,7 @@ pub struct History {
     /// By the controller's UID and the Secret's name.
     owners: HashMap<(String, String), OwnerHistory>,
     /// By the pod's UID: why it was turned down, and when to ask again.
-    deferred: HashMap<String, (Hold, Instant)>,
+    deferred: HashMap<String, (EvictionObstacle, Instant)>,
 }
 
 struct OwnerHistory {
@@ -94,18 +77,21 @@ impl History {
     }
 
     /// Every guard that needs no request.
-    fn guard(&self, stuck: &StuckPod) -> Option<Hold> {
+    fn guard(&self, stuck: &StuckPod) -> Option<EvictionObstacle> {
         let (pod, spec) = (&stuck.context.pod, &stuck.context.resource.credential.resource.spec);
         // A workflow engine fails its run when a pod goes, where a Job or a ReplicaSet makes another.
         let is_replaced = pod.controller.as_ref().is_some_and(|owner| owner.is_job || pod.always_restarts);
         let guards = [
-            (!spec.target.pods.replace_stuck, Hold::TurnedOff),
-            (spec.suspend, Hold::Suspended),
-            (!stuck.lacks_only_the_name(), Hold::OtherCause),
-            (!is_replaced, Hold::NoSuccessor),
-            (pod.has_started, Hold::HasStarted),
-            (!stuck.successor_gets_secret, Hold::SuccessorWouldLack),
-            (self.owner(stuck).is_some_and(|owner| owner.successor_lacks_secret), Hold::SuccessorLacked),
+            (!spec.target.pods.replace_stuck, EvictionObstacle::TurnedOff),
+            (spec.suspend, EvictionObstacle::Suspended),
+            (!stuck.lacks_only_the_name(), EvictionObstacle::OtherCause),
+            (!is_replaced, EvictionObstacle::NoSuccessor),
+            (pod.has_started, EvictionObstacle::HasStarted),
+            (!stuck.successor_gets_secret, EvictionObstacle::SuccessorWouldLack),
+            (
+                self.owner(stuck).is_some_and(|owner| owner.successor_lacks_secret),
+                EvictionObstacle::SuccessorLacked,
+            ),
         ];
         guards.into_iter().find_map(|(applies, hold)| applies.then_some(hold))
     }
@@ -115,7 +101,7 @@ impl History {
     }
 
     /// `None` for a pod that only waits for its turn.
-    pub fn hold(&self, stuck: &StuckPod) -> Option<Hold> {
+    pub fn hold(&self, stuck: &StuckPod) -> Option<EvictionObstacle> {
         self.guard(stuck).or_else(|| self.deferred.get(&stuck.context.pod.uid).map(|(hold, _)| *hold))
     }
 
@@ -152,11 +138,25 @@ impl History {
     }
 
     /// Notes an attempt that left the pod where it was. Without a `hold`, it is soon tried again.
-    pub fn spared(&mut self, stuck: &StuckPod, hold: Option<Hold>, now: Instant) {
+    pub fn spared(&mut self, stuck: &StuckPod, hold: Option<EvictionObstacle>, now: Instant) {
         self.last_attempts.insert(stuck.context.key.namespace.clone(), now);
         if let Some(hold) = hold {
-            let wait = if hold == Hold::JobAtRisk { RETRY_JOB } else { RETRY_EVICTION };
+            let wait = if hold == EvictionObstacle::JobAtRisk { RETRY_JOB } else { RETRY_EVICTION };
             self.deferred.insert(stuck.context.pod.uid.clone(), (hold, now + wait));
         }
     }
+}
+
+/// Whether the Job would go on, with a retry left for a real failure.
+pub fn job_can_spare(job: &Job, controller: &Controller, pod: &PendingPod) -> bool {
+    let (Some(spec), true) = (&job.spec, job.metadata.uid.as_ref() == Some(&controller.uid)) else {
+        return false;
+    };
+    let failed = job.status.as_ref().map_or(0, |status| {
+        let uncounted = status.uncounted_terminated_pods.iter().flat_map(|pods| pods.failed.iter().flatten());
+        i64::from(status.failed.unwrap_or(0))
+            + i64::from(status.terminating.unwrap_or(0))
+            + uncounted.count() as i64
+    });
+    survives_eviction(spec, failed, pod.index_failures)
 }

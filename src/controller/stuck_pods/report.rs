@@ -3,10 +3,11 @@
 
 use std::collections::HashMap;
 
-use super::{cause::StuckPod, replacement::Hold};
+use super::cause::StuckPod;
 use crate::{
     api::{Failure, Reason, ResourceKey},
     controller::channels::{FailingPods, ObjectProblem},
+    rules::eviction::EvictionObstacle,
 };
 
 /// Leaves room in `status.problems` for those of delivery.
@@ -15,7 +16,7 @@ const PODS_NAMED: usize = 5;
 /// `hold` tells why a pod that `replaceStuck` is meant for has not been replaced.
 pub fn summarise(
     stuck_pods: &[StuckPod],
-    hold: impl Fn(&StuckPod) -> Option<Hold>,
+    hold: impl Fn(&StuckPod) -> Option<EvictionObstacle>,
 ) -> HashMap<ResourceKey, FailingPods> {
     let mut by_resource = HashMap::<&ResourceKey, Vec<&StuckPod>>::new();
     for stuck in stuck_pods {
@@ -46,7 +47,7 @@ pub fn summarise(
     summaries.collect()
 }
 
-fn explain(stuck: &StuckPod, hold: Option<Hold>) -> String {
+fn explain(stuck: &StuckPod, hold: Option<EvictionObstacle>) -> String {
     let StuckPod { context, reason, .. } = stuck;
     let (secret, account, failure) = (context.resource.secret(), &context.pod.account, stuck.failure());
     let cause = match reason {
@@ -71,7 +72,7 @@ fn explain(stuck: &StuckPod, hold: Option<Hold>) -> String {
     format!("cannot pull {}: {cause}. {}", failure.image, cure(stuck, hold))
 }
 
-fn cure(stuck: &StuckPod, hold: Option<Hold>) -> String {
+fn cure(stuck: &StuckPod, hold: Option<EvictionObstacle>) -> String {
     let StuckPod { context, reason, .. } = stuck;
     let ResourceKey { namespace, name } = &context.key;
     match (reason, hold) {

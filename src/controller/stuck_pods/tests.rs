@@ -127,7 +127,7 @@ fn the_kubelets_retries_change_no_report() {
 
 #[test]
 fn every_guard_holds_a_pod_back() {
-    use Hold::*;
+    use EvictionObstacle::*;
     let never = json!({"spec": {"restartPolicy": "Never"}});
     let finished = json!({"terminated": {"exitCode": 0}});
     for (change, expected) in [
@@ -227,7 +227,7 @@ fn little_is_kept_of_a_huge_pod() {
     let stuck = examine(&json!({"pod": pod})).unwrap();
     assert_eq!(stuck.context.pod.failures.len(), 16);
     assert_eq!(stuck.context.pod.controller.as_ref().unwrap().kind.len(), 253);
-    assert_eq!(History::default().hold(&stuck), Some(Hold::OtherCause));
+    assert_eq!(History::default().hold(&stuck), Some(EvictionObstacle::OtherCause));
 }
 
 #[test]
@@ -238,7 +238,7 @@ fn stops_for_an_owner_whose_successor_lacks_the_secret_until_its_pods_are_cured(
         (old.context.pod.uid == "a1").then(|| stuck_under("a3", "a"))
     });
     assert_eq!(evicted.iter().map(|(name, _)| name).collect::<Vec<_>>(), ["a1", "b1"]);
-    assert_eq!(history.hold(&stuck_under("a2", "a")), Some(Hold::SuccessorLacked));
+    assert_eq!(history.hold(&stuck_under("a2", "a")), Some(EvictionObstacle::SuccessorLacked));
 
     history.observe(&[], start + 2 * MEMORY);
     assert_eq!(history.hold(&stuck_under("a4", "a")), None);
@@ -248,8 +248,8 @@ fn stops_for_an_owner_whose_successor_lacks_the_secret_until_its_pods_are_cured(
 fn a_refused_eviction_is_tried_again_after_the_others() {
     let (mut history, start) = (History::default(), Instant::now());
     let stuck = vec![stuck_under("a1", "a"), stuck_under("b1", "b")];
-    history.spared(&stuck[0], Some(Hold::Refused), start);
-    assert_eq!(history.hold(&stuck[0]), Some(Hold::Refused));
+    history.spared(&stuck[0], Some(EvictionObstacle::Refused), start);
+    assert_eq!(history.hold(&stuck[0]), Some(EvictionObstacle::Refused));
     let evicted = evictions(&mut history, start, stuck, |_| None);
     assert_eq!(evicted, [("b1".to_owned(), PAUSE), ("a1".to_owned(), Duration::from_secs(10))]);
 }
@@ -284,6 +284,10 @@ fn a_job_keeps_its_last_retry() {
         let failed_once =
             json!({"metadata": {"annotations": {"batch.kubernetes.io/job-index-failure-count": "1"}}});
         let pod = context(&json!({"pod": merged(controlled_by("batch/v1", "Job", "job"), &failed_once)})).pod;
-        assert_eq!(job::can_spare(&job, pod.controller.as_ref().unwrap(), &pod), expected, "{change}");
+        assert_eq!(
+            replacement::job_can_spare(&job, pod.controller.as_ref().unwrap(), &pod),
+            expected,
+            "{change}"
+        );
     }
 }

@@ -9,8 +9,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
-    controller::stuck_pods::{Hold, survives_eviction},
     diagnosis::pod::volume_images,
+    rules::eviction::{EvictionObstacle, survives_eviction},
 };
 
 /// What the API server gives a Job that sets neither `backoffLimit` nor `backoffLimitPerIndex`.
@@ -18,7 +18,7 @@ const DEFAULT_BACKOFF_LIMIT: i32 = 6;
 
 pub struct FirstPods {
     /// What keeps the operator from evicting them, whichever of their images is stuck.
-    hold: Option<Hold>,
+    hold: Option<EvictionObstacle>,
     /// The images of the containers that start without waiting for another image.
     leading_images: Vec<String>,
 }
@@ -33,16 +33,20 @@ impl FirstPods {
         }
         let hold = match workload["kind"].as_str() {
             Some("PodTemplate") => return None,
-            Some("Pod") => Some(Hold::NoSuccessor),
+            Some("Pod") => Some(EvictionObstacle::NoSuccessor),
             Some("Job") => JobSpec::deserialize(spec).ok().and_then(|mut job| {
                 if job.backoff_limit_per_index.is_none() {
                     job.backoff_limit.get_or_insert(DEFAULT_BACKOFF_LIMIT);
                 }
                 // All of its first pods are evicted, and the last finds the others counted as failed.
                 let pods = job.parallelism.unwrap_or(1).min(job.completions.unwrap_or(i32::MAX));
-                (!survives_eviction(&job, i64::from(pods) - 1, 0)).then_some(Hold::JobAtRisk)
+                (!survives_eviction(&job, i64::from(pods) - 1, 0)).then_some(EvictionObstacle::JobAtRisk)
             }),
-            _ => pod.restart_policy.as_ref().filter(|policy| *policy != "Always").map(|_| Hold::NoSuccessor),
+            _ => pod
+                .restart_policy
+                .as_ref()
+                .filter(|policy| *policy != "Always")
+                .map(|_| EvictionObstacle::NoSuccessor),
         };
         let leading =
             pod.init_containers.as_ref().and_then(|inits| inits.get(..1)).unwrap_or(&pod.containers);
@@ -56,9 +60,9 @@ impl FirstPods {
     }
 
     /// Why the operator would not evict them, if they are stuck on the images that `needs_secret`.
-    pub fn hold(&self, needs_secret: impl Fn(&str) -> bool) -> Option<Hold> {
+    pub fn hold(&self, needs_secret: impl Fn(&str) -> bool) -> Option<EvictionObstacle> {
         let starts = || self.leading_images.iter().any(|image| !needs_secret(image));
-        self.hold.or_else(|| starts().then_some(Hold::HasStarted))
+        self.hold.or_else(|| starts().then_some(EvictionObstacle::HasStarted))
     }
 }
 
@@ -71,7 +75,7 @@ mod tests {
 
     #[test]
     fn the_operators_guards_are_foreseen() {
-        use Hold::*;
+        use EvictionObstacle::*;
         let (private, public) =
             (json!({"name": "a", "image": "private"}), json!({"name": "b", "image": "public"}));
         let ignored =

@@ -11,11 +11,11 @@ use serde_json::json;
 use super::{faults::object, input::Input};
 use crate::{
     api::{Reason, RegistryCredential, ResourceKey, names, target::AdoptionPolicy},
-    controller::stuck_pods::Hold,
     diagnosis::{Coverage, Facts, Lookup, Namespace, ObservedSecret, Obstacle, SecretOwner, Subject},
     registry::{Image, ImageSet, Logins, RegistryKey, docker_config},
     rules::{
         credential::CachedCredential,
+        eviction::EvictionObstacle,
         injection::NewPod,
         labels::opts_out,
         objects::{CachedAccount, CachedNamespace},
@@ -81,7 +81,7 @@ impl Delivery {
         if self.is_in_input && input.waits_for(&subject.workload, &object("RegistryCredential", &self.key)) {
             None
         } else if !self.credential.resource.spec.target.pods.replace_stuck {
-            Some(Hold::TurnedOff.to_string())
+            Some(EvictionObstacle::TurnedOff.to_string())
         } else if opts_out(&subject.labels) {
             Some(format!("it has the label {}", names::IGNORE))
         } else {

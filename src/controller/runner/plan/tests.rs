@@ -4,7 +4,10 @@ use chrono::DateTime;
 use proptest::prelude::*;
 
 use super::{TokenStep::*, *};
-use crate::{controller::runner::scope::RunnerScope, gitlab::BaseUrl};
+use crate::gitlab::{
+    BaseUrl,
+    runner_record::{RunnerScope, candidates},
+};
 
 fn record(id: u64) -> TokenRecord {
     let scope = RunnerScope { url: BaseUrl::parse("gitlab.com").unwrap(), owner: None };

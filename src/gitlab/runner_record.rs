@@ -91,6 +91,12 @@ impl IssuedToken {
     }
 }
 
+/// The runners that may be the resource's, best first. The Secret's counts even without its mark, which
+/// anyone can edit away.
+pub fn candidates(recorded: Option<u64>, marked: &[u64]) -> impl Iterator<Item = u64> {
+    recorded.into_iter().chain(marked.iter().copied().filter(move |id| Some(*id) != recorded))
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

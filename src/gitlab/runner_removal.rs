@@ -1,18 +1,15 @@
 //! Deleting a resource's runners in GitLab, with whichever credential is left.
 
 use super::{
-    plan::candidates,
-    scope::{IssuedToken, RunnerScope},
-    secret::RunnerSecret,
-    secret_reader::read_once,
+    GitLab, RunnerApi,
+    runner_record::{IssuedToken, RunnerScope, candidates},
 };
 use crate::{
     api::{Failure, Reason, ResourceKey, runner::RunnerCredential},
-    gitlab::{GitLab, RunnerApi},
     net,
 };
 
-pub struct Removal<'a> {
+pub struct RunnerRemoval<'a> {
     pub cluster: &'a str,
     pub resource: &'a ResourceKey,
     pub http: &'a net::Client,
@@ -21,7 +18,7 @@ pub struct Removal<'a> {
     pub issued: Option<&'a IssuedToken>,
 }
 
-impl Removal<'_> {
+impl RunnerRemoval<'_> {
     /// Succeeds once the resource has no runner at `scope`. One with the id `spare` is not deleted by that
     /// id, and so is reported.
     pub async fn clear(&self, scope: &RunnerScope, spare: Option<u64>) -> Result<(), Failure> {
@@ -47,6 +44,15 @@ impl Removal<'_> {
             }
             Ok(()) => Ok(()),
         }
+    }
+
+    /// Clears every scope in which `resource` may have a runner. Without it, only the token's scope is known.
+    pub async fn clear_all(&self, resource: Option<&RunnerCredential>) -> Result<(), Failure> {
+        let mut result = Ok(());
+        for scope in scopes(resource, self.issued, self.cluster) {
+            result = result.and(self.clear(&scope, None).await);
+        }
+        result
     }
 
     async fn unregister(&self, issued: &IssuedToken) -> Result<bool, Failure> {
@@ -80,38 +86,15 @@ impl Removal<'_> {
 }
 
 /// Everywhere that the resource may have a runner. A restore from backup keeps the Secret but not the status.
-pub fn scopes(resource: &RunnerCredential, issued: Option<&IssuedToken>, cluster: &str) -> Vec<RunnerScope> {
-    let mut scopes: Vec<RunnerScope> =
-        resource.status.iter().flat_map(|status| &status.locations).filter_map(RunnerScope::of).collect();
+pub fn scopes(
+    resource: Option<&RunnerCredential>,
+    issued: Option<&IssuedToken>,
+    cluster: &str,
+) -> Vec<RunnerScope> {
+    let locations =
+        resource.iter().flat_map(|resource| &resource.status).flat_map(|status| &status.locations);
+    let mut scopes: Vec<RunnerScope> = locations.filter_map(RunnerScope::of).collect();
     let record = issued.map(|issued| &issued.record).filter(|record| record.cluster == cluster);
     scopes.extend(record.map(|record| record.scope.clone()).filter(|scope| !scopes.contains(scope)));
     scopes
-}
-
-/// Deletes the runner of a Secret whose resource is gone, with the runner's own token.
-pub async fn remove_orphan(http: &net::Client, cluster: &str, secret: &RunnerSecret) -> Result<(), Failure> {
-    let Some(issued) = secret.token().filter(|issued| issued.record.cluster == cluster) else {
-        return Ok(());
-    };
-    let removal = Removal { cluster, resource: &secret.owner, http, api: None, issued: Some(&issued) };
-    removal.clear(&issued.record.scope, None).await
-}
-
-/// Deletes the resource's runners for a caller other than the operator, while its Secret still exists.
-pub async fn remove(
-    client: &kube::Client,
-    http: &net::Client,
-    api: Option<&GitLab>,
-    cluster: &str,
-    resource: &RunnerCredential,
-) -> Result<(), Failure> {
-    let key = ResourceKey::of(resource);
-    let issued =
-        read_once(client, &key, resource.secret_name()).await.ok().and_then(|secrets| secrets.token());
-    let removal = Removal { cluster, resource: &key, http, api, issued: issued.as_ref() };
-    let mut result = Ok(());
-    for scope in scopes(resource, issued.as_ref(), cluster) {
-        result = result.and(removal.clear(&scope, None).await);
-    }
-    result
 }

@@ -1,24 +1,34 @@
-//! Whether a Job can spare a pod: it counts an evicted one as failed, unless its policy says otherwise. Pure.
+//! When a pod that lacks its pull Secret may be evicted. The operator acts on this, and `regcred doctor`
+//! forecasts it.
 
-use k8s_openapi::api::batch::v1::{Job, JobSpec, PodFailurePolicyRule};
+use k8s_openapi::api::batch::v1::{JobSpec, PodFailurePolicyRule};
 
-use super::pending::{Controller, PendingPod};
-
-/// Whether the Job would go on, with a retry left for a real failure.
-pub fn can_spare(job: &Job, controller: &Controller, pod: &PendingPod) -> bool {
-    let (Some(spec), true) = (&job.spec, job.metadata.uid.as_ref() == Some(&controller.uid)) else {
-        return false;
-    };
-    let failed = job.status.as_ref().map_or(0, |status| {
-        let uncounted = status.uncounted_terminated_pods.iter().flat_map(|pods| pods.failed.iter().flatten());
-        i64::from(status.failed.unwrap_or(0))
-            + i64::from(status.terminating.unwrap_or(0))
-            + uncounted.count() as i64
-    });
-    survives_eviction(spec, failed, pod.index_failures)
+/// Why a pod is not evicted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum EvictionObstacle {
+    #[error("target.pods.replaceStuck is false")]
+    TurnedOff,
+    #[error("the resource is suspended")]
+    Suspended,
+    #[error("the Secret would not help it")]
+    OtherCause,
+    #[error("it has no controller that would put another in its place")]
+    NoSuccessor,
+    #[error("one of its containers has already run")]
+    HasStarted,
+    #[error("its successor would not get the Secret")]
+    SuccessorWouldLack,
+    #[error("a pod that was replaced came back without the Secret")]
+    SuccessorLacked,
+    #[error("that could fail its Job or use up the Job's last retry")]
+    JobAtRisk,
+    #[error("the API server refuses its eviction; see the operator's log")]
+    Refused,
 }
 
-/// The same for a Job of which `failed` pods have failed before, `index_failures` of them at this pod's index.
+/// Whether a Job would go on after an eviction, with a retry left for a real failure. It counts an evicted
+/// pod as failed unless its policy says otherwise. `failed` of its pods have failed before, `index_failures`
+/// of them at this pod's index.
 pub fn survives_eviction(spec: &JobSpec, failed: i64, index_failures: i32) -> bool {
     let mut may_count = false;
     for rule in spec.pod_failure_policy.iter().flat_map(|policy| &policy.rules) {
