@@ -5,8 +5,9 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{credential::CachedCredential, injection::ServingResource};
+use super::credential::CachedCredential;
 use crate::api::ResourceKey;
+use crate::cluster::ServingResource;
 
 pub const IMAGE: &str = "registry.test/team/app:1";
 pub const ANONYMOUS: &str =
