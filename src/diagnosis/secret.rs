@@ -11,7 +11,7 @@ use crate::{
     },
     registry::{
         Login,
-        docker_config::kubelet::{Config, Unusable, from_base64},
+        docker_config::kubelet::{KubeletConfig, Unusable, from_base64},
     },
     rules::retention::retained_from,
 };
@@ -94,7 +94,8 @@ impl ObservedSecret {
 
 fn read_config(bytes: &[u8], wrapped: bool) -> Result<Vec<Entry>, Defect> {
     let json = String::from_utf8_lossy(bytes);
-    let config = Config::decode(&json, wrapped).map_err(|_| Defect::Undecodable("it is not valid JSON"))?;
+    let config =
+        KubeletConfig::decode(&json, wrapped).map_err(|_| Defect::Undecodable("it is not valid JSON"))?;
     let names_helper = config.names_helper;
     match config.fault {
         Some(fault) => return Err(Defect::Undecodable(fault)),

@@ -24,11 +24,11 @@ use crate::{
     net::{ClockOffset, Reply, json},
     registry::{
         Image, ProbeTarget, RegistryKey, Verdict,
-        docker_config::{self, RawConfig, Stored},
+        docker_config::{self, RawConfig, StoredLogins},
         keyring,
         probe::{challenge, verdict},
     },
-    rotation::state::State,
+    rotation::state::RotationState,
     source::ServiceUrl,
     util::{text, token::Token},
 };
@@ -56,8 +56,8 @@ fn assert_fit_to_show(message: &str) {
 
 pub fn gitlab_reply(input: &[u8]) {
     let (Some(reply), Ok(base)) = (reply(input), BaseUrl::parse("gitlab.test")) else { return };
-    let purpose = refusal::Purpose::new("act", "a role", "api");
-    assert_fit_to_show(&refusal::Refusal::of(&reply).explain(&base, &purpose).message);
+    let purpose = refusal::CallPurpose::new("act", "a role", "api");
+    assert_fit_to_show(&refusal::ErrorReply::of(&reply).explain(&base, &purpose).message);
 
     let now = DateTime::UNIX_EPOCH + TimeDelta::days(20_000);
     let offset = reply.header("date").and_then(|date| ClockOffset::measure(date, now, now).ok()?);
@@ -134,16 +134,16 @@ pub fn docker_config(input: &[u8]) {
     };
     as_the_kubelet(input);
     match read(input) {
-        Ok(Stored::Config(logins)) => {
+        Ok(StoredLogins::Config(logins)) => {
             let written = docker_config::render(&logins);
             let seen = as_the_kubelet(written.expose().as_bytes());
             for (key, login) in &logins {
                 let entry = seen.usable_entries().iter().find(|entry| entry.key == key.as_str());
                 assert_eq!(entry.and_then(|entry| entry.login.as_ref()), Some(login));
             }
-            assert_eq!(read(written.expose().as_bytes()), Ok(Stored::Config(logins)));
+            assert_eq!(read(written.expose().as_bytes()), Ok(StoredLogins::Config(logins)));
         }
-        Ok(Stored::Bare(_)) => unreachable!("the Secret has no user name"),
+        Ok(StoredLogins::Bare(_)) => unreachable!("the Secret has no user name"),
         Err(fault) => assert_fit_to_show(&fault.to_string()),
     }
     if let Ok(config) = RawConfig::parse(input) {
@@ -192,8 +192,8 @@ pub fn typed_text(input: &[u8]) {
 }
 
 pub fn state(input: &[u8]) {
-    State::clusters_in(input);
-    if let Ok(state) = State::parse(input, "here") {
-        assert_eq!(State::parse(&state.to_bytes(), "here"), Ok(state));
+    RotationState::clusters_in(input);
+    if let Ok(state) = RotationState::parse(input, "here") {
+        assert_eq!(RotationState::parse(&state.to_bytes(), "here"), Ok(state));
     }
 }

@@ -15,7 +15,7 @@ pub fn vendor_reply(input: &[u8]) {
     let [issuer, subject, audience] = Default::default();
     let assertion = Assertion { token: Token::new("assertion"), issuer, subject, audience };
     for failure in [
-        harbor::refusal::explain("a.test", harbor::refusal::Operation::CreateRobot, "shop", &reply),
+        harbor::refusal::explain("a.test", harbor::refusal::HarborCall::CreateRobot, "shop", &reply),
         quay::explain("a.test", &assertion, &reply),
         jfrog::explain("a.test", &assertion, &reply),
     ] {

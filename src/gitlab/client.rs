@@ -12,8 +12,8 @@ use url::Url;
 
 use super::{
     BaseUrl, PROVIDER,
-    paging::{PAGE_SIZE, Page},
-    refusal::{Purpose, Refusal},
+    paging::{PAGE_SIZE, PageCursor},
+    refusal::{CallPurpose, ErrorReply},
     replies,
 };
 use crate::{
@@ -72,7 +72,8 @@ impl GitLab {
     pub async fn api_token(&self) -> Result<ApiToken, Failure> {
         let request =
             self.request(Method::GET, &["personal_access_tokens", "self"]).operation("get_api_token");
-        let purpose = Purpose::new("read its own expiry", "a personal, project or group access token", "api");
+        let purpose =
+            CallPurpose::new("read its own expiry", "a personal, project or group access token", "api");
         self.fetch(request, &purpose, replies::api_token).await
     }
 
@@ -115,7 +116,7 @@ impl GitLab {
     pub(super) async fn fetch<T>(
         &self,
         request: Request,
-        purpose: &Purpose,
+        purpose: &CallPurpose,
         parse: Parser<T>,
     ) -> Result<T, Failure> {
         read(&self.base, &self.send(request).await?, purpose, parse)
@@ -126,15 +127,17 @@ impl GitLab {
         &self,
         request: Request,
         body: impl FnOnce() -> serde_json::Value,
-        purpose: &Purpose,
+        purpose: &CallPurpose,
         parse: Parser<T>,
     ) -> Result<T, CreateError> {
         let unanswered =
             |error: net::Error| CreateError { failure: error.failure, maybe_created: error.maybe_sent };
         let call = self.http.admit(request).await.map_err(unanswered)?.json(&body());
         let reply = self.send_admitted(call).await.map_err(unanswered)?;
-        read(&self.base, &reply, purpose, parse)
-            .map_err(|failure| CreateError { failure, maybe_created: Refusal::of(&reply).may_have_acted() })
+        read(&self.base, &reply, purpose, parse).map_err(|failure| CreateError {
+            failure,
+            maybe_created: ErrorReply::of(&reply).may_have_acted(),
+        })
     }
 
     /// What `keep` makes of every row, or an error. A row that moves between two pages comes twice.
@@ -142,7 +145,7 @@ impl GitLab {
         &self,
         url: Url,
         operation: &'static str,
-        purpose: &Purpose,
+        purpose: &CallPurpose,
         keep: impl Fn(&[u8]) -> Result<Option<T>, BadReply>,
     ) -> Result<Vec<T>, Failure> {
         let (action, started, mut kept) = (&purpose.action, Instant::now(), Vec::new());
@@ -150,7 +153,7 @@ impl GitLab {
             Failure::new(Reason::LimitExceeded, format!("cannot {action}: there are more than {limit}"))
                 .with_advice("delete those that are not in use")
         };
-        let (mut next, mut time_at_gitlab) = (Some(Page::FIRST), Duration::ZERO);
+        let (mut next, mut time_at_gitlab) = (Some(PageCursor::FIRST), Duration::ZERO);
         while let Some(page) = next {
             if page.number() > MAX_PAGES {
                 return Err(too_many((MAX_PAGES * PAGE_SIZE).to_string()));
@@ -170,7 +173,7 @@ impl GitLab {
                 Ok(rows.len())
             })?;
             next = page.next(&reply, rows);
-            if matches!(next, Some(Page::Ahead(_))) {
+            if matches!(next, Some(PageCursor::Ahead(_))) {
                 kept.clear();
             } else if kept.len() > MAX_KEPT {
                 return Err(too_many(format!("{MAX_KEPT} of regcred's")));
@@ -197,7 +200,7 @@ fn too_slow(action: &str, time_at_gitlab: Duration) -> Failure {
 pub(super) fn read<T>(
     base: &BaseUrl,
     reply: &Reply,
-    purpose: &Purpose,
+    purpose: &CallPurpose,
     parse: impl FnOnce(&[u8]) -> Result<T, BadReply>,
 ) -> Result<T, Failure> {
     let parsed = reply.status.is_success().then(|| reply.clock_offset.and_then(|_| parse(&reply.body)));
@@ -209,6 +212,6 @@ pub(super) fn read<T>(
                 "check that url is a GitLab, that its clock is right, and that no proxy rewrites its replies";
             Err(Failure::new(Reason::InvalidReply, cause).with_advice(advice))
         }
-        Some(Err(BadReply::Foreign)) | None => Err(Refusal::of(reply).explain(base, purpose)),
+        Some(Err(BadReply::Foreign)) | None => Err(ErrorReply::of(reply).explain(base, purpose)),
     }
 }

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{
     CreateError, GitLab, OwnerId,
-    refusal::{MAINTAINER, Purpose, Refusal, role_to_write},
+    refusal::{CallPurpose, ErrorReply, MAINTAINER, role_to_write},
     replies,
 };
 use crate::{
@@ -39,7 +39,7 @@ impl GitLab {
         wanted: impl Fn(&str) -> bool,
     ) -> Result<Vec<(u64, DeployToken)>, Failure> {
         let url = self.base.api(&[owner.kind.collection(), &owner.id.to_string(), "deploy_tokens"]);
-        let purpose = Purpose::new(format!("list the deploy tokens of {owner}"), MAINTAINER, "api");
+        let purpose = CallPurpose::new(format!("list the deploy tokens of {owner}"), MAINTAINER, "api");
         let keep = |row: &[u8]| {
             Ok(replies::listed_deploy_token(row, &wanted)?
                 .map(|(name, token)| (digest(name.as_str()), token)))
@@ -62,7 +62,7 @@ impl GitLab {
             .request(Method::POST, &[owner.kind.collection(), &owner.id.to_string(), "deploy_tokens"])
             .operation("create_deploy_token");
         let purpose =
-            Purpose::new(format!("create deploy tokens in {owner}"), role_to_write(owner.kind), "api");
+            CallPurpose::new(format!("create deploy tokens in {owner}"), role_to_write(owner.kind), "api");
         let mut asked = None;
         let body = || {
             let now = Utc::now() + self.clock_offset().unwrap_or_default();
@@ -81,8 +81,8 @@ impl GitLab {
         let route = [owner.kind.collection(), &owner.id.to_string(), "deploy_tokens", &id.to_string()];
         let request = self.request(Method::DELETE, &route).operation("delete_deploy_token");
         let purpose =
-            Purpose::new(format!("delete deploy tokens in {owner}"), role_to_write(owner.kind), "api");
-        let refusal = Refusal::of(&self.send(request).await?);
+            CallPurpose::new(format!("delete deploy tokens in {owner}"), role_to_write(owner.kind), "api");
+        let refusal = ErrorReply::of(&self.send(request).await?);
         if refusal.status == 204 || refusal.says(404, "404 Not found") {
             return Ok(());
         }

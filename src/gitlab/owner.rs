@@ -7,7 +7,7 @@ use http::Method;
 use super::{
     GitLab, OwnerId, OwnerKind, OwnerRef,
     client::read,
-    refusal::{Purpose, Refusal},
+    refusal::{CallPurpose, ErrorReply},
     replies,
 };
 use crate::{
@@ -128,10 +128,10 @@ impl GitLab {
             drop(reply);
             reply = self.get_owner(&OwnerId { kind, id }.into()).await?;
         }
-        let purpose = Purpose::new(format!("read {kind} {owner}"), "membership", "api");
+        let purpose = CallPurpose::new(format!("read {kind} {owner}"), "membership", "api");
         let found = read(&self.base, &reply, &purpose, replies::owner);
         // A fine-grained token may manage deploy tokens without the right to read their owner. The id will do.
-        if let Some(id) = owner.id().filter(|_| Refusal::of(&reply).lacks_fine_grained_permission()) {
+        if let Some(id) = owner.id().filter(|_| ErrorReply::of(&reply).lacks_fine_grained_permission()) {
             return Ok(Owner { withheld: found.err(), ..Owner::with_id(id) });
         }
         let found = found?;
@@ -166,7 +166,7 @@ impl GitLab {
         url.set_query(Some("include_subgroups=true&with_shared=false&per_page=1"));
         let request =
             self.request_to(Method::GET, url).operation("list_projects").rate_class(RateClass::Lookup);
-        let purpose = Purpose::new(format!("list the projects of {group}"), "membership", "api");
+        let purpose = CallPurpose::new(format!("list the projects of {group}"), "membership", "api");
         self.fetch(request, &purpose, replies::registry_host).await
     }
 
@@ -174,7 +174,7 @@ impl GitLab {
         let user = self.api_token().await.ok()?.user_id?;
         let route = ["groups", &group.id.to_string(), "members", "all", &user.to_string()];
         let request = self.request(Method::GET, &route).operation("get_member");
-        let purpose = Purpose::new(format!("read its role in {group}"), "membership", "api");
+        let purpose = CallPurpose::new(format!("read its role in {group}"), "membership", "api");
         self.fetch(request, &purpose, replies::access_level).await.ok()
     }
 }

@@ -8,13 +8,13 @@ use crate::net::Reply;
 pub const PAGE_SIZE: usize = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Page {
+pub enum PageCursor {
     /// On the way to the last page. What it holds counts only if it is the last.
     Ahead(usize),
     Back(usize),
 }
 
-impl Page {
+impl PageCursor {
     pub const FIRST: Self = Self::Ahead(1);
 
     pub fn number(self) -> usize {
@@ -55,7 +55,7 @@ mod tests {
             changes in prop::collection::vec((0..30usize, 0..30usize), 40),
         ) {
             let (mut rows, mut seen) = (Vec::from_iter(0..length), BTreeSet::new());
-            let (mut next, mut changes) = (Some(Page::FIRST), changes.into_iter());
+            let (mut next, mut changes) = (Some(PageCursor::FIRST), changes.into_iter());
             while let Some(page) = next {
                 let (last, mut reply) = (rows.len().div_ceil(PAGE_SIZE).max(1), Reply::sample(200, ""));
                 let following = if page.number() < last { "more" } else { "" };
@@ -65,7 +65,7 @@ mod tests {
                 }
                 let shown = rows.chunks(PAGE_SIZE).nth(page.number() - 1).unwrap_or_default();
                 next = page.next(&reply, shown.len());
-                if !matches!(next, Some(Page::Ahead(_))) {
+                if !matches!(next, Some(PageCursor::Ahead(_))) {
                     seen.extend(shown.iter().copied());
                 }
                 let (deleted, added) = changes.next().unwrap();

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// What a call was for and what it takes, in words that complete a message.
-pub struct Purpose {
+pub struct CallPurpose {
     /// "create deploy tokens in project 42"
     pub action: String,
     /// "the Maintainer role"
@@ -21,7 +21,7 @@ pub struct Purpose {
     scope: &'static str,
 }
 
-impl Purpose {
+impl CallPurpose {
     pub fn new(action: impl Into<String>, needs: &'static str, scope: &'static str) -> Self {
         Self { action: action.into(), needs, scope }
     }
@@ -39,7 +39,7 @@ pub fn role_to_write(kind: OwnerKind) -> &'static str {
 
 /// The parts of a reply that tell one cause from another.
 #[derive(Default)]
-pub struct Refusal {
+pub struct ErrorReply {
     pub status: u16,
     /// The API answers with a JSON object. Anything else came from what stands in front of it.
     from_api: bool,
@@ -53,7 +53,7 @@ pub struct Refusal {
     retry_after: Option<Duration>,
 }
 
-impl Refusal {
+impl ErrorReply {
     pub fn of(reply: &Reply) -> Self {
         let status = reply.status.as_u16();
         if reply.status.is_success() {
@@ -92,12 +92,12 @@ impl Refusal {
         }
     }
 
-    pub fn explain(&self, base: &BaseUrl, purpose: &Purpose) -> Failure {
+    pub fn explain(&self, base: &BaseUrl, purpose: &CallPurpose) -> Failure {
         let failure = self.from_api.then(|| self.by_gitlab(purpose)).flatten();
         Failure { retry_after: self.retry_after, ..failure.unwrap_or_else(|| self.by_status(base, purpose)) }
     }
 
-    fn by_gitlab(&self, Purpose { action, needs, scope }: &Purpose) -> Option<Failure> {
+    fn by_gitlab(&self, CallPurpose { action, needs, scope }: &CallPurpose) -> Option<Failure> {
         let (words, quoted) = (&self.words, self.quoted());
         let rejected = |cause: &str| {
             Failure::new(Reason::ApiTokenRejected, cause)
@@ -139,7 +139,7 @@ impl Refusal {
         })
     }
 
-    fn by_status(&self, base: &BaseUrl, Purpose { action, .. }: &Purpose) -> Failure {
+    fn by_status(&self, base: &BaseUrl, CallPurpose { action, .. }: &CallPurpose) -> Failure {
         let (status, quoted) = (self.status, self.quoted());
         let in_front = "check url, and that no proxy or sign-in page stands in front of /api/v4";
         let (reason, cause) = match status {
@@ -178,25 +178,26 @@ impl Refusal {
 mod tests {
     use super::{Reason::*, *};
 
-    fn api(status: u16, code: &str, message: &str) -> Refusal {
+    fn api(status: u16, code: &str, message: &str) -> ErrorReply {
         let mut reply =
             Reply::sample(status, &serde_json::json!({"error": code, "message": message}).to_string());
         reply.headers.insert("x-gitlab-meta", "{}".parse().unwrap());
-        Refusal::of(&reply)
+        ErrorReply::of(&reply)
     }
 
-    fn page(status: u16) -> Refusal {
-        Refusal { status, ..Refusal::default() }
+    fn page(status: u16) -> ErrorReply {
+        ErrorReply { status, ..ErrorReply::default() }
     }
 
-    fn explain(refusal: &Refusal) -> Failure {
-        let purpose = Purpose::new("create deploy tokens in group 7", role_to_write(OwnerKind::Group), "api");
+    fn explain(refusal: &ErrorReply) -> Failure {
+        let purpose =
+            CallPurpose::new("create deploy tokens in group 7", role_to_write(OwnerKind::Group), "api");
         refusal.explain(&BaseUrl::parse("git.example.com").unwrap(), &purpose)
     }
 
     #[test]
     fn each_refusal_gets_its_reason_and_its_cure() {
-        let sign_in = Refusal { redirect: Some("https://sso.example.com".to_owned()), ..page(302) };
+        let sign_in = ErrorReply { redirect: Some("https://sso.example.com".to_owned()), ..page(302) };
         for (refusal, reason, words) in [
             (api(401, "", "401 Unauthorized"), ApiTokenRejected, "does not know the API token"),
             (
@@ -241,7 +242,7 @@ mod tests {
     #[test]
     fn the_wait_that_was_asked_for_is_passed_on() {
         let wait = Some(Duration::from_secs(900));
-        assert_eq!(explain(&Refusal { retry_after: wait, ..api(503, "", "") }).retry_after, wait);
+        assert_eq!(explain(&ErrorReply { retry_after: wait, ..api(503, "", "") }).retry_after, wait);
     }
 
     #[test]
@@ -250,7 +251,7 @@ mod tests {
         for other in [
             api(404, "", "404 Project Not Found"),
             api(404, "404 Not Found", "404 Not Found"),
-            Refusal { from_api: false, ..api(404, "", "404 Not found") },
+            ErrorReply { from_api: false, ..api(404, "", "404 Not found") },
         ] {
             assert!(!other.says(404, "404 Not found"), "{}", explain(&other));
         }

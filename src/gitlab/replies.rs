@@ -23,9 +23,9 @@ use crate::{
 const MAX_TAGS: usize = 256;
 
 type IdField = Bounded<Id, 20>;
-type Expiry = Bounded<Option<Timestamp>, 64>;
-type Name = Bounded<Option<String>, 2048>;
-type Description = Bounded<Option<String>, 8192>;
+type ExpiryField = Bounded<Option<Timestamp>, 64>;
+type NameField = Bounded<Option<String>, 2048>;
+type DescriptionField = Bounded<Option<String>, 8192>;
 
 /// Fits GitLab's `bigint`, and so Kubernetes' `int64`.
 #[derive(Deserialize)]
@@ -54,7 +54,7 @@ impl TryFrom<String> for Word {
     }
 }
 
-fn expiry(field: Expiry) -> Result<Option<DateTime<Utc>>, BadReply> {
+fn expiry(field: ExpiryField) -> Result<Option<DateTime<Utc>>, BadReply> {
     Ok(field.get("expiry")?.map(Into::into))
 }
 
@@ -76,7 +76,7 @@ pub fn api_token(json: &[u8]) -> Result<ApiToken, BadReply> {
     struct Fields {
         user_id: Bounded<Option<Id>, 20>,
         scopes: Bounded<Option<Vec<String>>, 2048>,
-        expires_at: Expiry,
+        expires_at: ExpiryField,
     }
     let fields: Fields = object(json)?;
     Ok(ApiToken {
@@ -90,7 +90,7 @@ pub fn rotated_token(json: &[u8]) -> Result<RotatedToken, BadReply> {
     #[derive(Deserialize)]
     struct Fields {
         token: Bounded<Word, 1024>,
-        expires_at: Expiry,
+        expires_at: ExpiryField,
     }
     let fields: Fields = object(json)?;
     // An odd expiry counts as none, so that the token is not lost over it.
@@ -116,10 +116,10 @@ pub fn owner(json: &[u8]) -> Result<OwnerDetails, BadReply> {
     struct Fields {
         id: IdField,
         /// A project's path.
-        path_with_namespace: Name,
+        path_with_namespace: NameField,
         /// A group's.
-        full_path: Name,
-        container_registry_image_prefix: Name,
+        full_path: NameField,
+        container_registry_image_prefix: NameField,
         container_registry_access_level: Bounded<Option<String>, 64>,
         marked_for_deletion_on: Bounded<Option<String>, 64>,
         permissions: Bounded<Option<Permissions>, 2048>,
@@ -172,7 +172,7 @@ pub fn new_deploy_token(json: &[u8]) -> Result<NewDeployToken, BadReply> {
         id: IdField,
         username: Bounded<Word, 512>,
         token: Bounded<Word, 1024>,
-        expires_at: Expiry,
+        expires_at: ExpiryField,
     }
     let fields: Fields = object(json)?;
     // A registry would take a colon for the start of the password.
@@ -194,8 +194,8 @@ pub fn listed_deploy_token(
     #[derive(Deserialize)]
     struct Fields {
         id: IdField,
-        name: Name,
-        expires_at: Expiry,
+        name: NameField,
+        expires_at: ExpiryField,
     }
     let fields: Fields = object(row)?;
     let Some(name) = fields.name.ok().flatten().filter(|name| wanted(name)) else { return Ok(None) };
@@ -209,7 +209,7 @@ pub fn listed_runner(row: &[u8], mark: &str) -> Result<Option<u64>, BadReply> {
     #[derive(Deserialize)]
     struct Fields {
         id: IdField,
-        description: Description,
+        description: DescriptionField,
     }
     let fields: Fields = object(row)?;
     let is_marked = fields.description.ok().flatten().is_some_and(|description| description.contains(mark));
@@ -239,7 +239,7 @@ pub fn runner_short_sha(json: &[u8]) -> Result<Option<String>, BadReply> {
 pub fn runner_settings(json: &[u8]) -> Result<RunnerSettings, BadReply> {
     #[derive(Deserialize)]
     struct Fields {
-        description: Description,
+        description: DescriptionField,
         tag_list: Bounded<BTreeSet<String>, { 80 * 1024 }>,
         run_untagged: Bounded<bool, 5>,
         locked: Bounded<bool, 5>,
@@ -260,7 +260,7 @@ pub fn runner_token(json: &[u8]) -> Result<RunnerToken, BadReply> {
     #[derive(Deserialize)]
     struct Fields {
         token: Bounded<Word, 1024>,
-        token_expires_at: Expiry,
+        token_expires_at: ExpiryField,
     }
     let fields: Fields = object(json)?;
     Ok(RunnerToken { token: token(fields.token)?, expires_at: expiry(fields.token_expires_at)? })

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::{
     BaseUrl, CreateError, GitLab, OwnerId, OwnerKind, PROVIDER,
     client::read,
-    refusal::{MAINTAINER, Purpose, Refusal, role_to_write},
+    refusal::{CallPurpose, ErrorReply, MAINTAINER, role_to_write},
     replies,
 };
 use crate::{
@@ -79,7 +79,8 @@ impl GitLab {
             None => (self.base.api(&["runners", "all"]), ADMINISTRATOR),
         };
         url.query_pairs_mut().append_pair("type", runner_type(owner));
-        let purpose = Purpose::new(format!("list the runners of {}", place(owner)), needs, "api or read_api");
+        let purpose =
+            CallPurpose::new(format!("list the runners of {}", place(owner)), needs, "api or read_api");
         self.list(url, "list_runners", &purpose, keep).await
     }
 
@@ -88,8 +89,8 @@ impl GitLab {
         let reply = self
             .send(self.request(Method::GET, &["runners", &id.to_string()]).operation("get_runner"))
             .await?;
-        let purpose = Purpose::new(format!("read runner {id}"), MAINTAINER, "api or read_api");
-        let (refusal, runner) = (Refusal::of(&reply), read(&self.base, &reply, &purpose, replies::runner));
+        let purpose = CallPurpose::new(format!("read runner {id}"), MAINTAINER, "api or read_api");
+        let (refusal, runner) = (ErrorReply::of(&reply), read(&self.base, &reply, &purpose, replies::runner));
         // A tenant holds one large reply at a time, and a listing may follow.
         drop(reply);
         if self.is_gone(&refusal, owner, id).await? { Ok(None) } else { runner.map(Some) }
@@ -101,7 +102,7 @@ impl GitLab {
         let url =
             self.base.graphql(&format!(r#"{{ runner(id: "gid://gitlab/Ci::Runner/{id}") {{ shortSha }} }}"#));
         let request = self.request_to(Method::GET, url).operation("get_runner_short_sha");
-        let purpose = Purpose::new(format!("read runner {id}"), MAINTAINER, "api or read_api");
+        let purpose = CallPurpose::new(format!("read runner {id}"), MAINTAINER, "api or read_api");
         let short_sha = self.fetch(request, &purpose, replies::runner_short_sha).await;
         let short_sha =
             short_sha.inspect_err(|failure| tracing::debug!(%failure, "GraphQL gave no answer")).ok()??;
@@ -110,7 +111,7 @@ impl GitLab {
     }
 
     /// Whether the answer to a call about the runner shows that it does not exist.
-    async fn is_gone(&self, refusal: &Refusal, owner: Option<OwnerId>, id: u64) -> Result<bool, Failure> {
+    async fn is_gone(&self, refusal: &ErrorReply, owner: Option<OwnerId>, id: u64) -> Result<bool, Failure> {
         if refusal.says(404, GONE_OR_HIDDEN) {
             let is_it = |row: &[u8]| Ok(Some(replies::id(row)?).filter(|listed| *listed == id));
             return Ok(self.list_runners(owner, &is_it).await?.is_empty());
@@ -129,7 +130,7 @@ impl GitLab {
             body[format!("{}_id", owner.kind)] = json!(owner.id);
         }
         let request = self.request(Method::POST, &["user", "runners"]).operation("create_runner");
-        let purpose = Purpose::new(
+        let purpose = CallPurpose::new(
             format!("create a runner in {}", place(owner)),
             needs(owner),
             "api or create_runner",
@@ -164,17 +165,17 @@ impl GitLab {
     /// Succeeds only if the runner is known to be gone.
     pub async fn delete_runner(&self, owner: Option<OwnerId>, id: u64) -> Result<(), Failure> {
         let request = self.request(Method::DELETE, &["runners", &id.to_string()]).operation("delete_runner");
-        let refusal = Refusal::of(&self.send(request).await?);
+        let refusal = ErrorReply::of(&self.send(request).await?);
         if refusal.status == 204 || self.is_gone(&refusal, owner, id).await? {
             return Ok(());
         }
         Err(refusal.explain(&self.base, &self.manage("delete", owner, id)))
     }
 
-    fn manage(&self, verb: &str, owner: Option<OwnerId>, id: u64) -> Purpose {
+    fn manage(&self, verb: &str, owner: Option<OwnerId>, id: u64) -> CallPurpose {
         // GitLab looks for the routes of `manage_runner` at the very start of the path.
         let scope = if self.base.has_relative_root() { "api" } else { "api or manage_runner" };
-        Purpose::new(format!("{verb} runner {id}"), needs(owner), scope)
+        CallPurpose::new(format!("{verb} runner {id}"), needs(owner), scope)
     }
 }
 
@@ -199,7 +200,7 @@ impl RunnerApi<'_> {
         match self.send(Method::DELETE, &["runners"], "unregister_runner").await? {
             None => Ok(false),
             Some(reply) if reply.status == 204 => Ok(true),
-            Some(reply) => Err(Refusal::of(&reply).explain(self.base, &own_purpose("delete the runner"))),
+            Some(reply) => Err(ErrorReply::of(&reply).explain(self.base, &own_purpose("delete the runner"))),
         }
     }
 
@@ -217,7 +218,7 @@ impl RunnerApi<'_> {
         // GitLab lists whoever calls with the token among the runner's machines, under this id.
         let body = json!({"token": self.token.expose(), "system_id": "regcred"});
         let reply = self.http.send(request.json(&body)).await?;
-        Ok(Some(reply).filter(|reply| !Refusal::of(reply).says(403, "403 Forbidden")))
+        Ok(Some(reply).filter(|reply| !ErrorReply::of(reply).says(403, "403 Forbidden")))
     }
 }
 
@@ -237,6 +238,6 @@ fn needs(owner: Option<OwnerId>) -> &'static str {
     owner.map_or(ADMINISTRATOR, |owner| role_to_write(owner.kind))
 }
 
-fn own_purpose(action: &str) -> Purpose {
-    Purpose::new(action, "access to GitLab from the operator's address", "api")
+fn own_purpose(action: &str) -> CallPurpose {
+    CallPurpose::new(action, "access to GitLab from the operator's address", "api")
 }

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::{
     ApiToken, BaseUrl, GitLab,
     client::read,
-    refusal::{Purpose, Refusal},
+    refusal::{CallPurpose, ErrorReply},
     replies,
 };
 use crate::{
@@ -64,7 +64,8 @@ impl GitLab {
             self.request(Method::GET, &["personal_access_tokens", "self"]).operation("get_api_token");
         let reply = self.http.send(request).await?;
         let clock_offset = reply.clock_offset.ok().flatten().map(Into::into).unwrap_or_default();
-        let purpose = Purpose::new("read its own expiry", "a personal, project or group access token", "api");
+        let purpose =
+            CallPurpose::new("read its own expiry", "a personal, project or group access token", "api");
         match read(&self.base, &reply, &purpose, replies::api_token) {
             Ok(token) => Ok(Inspection {
                 expires_at: Ok(token.expires_at),
@@ -72,7 +73,7 @@ impl GitLab {
                 clock_offset,
             }),
             // Permissions are looked at only once the token has been accepted.
-            Err(failure) if Refusal::of(&reply).lacks_fine_grained_permission() => {
+            Err(failure) if ErrorReply::of(&reply).lacks_fine_grained_permission() => {
                 Ok(Inspection { expires_at: Err(failure), lacks_scope: false, clock_offset })
             }
             Err(failure) => Err(failure),
@@ -106,8 +107,8 @@ fn outcome(base: &BaseUrl, reply: &Reply) -> Result<RotatedToken, RotateError> {
     if let Some(Ok(rotated)) = reply.status.is_success().then(|| replies::rotated_token(&reply.body)) {
         return Ok(rotated);
     }
-    let refusal = Refusal::of(reply);
-    let purpose = Purpose::new("rotate itself", "an access token", "api or self_rotate");
+    let refusal = ErrorReply::of(reply);
+    let purpose = CallPurpose::new("rotate itself", "an access token", "api or self_rotate");
     let failure = refusal.explain(base, &purpose);
     let refused = |cause: String| RotateError::Refused(Failure::new(Reason::SelfRotationRefused, cause));
     Err(match refusal.status {

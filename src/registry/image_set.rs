@@ -13,10 +13,10 @@ const HOSTS_COMPARED: usize = 64;
 
 /// By the host spelt backwards, which puts the hosts with the same ending next to each other.
 #[derive(Default)]
-pub struct ImageSet(BTreeMap<Vec<u8>, Host>);
+pub struct ImageSet(BTreeMap<Vec<u8>, HostImages>);
 
 #[derive(Default)]
-struct Host {
+struct HostImages {
     name: String,
     repositories: BTreeSet<String>,
 }
@@ -41,7 +41,7 @@ impl ImageSet {
 
     /// Whether the kubelet would use the key's credential for one of the images.
     pub fn any_matches(&self, key: &RegistryKey) -> bool {
-        let has_path = |host: &Host| {
+        let has_path = |host: &HostImages| {
             let mut from_path = host.repositories.range::<str, _>((Included(key.path()), Unbounded));
             from_path.next().is_some_and(|repository| repository.starts_with(key.path()))
         };

@@ -2,7 +2,7 @@
 //! successor is no worse and is in that Secret, if it is dead, or if a person ended it. Not knowing is never a
 //! reason.
 //!
-//! [`objection`] says whether a successor may go into the copies, [`Copies::may_hold`] whether a token may then be
+//! [`objection`] says whether a successor may go into the copies, [`DeliveredCopies::may_hold`] whether a token may then be
 //! revoked, and [`Trust`] whether a credential may displace a log-in that someone else wrote.
 
 use chrono::TimeDelta;
@@ -126,7 +126,7 @@ impl Incumbent<'_> {
 
 /// What delivery has found in the targets, in terms of one source's serials.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Copies {
+pub struct DeliveredCopies {
     /// The credential that has been tried on every target, if any has.
     pub tried: Option<u64>,
     /// The credentials in the copies that could not be written.
@@ -139,7 +139,7 @@ pub struct Copies {
     pub is_blocked: bool,
 }
 
-impl Copies {
+impl DeliveredCopies {
     /// A write that failed is no delivery, so a token for which this holds is not revoked.
     pub fn may_hold(&self, retired: &Retired) -> bool {
         match retired.serial {
@@ -164,7 +164,7 @@ pub struct Trust {
 pub enum TrustLevel {
     /// It is unchecked, or was denied something. It displaces nothing that it has not displaced already.
     #[default]
-    Doubtful,
+    Unproven,
     /// The registry cannot tell. It displaces a log-in only in a way that can be undone.
     Presumed,
     /// It may replace someone else's content for good.
@@ -178,7 +178,7 @@ impl Trust {
         let is_denied = verification.refusal().is_some()
             || verification.rejections().any(|(_, failure)| failure.reason != Reason::ImageNotFound);
         let level = if verification.tried_at.is_none() || verification.is_deferred() || is_denied {
-            TrustLevel::Doubtful
+            TrustLevel::Unproven
         } else if verification.open_question().is_some() || verification.rejections().next().is_some() {
             TrustLevel::Presumed
         } else {

@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 use chrono::TimeDelta;
 
 use super::{
-    Planner,
-    state::{Credential, Retired, State, Time, TokenHandle},
+    RotationPlanner,
+    state::{Credential, Retired, RotationState, Time, TokenHandle},
     sweeps::{LATE_COMMIT, Sweep},
 };
 use crate::{
     api::{Failure, Reason},
-    source::{Listed, Location, Retry, RevokeError, SourceKind, TokenId},
+    source::{ListedToken, Retry, RevokeError, SourceKind, TokenId, TokenLocation},
     util::backoff::Backoff,
 };
 
@@ -27,7 +27,7 @@ const MOST_FOUND: usize = 100;
 /// Revocations at one location that keep failing. Each location has its own, so that a former one cannot
 /// hold up the present one.
 pub struct FailingRevocations {
-    location: Location,
+    location: TokenLocation,
     pub backoff: Backoff,
     failure: Failure,
 }
@@ -42,7 +42,7 @@ pub struct Revocation<'a> {
     pub is_failing: bool,
 }
 
-impl Planner {
+impl RotationPlanner {
     /// Takes a credential out of use. With a `deadline` it gets no overlap.
     pub(super) fn retire(&mut self, credential: Option<Credential>, deadline: Option<Time>) {
         let Some(Credential { handle, expires_at, serial, .. }) = credential else { return };
@@ -135,7 +135,7 @@ impl Planner {
     /// overlap again, and then revokes a token that may be gone already.
     pub(super) fn is_recorded(&self) -> bool {
         let (
-            State { locations, candidate, current, retired, serial, rotate, unscheduled_at, retain },
+            RotationState { locations, candidate, current, retired, serial, rotate, unscheduled_at, retain },
             stored,
         ) = (&self.state, &self.stored);
         let present = current.as_ref().and_then(|current| Some(&current.handle.as_ref()?.location));
@@ -186,7 +186,7 @@ impl Planner {
         )
     }
 
-    fn failing_at(&self, location: &Location) -> Option<usize> {
+    fn failing_at(&self, location: &TokenLocation) -> Option<usize> {
         self.failing_revocations.iter().position(|failing| failing.location.is_same_place(location))
     }
 
@@ -229,9 +229,9 @@ impl Planner {
 
     pub(super) fn swept(
         &mut self,
-        location: Location,
+        location: TokenLocation,
         since: Time,
-        found: Result<Vec<Listed>, Failure>,
+        found: Result<Vec<ListedToken>, Failure>,
         now: Time,
     ) {
         let result = found.and_then(|found| self.take_found(&location, found, now));
@@ -251,7 +251,12 @@ impl Planner {
     }
 
     /// Enters the tokens that the state lacks. It fails if some have to wait for another sweep.
-    fn take_found(&mut self, location: &Location, mut found: Vec<Listed>, now: Time) -> Result<(), Failure> {
+    fn take_found(
+        &mut self,
+        location: &TokenLocation,
+        mut found: Vec<ListedToken>,
+        now: Time,
+    ) -> Result<(), Failure> {
         let here = self.state.handles().filter(|handle| handle.location.is_same_place(location));
         let mut known: BTreeSet<TokenId> = here.map(|handle| handle.id.clone()).collect();
         found.retain(|token| known.insert(token.id.clone()));
@@ -266,12 +271,14 @@ impl Planner {
             // The wait was chosen before we knew how long pods can go on.
             self.mint_backoff.reset();
         }
-        self.state.retired.extend(found.into_iter().take(room).map(|Listed { id, expires_at }| Retired {
-            handle: Some(TokenHandle { location: location.clone(), id }),
-            expires_at,
-            serial: None,
-            replaced_at: None,
-            deadline,
+        self.state.retired.extend(found.into_iter().take(room).map(|ListedToken { id, expires_at }| {
+            Retired {
+                handle: Some(TokenHandle { location: location.clone(), id }),
+                expires_at,
+                serial: None,
+                replaced_at: None,
+                deadline,
+            }
         }));
         all_fit.then_some(()).ok_or_else(|| Failure::new(Reason::LimitExceeded, "The ledger is full."))
     }
@@ -284,7 +291,7 @@ impl Planner {
     }
 
     /// Where tokens that someone wants gone could not be looked for, and why. The place itself may be unknown.
-    pub(super) fn unlisted(&self) -> Vec<(Option<Location>, Failure)> {
+    pub(super) fn unlisted(&self) -> Vec<(Option<TokenLocation>, Failure)> {
         let may_be_withdrawn = self.lost.is_some() && self.is_not_granted();
         let search = self.is_unlocated().then_some((None, &self.sweeps.unplaced));
         let sweeps =

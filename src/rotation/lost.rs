@@ -1,15 +1,15 @@
 //! A source whose state is lost or cannot be read. Its copies still hold a credential, which is presumed to work,
 //! and its tokens can still be ended, since the provider lists them by name.
 
-use super::{Planner, state::Time};
+use super::{RotationPlanner, state::Time};
 use crate::{
     api::{Failure, Reason},
-    source::{Location, SourceKind},
+    source::{SourceKind, TokenLocation},
 };
 
 /// What a new planner knows of its source besides the state. Most of it comes from the resource's status.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Recollection {
+pub struct PriorStatus {
     /// The copies hold a credential that nobody has asked to revoke.
     pub has_credential: bool,
     /// The source has had a credential, so tokens of it may exist.
@@ -26,7 +26,7 @@ pub struct Recollection {
 }
 
 /// The credential that the copies hold and the state lacks.
-pub struct Lost {
+pub struct LostCredential {
     pub expires_at: Option<Time>,
     /// Nobody has asked for its end.
     pub is_wanted: bool,
@@ -34,14 +34,14 @@ pub struct Lost {
     was_located: bool,
 }
 
-impl Lost {
+impl LostCredential {
     /// For a state without a current credential.
-    pub fn of(Recollection { has_credential, was_served, expires_at, .. }: Recollection) -> Option<Self> {
+    pub fn of(PriorStatus { has_credential, was_served, expires_at, .. }: PriorStatus) -> Option<Self> {
         was_served.then_some(Self { expires_at, is_wanted: has_credential, was_located: false })
     }
 }
 
-impl Planner {
+impl RotationPlanner {
     /// Whether tokens of ours are at a location that nothing names yet.
     pub(super) fn is_unlocated(&self) -> bool {
         self.lost.as_ref().is_some_and(|lost| !lost.was_located)
@@ -63,7 +63,7 @@ impl Planner {
         (is_needed && self.is_unlocated()).then(|| self.sweeps.unplaced.delay(now))
     }
 
-    pub(super) fn searched(&mut self, found: Result<Location, Failure>, now: Time) {
+    pub(super) fn searched(&mut self, found: Result<TokenLocation, Failure>, now: Time) {
         match found {
             Ok(mut location) => {
                 self.lost.iter_mut().for_each(|lost| lost.was_located = true);

@@ -6,7 +6,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use chrono::TimeDelta;
 
 use super::{
-    Copies, Planner, Snapshot, Trust, TrustLevel,
+    DeliveredCopies, RotationPlanner, Snapshot, Trust, TrustLevel,
     state::{Credential, Time},
 };
 use crate::{
@@ -50,7 +50,7 @@ impl Entry {
     }
 
     /// Keeps `entry` at the last credential that `planner` has offered for delivery.
-    pub fn follow(entry: &mut Option<Self>, planner: &Planner) {
+    pub fn follow(entry: &mut Option<Self>, planner: &RotationPlanner) {
         match (planner.recorded_current(), &mut *entry) {
             (Some(current), Some(entry)) if entry.serial == current.serial => {
                 entry.expires_at = current.expires_at
@@ -141,7 +141,7 @@ pub struct Reservations {
 impl Reservations {
     fn of(parts: &[Part]) -> Self {
         let entries = || parts.iter().filter_map(|part| part.entry);
-        let doubtful = entries().filter(|entry| entry.trust.level == TrustLevel::Doubtful);
+        let doubtful = entries().filter(|entry| entry.trust.level == TrustLevel::Unproven);
         Self {
             kept: parts.iter().flat_map(|part| part.former_keys).cloned().collect(),
             doubtful: doubtful.flat_map(|entry| entry.logins.keys()).cloned().collect(),
@@ -289,9 +289,9 @@ impl Merger {
     }
 
     /// What the targets hold of one source. `tried` is the delivery that has been tried on all of them.
-    pub fn copies(&self, name: &SourceName, tried: Option<u64>, is_blocked: bool) -> Copies {
+    pub fn copies(&self, name: &SourceName, tried: Option<u64>, is_blocked: bool) -> DeliveredCopies {
         let tried = tried.and_then(|delivery| self.serial_in(delivery, name));
-        let mut copies = Copies { tried, is_blocked, ..Copies::default() };
+        let mut copies = DeliveredCopies { tried, is_blocked, ..DeliveredCopies::default() };
         for holding in &self.holdings {
             let (Holding::Delivery(delivery) | Holding::Before(delivery)) = *holding else {
                 copies.has_foreign = true;
@@ -408,7 +408,10 @@ mod tests {
             merger.set_holdings(&[holding]);
             (1..200).for_each(|n| merger.remember(n, vec![(early.clone(), 3 + n), (late.clone(), 4 + n)]));
             let copies = |name| merger.copies(name, None, false);
-            assert_eq!(copies(&early), Copies { held, unknown_before, ..Copies::default() });
+            assert_eq!(
+                copies(&early),
+                DeliveredCopies { held, unknown_before, ..DeliveredCopies::default() }
+            );
             assert_eq!(copies(&late).unknown_before, Some(6), "the copy may hold its stored credential, 5");
         }
     }

@@ -1,7 +1,7 @@
 //! The planner: mint, record, verify, deliver, overlap, revoke. It is pure, and knows no provider.
 //!
-//! The caller passes in the time, asks for the [`Planner::next`] step, carries it out, and reports the
-//! [`Outcome`]. Only what has been recorded is ever offered for delivery. `docs/architecture.md` has a
+//! The caller passes in the time, asks for the [`RotationPlanner::next`] step, carries it out, and reports the
+//! [`RotationOutcome`]. Only what has been recorded is ever offered for delivery. `docs/architecture.md` has a
 //! token's state diagram.
 
 mod action;
@@ -26,24 +26,26 @@ use std::sync::Arc;
 use chrono::TimeDelta;
 
 pub use self::{
-    action::{Action, Check, Desired, Findings, Outcome, SourceState, Step},
-    continuity::{Copies, Trust, TrustLevel},
-    lost::Recollection,
-    schedule::Schedule,
-    snapshot::{Snapshot, Summary},
+    action::{
+        CheckKind, CheckResults, DesiredSource, ReadySource, RotationAction, RotationOutcome, RotationStep,
+    },
+    continuity::{DeliveredCopies, Trust, TrustLevel},
+    lost::PriorStatus,
+    schedule::RotationSchedule,
+    snapshot::{CredentialSummary, Snapshot},
 };
 use self::{
     ledger::FailingRevocations,
-    lost::Lost,
-    state::{Credential, State, Time, TokenHandle},
+    lost::LostCredential,
+    state::{Credential, RotationState, Time, TokenHandle},
     sweeps::{Sweep, Sweeps},
     verification::Verification,
-    withdrawal::{LOCATE_EVERY, Paths},
+    withdrawal::{LOCATE_EVERY, ProjectPaths},
 };
 use crate::{
     api::{Failure, Reason, RotateRequest},
     registry::Verdict,
-    source::{Location, MintError, Scope, SourceKind},
+    source::{MintError, MintScope, SourceKind, TokenLocation},
     util::backoff::Backoff,
 };
 
@@ -56,22 +58,22 @@ const RECORD_WITHIN: TimeDelta = TimeDelta::seconds(20);
 /// A revocation that is abandoned after this long without an answer has failed.
 const UNANSWERED_AFTER: TimeDelta = TimeDelta::seconds(3);
 
-pub struct Planner {
+pub struct RotationPlanner {
     cluster: Arc<str>,
-    desired: Desired,
-    state: State,
+    desired: DesiredSource,
+    state: RotationState,
     /// What the state Secret is known to hold.
-    stored: State,
+    stored: RotationState,
     /// The state Secret was changed or deleted by someone else.
     overwritten: bool,
-    /// See [`Recollection::is_unreadable`].
+    /// See [`PriorStatus::is_unreadable`].
     is_unreadable: bool,
-    lost: Option<Lost>,
+    lost: Option<LostCredential>,
     record_backoff: Backoff,
     record_failure: Option<Failure>,
 
     /// Where the next token is to be minted, and when that was resolved.
-    scope: Option<(Scope, Time)>,
+    scope: Option<(MintScope, Time)>,
     /// When the last action was begun.
     acting_since: Time,
     /// How the last attempt at a new credential went.
@@ -96,21 +98,21 @@ pub struct Planner {
     current_verification: Verification,
     /// See [`Successor::follows_a_refusal`](continuity::Successor::follows_a_refusal).
     previous_refused: bool,
-    copies: Copies,
+    copies: DeliveredCopies,
 
     failing_revocations: Vec<FailingRevocations>,
     sweeps: Sweeps,
-    paths: Paths,
+    paths: ProjectPaths,
     rng: fastrand::Rng,
 }
 
-impl Planner {
+impl RotationPlanner {
     /// `led_since` is when this replica took over: tokens may have been lost up to then.
     pub fn new(
         cluster: Arc<str>,
-        stored: State,
-        recollection: Recollection,
-        desired: Desired,
+        stored: RotationState,
+        recollection: PriorStatus,
+        desired: DesiredSource,
         led_since: Time,
         now: Time,
         seed: u64,
@@ -120,12 +122,12 @@ impl Planner {
         let located_at = stored.current.as_ref().map_or(now, |current| current.issued_at.min(now));
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut planner = Self {
-            paths: Paths::new(located_at + LOCATE_EVERY),
+            paths: ProjectPaths::new(located_at + LOCATE_EVERY),
             cluster,
-            desired: Desired { ending: false, ..desired.clone() },
+            desired: DesiredSource { ending: false, ..desired.clone() },
             sweeps: Sweeps::new(&stored.locations, led_since),
             is_unreadable: recollection.is_unreadable,
-            lost: Lost::of(recollection).filter(|_| stored.current.is_none()),
+            lost: LostCredential::of(recollection).filter(|_| stored.current.is_none()),
             state: stored.clone(),
             stored,
             overwritten: false,
@@ -145,7 +147,7 @@ impl Planner {
             candidate_verification: Verification::new(now, false),
             current_verification: Verification::new(now, established),
             previous_refused: recollection.was_denied,
-            copies: Copies::default(),
+            copies: DeliveredCopies::default(),
             failing_revocations: Vec::new(),
             rng,
         };
@@ -158,7 +160,7 @@ impl Planner {
         planner
     }
 
-    pub fn set_desired(&mut self, desired: Desired, now: Time) {
+    pub fn set_desired(&mut self, desired: DesiredSource, now: Time) {
         let before = std::mem::replace(&mut self.desired, desired);
         let (is_new_spec, is_new_source) =
             (before.generation != self.desired.generation, before.source != self.desired.source);
@@ -208,7 +210,7 @@ impl Planner {
         self.state.rotate.as_deref().is_some_and(|request| RotateRequest::parse(request).revokes)
     }
 
-    pub fn set_copies(&mut self, copies: Copies) {
+    pub fn set_copies(&mut self, copies: DeliveredCopies) {
         self.copies = copies;
     }
 
@@ -218,7 +220,7 @@ impl Planner {
     }
 
     /// A pod was refused, so someone else may have revoked the credential.
-    pub fn doubt_current(&mut self, now: Time) {
+    pub fn recheck_current(&mut self, now: Time) {
         self.current_verification.doubt(now);
     }
 
@@ -256,12 +258,12 @@ impl Planner {
     }
 
     fn current_is_recorded(&self) -> bool {
-        let serial = |state: &State| state.current.as_ref().map(|current| current.serial);
+        let serial = |state: &RotationState| state.current.as_ref().map(|current| current.serial);
         serial(&self.state) == serial(&self.stored)
     }
 
     /// Everywhere that a token may yet have to be revoked or looked for.
-    pub fn locations(&self) -> impl Iterator<Item = &Location> {
+    pub fn locations(&self) -> impl Iterator<Item = &TokenLocation> {
         self.state.all_locations()
     }
 
@@ -291,10 +293,10 @@ impl Planner {
     }
 
     fn can_mint(&self) -> bool {
-        matches!(self.desired.source, Ok(SourceState { logins: None, .. }))
+        matches!(self.desired.source, Ok(ReadySource { logins: None, .. }))
     }
 
-    pub fn next(&mut self, now: Time) -> Step {
+    pub fn next(&mut self, now: Time) -> RotationStep {
         if self.may_renew() {
             self.promote_if_ready(now);
             self.start_overlaps(now);
@@ -306,52 +308,52 @@ impl Planner {
     }
 
     /// Returns a token that is given up on, and why.
-    pub fn take(&mut self, outcome: Outcome, now: Time) -> Option<(TokenHandle, Failure)> {
+    pub fn take(&mut self, outcome: RotationOutcome, now: Time) -> Option<(TokenHandle, Failure)> {
         match outcome {
-            Outcome::Recorded(state, result) => self.recorded(*state, result, now),
-            Outcome::Resolved(Ok(scope)) => self.resolved(scope, now),
-            Outcome::Resolved(Err(failure)) => {
+            RotationOutcome::Recorded(state, result) => self.recorded(*state, result, now),
+            RotationOutcome::Resolved(Ok(scope)) => self.resolved(scope, now),
+            RotationOutcome::Resolved(Err(failure)) => {
                 if failure.reason == Reason::NotGranted {
                     self.paths.doubt(now);
                 }
                 self.renewal_failed(failure, now);
             }
-            Outcome::Located(location, path) => self.paths.take(&location, path, now),
-            Outcome::Minted(scope, result) => self.minted(scope, result, now),
-            Outcome::Searched(found) => self.searched(found, now),
-            Outcome::Checked { serial, findings } => self.checked(serial, findings, now),
-            Outcome::Revoked(handle, result) => return self.revoked(handle, result, now),
-            Outcome::Swept { location, since, found } => self.swept(location, since, found, now),
+            RotationOutcome::Located(location, path) => self.paths.take(&location, path, now),
+            RotationOutcome::Minted(scope, result) => self.minted(scope, result, now),
+            RotationOutcome::Searched(found) => self.searched(found, now),
+            RotationOutcome::Checked { serial, findings } => self.checked(serial, findings, now),
+            RotationOutcome::Revoked(handle, result) => return self.revoked(handle, result, now),
+            RotationOutcome::Swept { location, since, found } => self.swept(location, since, found, now),
         }
         None
     }
 
     /// Takes in that an action was abandoned. A mint may have left a token behind. And a server that never
     /// answers must show in status, though edits of the spec keep cutting its calls short.
-    pub fn abandoned(&mut self, action: Action, now: Time) {
+    pub fn abandoned(&mut self, action: RotationAction, now: Time) {
         let is_unanswered = now >= self.acting_since + UNANSWERED_AFTER;
         let unanswered =
             || Failure::new(Reason::Unreachable, "The provider has not answered. It is tried again.");
         match action {
-            Action::Mint(scope) => {
+            RotationAction::Mint(scope) => {
                 let message = "A mint was still under way when more urgent work fell due. It is tried again.";
                 let failure = Failure::new(Reason::Unreachable, message);
                 self.minted(scope, Err(MintError { failure, maybe_created: true }), now);
             }
-            Action::Revoke(handle) if is_unanswered && self.has_deadline(&handle) => {
+            RotationAction::Revoke(handle) if is_unanswered && self.has_deadline(&handle) => {
                 self.revoked(handle, Err(unanswered().into()), now);
             }
-            Action::Sweep { location, since }
+            RotationAction::Sweep { location, since }
                 if is_unanswered && self.sweeps.at(&location).is_some_and(|it| it.deadline.is_some()) =>
             {
                 self.swept(location, since, Err(unanswered()), now);
             }
-            Action::Search if is_unanswered => self.searched(Err(unanswered()), now),
+            RotationAction::Search if is_unanswered => self.searched(Err(unanswered()), now),
             _ => {}
         }
     }
 
-    fn recorded(&mut self, state: State, result: Result<(), Failure>, now: Time) {
+    fn recorded(&mut self, state: RotationState, result: Result<(), Failure>, now: Time) {
         let Err(failure) = result else {
             (self.stored, self.overwritten) = (state, false);
             return self.record_backoff.reset();
@@ -362,7 +364,7 @@ impl Planner {
         self.record_failure = Some(failure);
     }
 
-    fn checked(&mut self, serial: u64, findings: Findings, now: Time) {
+    fn checked(&mut self, serial: u64, findings: CheckResults, now: Time) {
         let is = |credential: &Option<Credential>| credential.as_ref().is_some_and(|c| c.serial == serial);
         if is(&self.state.candidate) {
             // One refusal of a new token is most likely a replica that lags, and an outage stops no delivery.

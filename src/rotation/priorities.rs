@@ -1,19 +1,19 @@
 //! Which of the things that are due comes first, and why.
 
 use super::{
-    Action, Check, Planner, Step,
+    CheckKind, RotationAction, RotationPlanner, RotationStep,
     ledger::Revocation,
     state::{Credential, Time},
     sweeps::Sweep,
 };
 use crate::{
     net::Priority::{self, Leak, Renewal, Routine},
-    source::Location,
+    source::TokenLocation,
 };
 
 /// A kind of work. Actions are built only once one is chosen, since some hold a copy of the whole state.
 #[derive(Clone, Copy, PartialEq)]
-enum Work {
+enum WorkKind {
     Withdrawal,
     Locate,
     UrgentRevocation,
@@ -32,40 +32,40 @@ enum Work {
 }
 
 /// One action runs at a time, so whatever stands earlier can delay all that follows.
-const BY_URGENCY: [(Work, Priority); 15] = [
+const BY_URGENCY: [(WorkKind, Priority); 15] = [
     // These two call only the issuer's GitLab. They stand before every call that a tenant can make hang.
-    (Work::Withdrawal, Leak),
-    (Work::Locate, Renewal),
+    (WorkKind::Withdrawal, Leak),
+    (WorkKind::Locate, Renewal),
     // A leaked token does harm for as long as it lives, and revoking it needs no record first.
-    (Work::UrgentRevocation, Leak),
+    (WorkKind::UrgentRevocation, Leak),
     // Nothing is delivered or minted until the state is stored.
-    (Work::Record, Renewal),
+    (WorkKind::Record, Renewal),
     // While the issuer's GitLab is down, the entry must still be taken out of the copies.
-    (Work::FailingWithdrawal, Leak),
+    (WorkKind::FailingWithdrawal, Leak),
     // No lost token can be revoked without it.
-    (Work::Search, Leak),
+    (WorkKind::Search, Leak),
     // Delivery waits for it.
-    (Work::FirstCheck, Renewal),
+    (WorkKind::FirstCheck, Renewal),
     // Pulls stop without it.
-    (Work::Renew, Renewal),
+    (WorkKind::Renew, Renewal),
     // A leak also covers tokens that were never recorded.
-    (Work::UrgentSweep, Leak),
+    (WorkKind::UrgentSweep, Leak),
     // Where the provider has failed us, or the spec has moved on, every try may wait for a timeout.
-    (Work::OtherUrgentRevocation, Leak),
+    (WorkKind::OtherUrgentRevocation, Leak),
     // The current credential still works, and this check may be slow, so it must not hold up a mint.
-    (Work::RepeatedCheck, Renewal),
+    (WorkKind::RepeatedCheck, Renewal),
     // A late revocation only lengthens an overlap.
-    (Work::Revocation, Renewal),
+    (WorkKind::Revocation, Renewal),
     // It finds a token that was revoked by hand, which is rare.
-    (Work::CurrentCheck, Routine),
+    (WorkKind::CurrentCheck, Routine),
     // What it finds is a token whose password nobody has.
-    (Work::Sweep, Routine),
+    (WorkKind::Sweep, Routine),
     // A former location may be gone for good.
-    (Work::FormerSweep, Routine),
+    (WorkKind::FormerSweep, Routine),
 ];
 
-impl Planner {
-    pub(super) fn choose(&self, now: Time) -> Step {
+impl RotationPlanner {
+    pub(super) fn choose(&self, now: Time) -> RotationStep {
         let future = |time: &Time| *time > now;
         let mut until = self.turning_points(now).into_iter().flatten().filter(future).min();
         for (work, priority) in BY_URGENCY {
@@ -75,14 +75,14 @@ impl Planner {
                 continue;
             }
             // Abandoning these could lose a token, so only the end of someone's access interrupts them.
-            if matches!(work, Work::Record | Work::Renew) {
-                let urgent = [Work::Withdrawal, Work::UrgentRevocation];
+            if matches!(work, WorkKind::Record | WorkKind::Renew) {
+                let urgent = [WorkKind::Withdrawal, WorkKind::UrgentRevocation];
                 until = urgent.into_iter().filter_map(|work| self.due(work, now)).min();
             }
-            let priority = if work == Work::Renew && self.replaces_leak { Leak } else { priority };
-            return Step { action: self.action(work, now).map(|action| (action, priority)), until };
+            let priority = if work == WorkKind::Renew && self.replaces_leak { Leak } else { priority };
+            return RotationStep { action: self.action(work, now).map(|action| (action, priority)), until };
         }
-        Step { action: None, until }
+        RotationStep { action: None, until }
     }
 
     /// The times at which what is delivered changes, though no action is due.
@@ -94,74 +94,77 @@ impl Planner {
         ]
     }
 
-    fn due(&self, work: Work, now: Time) -> Option<Time> {
+    fn due(&self, work: WorkKind, now: Time) -> Option<Time> {
         match work {
-            Work::Record => {
+            WorkKind::Record => {
                 let is_dirty = self.overwritten || !self.is_recorded();
                 (is_dirty && !self.is_over() && !self.is_unreadable).then(|| self.record_backoff.delay(now))
             }
-            Work::Locate => self.to_locate().map(|(due, _)| due),
-            Work::Search => self.search_time(now),
-            Work::Renew => self.renewal_time(now).filter(|_| self.may_renew()),
-            Work::FirstCheck | Work::RepeatedCheck => {
+            WorkKind::Locate => self.to_locate().map(|(due, _)| due),
+            WorkKind::Search => self.search_time(now),
+            WorkKind::Renew => self.renewal_time(now).filter(|_| self.may_renew()),
+            WorkKind::FirstCheck | WorkKind::RepeatedCheck => {
                 self.to_check(work, now).map(|_| self.candidate_verification.next_at)
             }
-            Work::CurrentCheck => self.to_check(work, now).map(|_| self.current_verification.next_at),
-            Work::Withdrawal
-            | Work::FailingWithdrawal
-            | Work::UrgentRevocation
-            | Work::OtherUrgentRevocation
-            | Work::Revocation => self.to_revoke(work).map(|revocation| revocation.due),
-            Work::UrgentSweep | Work::Sweep | Work::FormerSweep => {
+            WorkKind::CurrentCheck => self.to_check(work, now).map(|_| self.current_verification.next_at),
+            WorkKind::Withdrawal
+            | WorkKind::FailingWithdrawal
+            | WorkKind::UrgentRevocation
+            | WorkKind::OtherUrgentRevocation
+            | WorkKind::Revocation => self.to_revoke(work).map(|revocation| revocation.due),
+            WorkKind::UrgentSweep | WorkKind::Sweep | WorkKind::FormerSweep => {
                 self.to_sweep(work, now).map(|(due, _)| due)
             }
         }
     }
 
-    fn action(&self, work: Work, now: Time) -> Option<Action> {
-        let check = |check| Some(Action::Check(self.to_check(work, now)?.clone().into(), check));
+    fn action(&self, work: WorkKind, now: Time) -> Option<RotationAction> {
+        let check = |check| Some(RotationAction::Check(self.to_check(work, now)?.clone().into(), check));
         match work {
-            Work::Record => Some(Action::Record(self.state.clone().into())),
-            Work::Locate => self.to_locate().map(|(_, location)| Action::Locate(location.clone())),
-            Work::Search => Some(Action::Search),
-            Work::Renew => Some(self.renewal_action(now)),
-            Work::FirstCheck => check(Check::NewCandidate),
-            Work::RepeatedCheck => check(Check::HeldCandidate),
-            Work::CurrentCheck => check(Check::Current),
-            Work::Withdrawal
-            | Work::FailingWithdrawal
-            | Work::UrgentRevocation
-            | Work::OtherUrgentRevocation
-            | Work::Revocation => {
-                self.to_revoke(work).map(|revocation| Action::Revoke(revocation.handle.clone()))
+            WorkKind::Record => Some(RotationAction::Record(self.state.clone().into())),
+            WorkKind::Locate => {
+                self.to_locate().map(|(_, location)| RotationAction::Locate(location.clone()))
             }
-            Work::UrgentSweep | Work::Sweep | Work::FormerSweep => {
+            WorkKind::Search => Some(RotationAction::Search),
+            WorkKind::Renew => Some(self.renewal_action(now)),
+            WorkKind::FirstCheck => check(CheckKind::NewCandidate),
+            WorkKind::RepeatedCheck => check(CheckKind::HeldCandidate),
+            WorkKind::CurrentCheck => check(CheckKind::Current),
+            WorkKind::Withdrawal
+            | WorkKind::FailingWithdrawal
+            | WorkKind::UrgentRevocation
+            | WorkKind::OtherUrgentRevocation
+            | WorkKind::Revocation => {
+                self.to_revoke(work).map(|revocation| RotationAction::Revoke(revocation.handle.clone()))
+            }
+            WorkKind::UrgentSweep | WorkKind::Sweep | WorkKind::FormerSweep => {
                 self.to_sweep(work, now).map(|(_, sweep)| sweep)
             }
         }
     }
 
-    fn to_check(&self, work: Work, now: Time) -> Option<&Credential> {
-        let credential = if work == Work::CurrentCheck {
+    fn to_check(&self, work: WorkKind, now: Time) -> Option<&Credential> {
+        let credential = if work == WorkKind::CurrentCheck {
             self.deliverable(now).filter(|_| self.current_is_recorded())
         } else {
             let is_first = self.candidate_verification.tried_at.is_none();
-            self.usable_candidate(now).filter(|_| self.may_renew() && is_first == (work == Work::FirstCheck))
+            self.usable_candidate(now)
+                .filter(|_| self.may_renew() && is_first == (work == WorkKind::FirstCheck))
         };
         credential.filter(|it| self.desired.verify && !self.desired.ending && !it.is_empty())
     }
 
-    fn to_revoke(&self, work: Work) -> Option<Revocation<'_>> {
+    fn to_revoke(&self, work: WorkKind) -> Option<Revocation<'_>> {
         let work_for = |it: &Revocation| {
             let location = &it.handle.location;
             match (it.has_deadline, location.access().is_some(), it.is_failing) {
-                (false, ..) => Work::Revocation,
-                (true, true, false) => Work::Withdrawal,
-                (true, true, true) => Work::FailingWithdrawal,
+                (false, ..) => WorkKind::Revocation,
+                (true, true, false) => WorkKind::Withdrawal,
+                (true, true, true) => WorkKind::FailingWithdrawal,
                 (true, false, false) if self.replaces_leak || self.is_latest(location) => {
-                    Work::UrgentRevocation
+                    WorkKind::UrgentRevocation
                 }
-                (true, false, _) => Work::OtherUrgentRevocation,
+                (true, false, _) => WorkKind::OtherUrgentRevocation,
             }
         };
         // A successor would deliver the recorded candidate, so one that a newer has displaced outlives that record.
@@ -174,21 +177,21 @@ impl Planner {
         revocations.min_by_key(|it| (it.due, !self.is_latest(&it.handle.location)))
     }
 
-    fn to_sweep(&self, work: Work, now: Time) -> Option<(Time, Action)> {
-        let work_for = |location: &Location, sweep: &Sweep| match self.is_latest(location) {
-            true if sweep.is_untried() => Work::UrgentSweep,
-            true => Work::Sweep,
-            false => Work::FormerSweep,
+    fn to_sweep(&self, work: WorkKind, now: Time) -> Option<(Time, RotationAction)> {
+        let work_for = |location: &TokenLocation, sweep: &Sweep| match self.is_latest(location) {
+            true if sweep.is_untried() => WorkKind::UrgentSweep,
+            true => WorkKind::Sweep,
+            false => WorkKind::FormerSweep,
         };
         // A first listing revokes nothing by itself, and a withdrawal needs it to know of lost tokens.
         let may_list = |sweep: &Sweep| self.may_tidy() || sweep.deadline.is_some() || !sweep.was_listed;
         let wanted =
-            |location: &Location, sweep: &Sweep| may_list(sweep) && work_for(location, sweep) == work;
+            |location: &TokenLocation, sweep: &Sweep| may_list(sweep) && work_for(location, sweep) == work;
         let (due, location, since) = self.sweeps.next(wanted, now)?;
-        Some((due, Action::Sweep { location: location.clone(), since }))
+        Some((due, RotationAction::Sweep { location: location.clone(), since }))
     }
 
-    fn is_latest(&self, location: &Location) -> bool {
+    fn is_latest(&self, location: &TokenLocation) -> bool {
         self.state.locations.last().is_none_or(|latest| latest.is_same_place(location))
     }
 }

@@ -1,20 +1,20 @@
 //! Making the candidate the current credential, once [`continuity`] has no objection.
 
 use super::{
-    Planner,
+    RotationPlanner,
     continuity::{self, Incumbent, Objection, Successor},
     state::{Credential, Time},
     verification::Verification,
 };
 
 /// A candidate that may not be delivered yet.
-pub struct Hold<'a> {
+pub struct HeldCandidate<'a> {
     pub objection: Objection<'a>,
     /// When it is delivered all the same, if ever.
     pub until: Option<Time>,
 }
 
-impl Planner {
+impl RotationPlanner {
     /// The candidate, once it is recorded and for as long as it could be delivered.
     pub(super) fn usable_candidate(&self, now: Time) -> Option<&Credential> {
         let candidate = self.state.candidate.as_ref().filter(|candidate| !candidate.is_expired(now))?;
@@ -31,13 +31,13 @@ impl Planner {
         expires_at.is_none_or(|at| at > now).then_some(incumbent)
     }
 
-    pub(super) fn hold(&self, now: Time) -> Option<Hold<'_>> {
+    pub(super) fn hold(&self, now: Time) -> Option<HeldCandidate<'_>> {
         let credential = self.usable_candidate(now).filter(|it| self.desired.verify && !it.is_empty())?;
         let (verification, incumbent) = (&self.candidate_verification, self.incumbent(now));
         let successor = Successor { credential, verification, follows_a_refusal: self.previous_refused };
         let objection = continuity::objection(successor, incumbent)?;
         let until = continuity::overruled_at(objection, credential, incumbent);
-        until.is_none_or(|at| at > now).then_some(Hold { objection, until })
+        until.is_none_or(|at| at > now).then_some(HeldCandidate { objection, until })
     }
 
     pub(super) fn promote_if_ready(&mut self, now: Time) {

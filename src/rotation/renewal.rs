@@ -3,14 +3,14 @@
 use chrono::TimeDelta;
 
 use super::{
-    Action, Planner, SourceState,
+    ReadySource, RotationAction, RotationPlanner,
     state::{Credential, Time, TokenHandle},
     verification::Verification,
 };
 use crate::{
     api::{Failure, Reason, human_duration},
     registry::Logins,
-    source::{Location, MintError, Minted, Scope, SourceKind},
+    source::{MintError, MintScope, Minted, SourceKind, TokenLocation},
     util::backoff::doubling_delta,
 };
 
@@ -19,7 +19,7 @@ const SCOPE_KEEPS: TimeDelta = TimeDelta::seconds(30);
 /// `revoke:` is exempt from the limit on mints that are asked for, and is paced by this alone.
 const LEAK_MINT_GAP: TimeDelta = TimeDelta::seconds(5);
 
-impl Planner {
+impl RotationPlanner {
     fn newest(&self) -> Option<(&Credential, &Verification)> {
         let candidate = self.state.candidate.as_ref().map(|it| (it, &self.candidate_verification));
         candidate.or(self.state.current.as_ref().map(|current| (current, &self.current_verification)))
@@ -87,13 +87,13 @@ impl Planner {
         (self.can_mint() && self.is_recorded()).then(|| self.mint_backoff.delay(self.mint_time(now)))
     }
 
-    pub(super) fn renewal_action(&self, now: Time) -> Action {
+    pub(super) fn renewal_action(&self, now: Time) -> RotationAction {
         if let Some((scope, _)) = self.scope.as_ref().filter(|(_, at)| now < *at + SCOPE_KEEPS) {
-            return Action::Mint(scope.clone());
+            return RotationAction::Mint(scope.clone());
         }
         let same_source = self.newest().filter(|(newest, _)| newest.source_key == self.desired.source_key);
         let handle = same_source.and_then(|(newest, _)| newest.handle.as_ref());
-        Action::Resolve { previous: handle.map(|handle| handle.location.clone()) }
+        RotationAction::Resolve { previous: handle.map(|handle| handle.location.clone()) }
     }
 
     /// New input may have ended the failures.
@@ -102,13 +102,13 @@ impl Planner {
         self.mint_backoff.reset();
     }
 
-    pub(super) fn resolved(&mut self, mut scope: Scope, now: Time) {
+    pub(super) fn resolved(&mut self, mut scope: MintScope, now: Time) {
         scope.location.iter_mut().for_each(|location| self.add_location(location, now));
         self.scope = Some((scope, now));
     }
 
     /// Makes it the latest of the state's locations.
-    pub(super) fn add_location(&mut self, location: &mut Location, now: Time) {
+    pub(super) fn add_location(&mut self, location: &mut TokenLocation, now: Time) {
         // The copy that the ledger shares already, where there is one.
         if let Some(known) = self.state.locations.iter().find(|known| *known == location) {
             *location = known.clone();
@@ -121,7 +121,7 @@ impl Planner {
         }
     }
 
-    pub(super) fn minted(&mut self, scope: Scope, result: Result<Minted, MintError>, now: Time) {
+    pub(super) fn minted(&mut self, scope: MintScope, result: Result<Minted, MintError>, now: Time) {
         self.scope = None;
         let Minted { login, id, expires_at } = match result {
             Ok(minted) => minted,
@@ -196,7 +196,7 @@ impl Planner {
 
     /// Follows what a copied source holds.
     pub(super) fn take_copied(&mut self, now: Time) {
-        let Ok(SourceState { logins: Some(logins), .. }) = &self.desired.source else { return };
+        let Ok(ReadySource { logins: Some(logins), .. }) = &self.desired.source else { return };
         let is_it = |known: &Option<Credential>| {
             known
                 .as_ref()

@@ -14,7 +14,7 @@ const LONGEST_STEP: TimeDelta = TimeDelta::seconds(5);
 const CLOCK_PRECISION: TimeDelta = TimeDelta::seconds(3);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Schedule {
+pub struct RotationSchedule {
     /// What a revocable source is asked for.
     pub lifetime: TimeDelta,
     /// `None` means half of the life that a token was given.
@@ -24,7 +24,7 @@ pub struct Schedule {
     pub shortest_life: TimeDelta,
 }
 
-impl Schedule {
+impl RotationSchedule {
     /// The life that a token was really given rules: it is replaced after 80% of that at the latest.
     pub fn interval_for(&self, credential: &Credential) -> TimeDelta {
         let life = credential.life().unwrap_or(self.lifetime);
@@ -64,15 +64,15 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::rotation::state::State;
+    use crate::rotation::state::RotationState;
 
     fn due(cluster: &str, id: u64, issued_at: Time, life: TimeDelta, interval: Option<TimeDelta>) -> Time {
-        let state = State::parse(include_bytes!("state/format-1.json"), "here").unwrap();
+        let state = RotationState::parse(include_bytes!("state/format-1.json"), "here").unwrap();
         let (expires_at, minted_by) = (Some(issued_at + life), Some(cluster.into()));
         let mut credential = Credential { issued_at, expires_at, minted_by, ..state.current.unwrap() };
         credential.handle.as_mut().unwrap().id = id.into();
         let (lifetime, unused) = (TimeDelta::minutes(15), TimeDelta::zero());
-        Schedule { lifetime, interval, overlap: unused, shortest_life: unused }
+        RotationSchedule { lifetime, interval, overlap: unused, shortest_life: unused }
             .rotation_time(&credential)
             .unwrap()
     }

@@ -1,21 +1,21 @@
 //! What the planner knows, for status.
 
 use super::{
-    Planner,
+    RotationPlanner,
     continuity::Objection,
     state::{Time, TokenHandle},
 };
 use crate::{
     api::{Failure, Reason},
     registry::Verdict,
-    source::Location,
+    source::TokenLocation,
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Snapshot {
     /// The generation of the spec that this is about.
     pub generation: Option<i64>,
-    pub current: Option<Summary>,
+    pub current: Option<CredentialSummary>,
     /// Its entry was taken away on purpose.
     pub is_withdrawn: bool,
     /// The copies hold a credential that the state lacks, so status is the only record of it.
@@ -45,14 +45,14 @@ pub struct Snapshot {
     /// Tokens that should be gone, and why they are not.
     pub unrevoked: Vec<(TokenHandle, Failure)>,
     /// Where tokens that should be gone could not be looked for, if that place is known, and why.
-    pub unlisted: Vec<(Option<Location>, Failure)>,
+    pub unlisted: Vec<(Option<TokenLocation>, Failure)>,
     /// While the resource is ending, the tokens that are left.
     pub retired: Vec<TokenHandle>,
 }
 
 /// The recorded current credential, without its password.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Summary {
+pub struct CredentialSummary {
     pub serial: u64,
     pub registries: Vec<String>,
     /// Only of a revocable token: a copied user name may be a secret itself.
@@ -65,7 +65,7 @@ pub struct Summary {
     pub has_other_lifetime: bool,
 }
 
-impl Planner {
+impl RotationPlanner {
     pub fn snapshot(&self, now: Time) -> Snapshot {
         let current = self.recorded_current();
         let verification = current.filter(|_| self.current_is_recorded()).map(|_| &self.current_verification);
@@ -87,7 +87,7 @@ impl Planner {
             source_fails: self.desired.source.is_err(),
             is_renewing: self.may_renew() && is_changing && !matches!(issued, Some(Err(_))),
             routine_serial: self.routine_serial,
-            current: current.filter(|current| !current.is_empty()).map(|current| Summary {
+            current: current.filter(|current| !current.is_empty()).map(|current| CredentialSummary {
                 serial: current.serial,
                 registries: current.logins.keys().map(ToString::to_string).collect(),
                 username: current.username().map(str::to_owned),

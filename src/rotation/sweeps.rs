@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use chrono::TimeDelta;
 
 use super::state::Time;
-use crate::{api::Failure, source::Location, util::backoff::Backoff};
+use crate::{api::Failure, source::TokenLocation, util::backoff::Backoff};
 
 /// A provider may commit a mint well after we stopped waiting for it.
 pub const LATE_COMMIT: TimeDelta = TimeDelta::seconds(65);
@@ -18,7 +18,7 @@ const TRIES_OTHERWISE: u32 = 2;
 /// One [`Sweep`] for each of the state's locations. None of this is stored: a new leader sweeps them all.
 #[derive(Default)]
 pub struct Sweeps {
-    known: Vec<(Location, Sweep)>,
+    known: Vec<(TokenLocation, Sweep)>,
     /// What was asked for while there was no location, as after the state was lost. The first inherits it.
     pub unplaced: Sweep,
 }
@@ -43,7 +43,7 @@ pub struct Sweep {
 }
 
 impl Sweeps {
-    pub fn new(locations: &[Location], since: Time) -> Self {
+    pub fn new(locations: &[TokenLocation], since: Time) -> Self {
         let known = locations.iter().map(|location| (location.clone(), Sweep::default())).collect();
         let mut sweeps = Self { known, unplaced: Sweep::default() };
         sweeps.request(since);
@@ -51,7 +51,7 @@ impl Sweeps {
     }
 
     /// Takes in where the next token is to be minted.
-    pub fn add(&mut self, location: &Location, now: Time) {
+    pub fn add(&mut self, location: &TokenLocation, now: Time) {
         if let Some(known) = self.known.iter_mut().find(|(known, _)| known.is_same_place(location)) {
             known.0 = location.clone();
             return;
@@ -63,7 +63,7 @@ impl Sweeps {
     }
 
     /// Gives every location but `present` a last sweep, which no earlier one can stand in for.
-    pub fn set_present(&mut self, present: Option<&Location>, now: Time) {
+    pub fn set_present(&mut self, present: Option<&TokenLocation>, now: Time) {
         for (location, sweep) in &mut self.known {
             let is_former = present != Some(location);
             if std::mem::replace(&mut sweep.is_former, is_former) != is_former {
@@ -87,7 +87,7 @@ impl Sweeps {
     }
 
     /// A mint there may have made a token that nobody has.
-    pub fn doubt(&mut self, location: &Location, now: Time) {
+    pub fn doubt(&mut self, location: &TokenLocation, now: Time) {
         if let Some(sweep) = self.at(location) {
             sweep.doubtful = true;
             sweep.owed.retain(|owed| *owed > now);
@@ -102,9 +102,9 @@ impl Sweeps {
     /// Of the sweeps that `wanted` accepts, the one that is due first: when, where, and since when.
     pub fn next(
         &self,
-        wanted: impl Fn(&Location, &Sweep) -> bool,
+        wanted: impl Fn(&TokenLocation, &Sweep) -> bool,
         now: Time,
-    ) -> Option<(Time, &Location, Time)> {
+    ) -> Option<(Time, &TokenLocation, Time)> {
         let timed = self.known.iter().filter(|(location, sweep)| wanted(location, sweep)).filter_map(
             |(location, sweep)| {
                 let times = || sweep.owed.iter().copied().chain(sweep.hourly);
@@ -115,12 +115,12 @@ impl Sweeps {
         timed.min_by_key(|(due, ..)| *due)
     }
 
-    pub fn at(&mut self, location: &Location) -> Option<&mut Sweep> {
+    pub fn at(&mut self, location: &TokenLocation) -> Option<&mut Sweep> {
         self.known.iter_mut().find(|(known, _)| known.is_same_place(location)).map(|(_, sweep)| sweep)
     }
 
     /// Forgets the location if its last sweep is done, and returns whether it did.
-    pub fn forget_if_done(&mut self, location: &Location) -> bool {
+    pub fn forget_if_done(&mut self, location: &TokenLocation) -> bool {
         let is_done = self.at(location).is_some_and(|sweep| sweep.is_former && sweep.owed.is_empty());
         self.known.retain(|(known, _)| !(is_done && known.is_same_place(location)));
         is_done
@@ -130,7 +130,7 @@ impl Sweeps {
         self.known.iter().any(|(_, sweep)| test(sweep))
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&Location, &Sweep)> {
+    pub fn iter(&self) -> impl Iterator<Item = (&TokenLocation, &Sweep)> {
         self.known.iter().map(|(location, sweep)| (location, sweep))
     }
 
@@ -158,7 +158,7 @@ impl Sweep {
     }
 
     /// Takes in a listing that was begun at `since` or later, and of which the ledger took everything.
-    pub fn succeeded(&mut self, location: &Location, since: Time, now: Time) {
+    pub fn succeeded(&mut self, location: &TokenLocation, since: Time, now: Time) {
         self.was_listed = true;
         self.settle(since);
         // The same second for all resources of one location, so that they share a listing.

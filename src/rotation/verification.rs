@@ -2,7 +2,7 @@
 
 use chrono::TimeDelta;
 
-use super::{Findings, state::Time};
+use super::{CheckResults, state::Time};
 use crate::{
     api::{Failure, Reason},
     registry::{ProbeTarget, Verdict},
@@ -53,7 +53,12 @@ impl Verification {
         }
     }
 
-    pub fn take(&mut self, Findings { login: verdict, images, targets }: Findings, now: Time, jitter: f64) {
+    pub fn take(
+        &mut self,
+        CheckResults { login: verdict, images, targets }: CheckResults,
+        now: Time,
+        jitter: f64,
+    ) {
         self.tried_at = Some(now);
         let is_deferred = matches!(verdict, Verdict::Deferred(_));
         self.deferrals = if is_deferred { self.deferrals.saturating_add(1) } else { 0 };

@@ -1,16 +1,16 @@
 //! Taking back the tokens that an issuer no longer grants. This goes on while a resource is suspended, and
-//! whatever its spec says by now: each token is judged by the [`Access`] that was stored with it.
+//! whatever its spec says by now: each token is judged by the [`GrantedAccess`] that was stored with it.
 
 use chrono::TimeDelta;
 
 use super::{
-    Planner,
+    RotationPlanner,
     state::{Credential, Time},
 };
 use crate::{
     api::Failure,
     registry::Logins,
-    source::{Access, Location},
+    source::{GrantedAccess, TokenLocation},
 };
 
 /// With a few retries, a project that moves out of its grant is noticed within an hour.
@@ -18,7 +18,7 @@ pub const LOCATE_EVERY: TimeDelta = TimeDelta::minutes(40);
 const LOCATE_RETRY: TimeDelta = TimeDelta::minutes(3);
 
 /// The paths that the projects with an issuer's tokens have now. None of this is stored.
-pub struct Paths {
+pub struct ProjectPaths {
     known: Vec<KnownPath>,
     /// When to ask about a project that is not among them.
     first_at: Time,
@@ -30,13 +30,13 @@ struct KnownPath {
     next_at: Time,
 }
 
-impl Paths {
+impl ProjectPaths {
     pub fn new(first_at: Time) -> Self {
         Self { known: Vec::new(), first_at }
     }
 
     /// `path` is absent if it could not be learnt.
-    pub fn take(&mut self, location: &Location, path: Option<String>, now: Time) {
+    pub fn take(&mut self, location: &TokenLocation, path: Option<String>, now: Time) {
         let (place, next_at) =
             (location.place(), now + if path.is_some() { LOCATE_EVERY } else { LOCATE_RETRY });
         let path = path.or_else(|| self.at(location)?.path.clone());
@@ -50,24 +50,24 @@ impl Paths {
         self.known.iter_mut().for_each(|known| known.next_at = now);
     }
 
-    fn at(&self, location: &Location) -> Option<&KnownPath> {
+    fn at(&self, location: &TokenLocation) -> Option<&KnownPath> {
         let place = location.place();
         self.known.iter().find(|known| known.place == place)
     }
 }
 
-impl Planner {
+impl RotationPlanner {
     /// Revokes each token for which `denial` gives a reason, and empties the resource's entry if it is among
     /// them. Where nothing can be told, as without the issuer, `denial` must give none.
-    pub fn withdraw(&mut self, denial: impl Fn(&Access) -> Option<Failure>, now: Time) {
-        let judge = |location: &Location| {
+    pub fn withdraw(&mut self, denial: impl Fn(&GrantedAccess) -> Option<Failure>, now: Time) {
+        let judge = |location: &TokenLocation| {
             let mut access = location.access()?.clone();
             access.path = self.paths.at(location).and_then(|known| known.path.clone()).unwrap_or(access.path);
             Some((location.clone(), denial(&access)?))
         };
         let granted = self.granted_locations();
         let places: Vec<u64> = granted.iter().map(|location| location.place()).collect();
-        let denied: Vec<(Location, Failure)> = granted.into_iter().filter_map(judge).collect();
+        let denied: Vec<(TokenLocation, Failure)> = granted.into_iter().filter_map(judge).collect();
         let scope = self.scope.as_ref().and_then(|(scope, _)| Some(scope.location.as_ref()?.place()));
         self.paths.known.retain(|known| places.contains(&known.place) || Some(known.place) == scope);
 
@@ -94,14 +94,14 @@ impl Planner {
     }
 
     /// The project whose path is to be asked for next, and when.
-    pub(super) fn to_locate(&self) -> Option<(Time, &Location)> {
+    pub(super) fn to_locate(&self) -> Option<(Time, &TokenLocation)> {
         let due = |location| self.paths.at(location).map_or(self.paths.first_at, |known| known.next_at);
         let granted = self.granted_locations().into_iter().filter(|_| !self.desired.ending);
         granted.map(|location| (due(location), location)).min_by_key(|(due, _)| *due)
     }
 
     /// Those where an issuer's token is, each once.
-    fn granted_locations(&self) -> Vec<&Location> {
+    fn granted_locations(&self) -> Vec<&TokenLocation> {
         let mut granted = Vec::new();
         for location in self.state.handles().map(|handle| &handle.location) {
             if location.access().is_some() && !granted.contains(&location) {

@@ -9,7 +9,7 @@ use crate::{
         CaBundleKind, CaBundleRef, RegistryCredential, ResourceKey, issuer::RegistryIssuerSpec, names,
         runner::RunnerCredential, target::SecretType,
     },
-    source::{self, Source},
+    source::{self, CredentialSource},
 };
 
 const RENAME: &str = "or set another spec.target.secret.name";
@@ -109,7 +109,7 @@ impl ReservedNames {
 /// The Secrets that a resource reads from its own namespace.
 pub fn sources(resource: &RegistryCredential) -> impl Iterator<Item = &str> {
     let bundles = resource.spec.sources().filter_map(|source| bundle_secret(source.ca_bundle));
-    source::all(&resource.spec).filter_map(Source::secret).chain(bundles)
+    source::all(&resource.spec).filter_map(CredentialSource::secret).chain(bundles)
 }
 
 pub fn is_own_source(resource: &RegistryCredential, namespace: &str, name: &str) -> bool {

@@ -9,12 +9,12 @@ use crate::{
         human_duration,
     },
     registry::{Image, RegistryKey},
-    rotation::Schedule,
-    source::{self, DefaultRotation, Source, SourceKind},
+    rotation::RotationSchedule,
+    source::{self, CredentialSource, DefaultRotation, SourceKind},
     util::text::clean,
 };
 
-pub const DEFAULT_SCHEDULE: Schedule = Schedule {
+pub const DEFAULT_SCHEDULE: RotationSchedule = RotationSchedule {
     lifetime: DefaultRotation::SHORT.lifetime,
     interval: Some(DefaultRotation::SHORT.interval),
     overlap: TimeDelta::minutes(5),
@@ -25,10 +25,10 @@ const SHORTEST_TENANT_INTERVAL: TimeDelta = TimeDelta::minutes(1);
 const MOST_OVERLAPPING_TOKENS: i32 = 500;
 
 pub struct Settings<'a> {
-    pub source: &'a dyn Source,
+    pub source: &'a dyn CredentialSource,
     pub registries: Vec<RegistryKey>,
     pub images: Vec<Image>,
-    pub schedule: Schedule,
+    pub schedule: RotationSchedule,
 }
 
 fn invalid(message: String) -> Failure {
@@ -53,7 +53,7 @@ impl<'a> Settings<'a> {
         spec: &SourceSpec,
         is_tenant: bool,
         longest: Option<TimeDelta>,
-    ) -> Result<Schedule, Failure> {
+    ) -> Result<RotationSchedule, Failure> {
         let source = source_of(spec)?;
         let mut defaults = source.default_rotation();
         defaults.lifetime = longest.map_or(defaults.lifetime, |longest| longest.min(defaults.lifetime));
@@ -62,7 +62,7 @@ impl<'a> Settings<'a> {
     }
 }
 
-fn source_of<'a>(spec: &SourceSpec<'a>) -> Result<&'a dyn Source, Failure> {
+fn source_of<'a>(spec: &SourceSpec<'a>) -> Result<&'a dyn CredentialSource, Failure> {
     source::of(spec).ok_or_else(|| invalid("Set exactly one kind of source.".into()))
 }
 
@@ -85,9 +85,9 @@ fn parse_all<T, E: std::fmt::Display>(
 }
 
 /// For a source that was removed before this leader saw its own settings: the overlap is the resource's.
-pub fn schedule_of_removed(rotation: &Rotation) -> Schedule {
+pub fn schedule_of_removed(rotation: &Rotation) -> RotationSchedule {
     let overlap = rotation.overlap.as_ref().and_then(GoDuration::parse).filter(|it| it.num_days() <= 365);
-    Schedule { overlap: overlap.unwrap_or(DEFAULT_SCHEDULE.overlap), ..DEFAULT_SCHEDULE }
+    RotationSchedule { overlap: overlap.unwrap_or(DEFAULT_SCHEDULE.overlap), ..DEFAULT_SCHEDULE }
 }
 
 /// An error starts with the name of the field at fault.
@@ -96,7 +96,7 @@ fn schedule(
     kind: SourceKind,
     defaults: DefaultRotation,
     is_tenant: bool,
-) -> Result<Schedule, String> {
+) -> Result<RotationSchedule, String> {
     let read = |field: &str, value: &Option<GoDuration>| {
         let parse = |text: &GoDuration| text.parse().filter(|duration| duration.num_days() <= 365);
         let unreadable = || format!("{field} must be a duration such as 15m or 24h, of at most 8760h.");
@@ -114,7 +114,7 @@ fn schedule(
     let default_interval = asks_for_lifetime.then(|| defaults.interval.min(lifetime * 2 / 3));
     let interval = interval.or(default_interval);
     let shortest_life = if is_tenant { SHORTEST_TENANT_INTERVAL } else { DEFAULT_SCHEDULE.shortest_life };
-    let schedule = Schedule { lifetime, interval, overlap, shortest_life };
+    let schedule = RotationSchedule { lifetime, interval, overlap, shortest_life };
     let Some(interval) = interval else { return Ok(schedule) };
 
     let every = human_duration(interval);
@@ -144,7 +144,7 @@ mod tests {
     use super::*;
     use crate::api::credential::RegistryCredentialSpec;
 
-    fn read(rotation: Value, kind: SourceKind, is_tenant: bool) -> Option<Schedule> {
+    fn read(rotation: Value, kind: SourceKind, is_tenant: bool) -> Option<RotationSchedule> {
         schedule(&serde_json::from_value(rotation).unwrap(), kind, DefaultRotation::SHORT, is_tenant).ok()
     }
 
@@ -153,7 +153,7 @@ mod tests {
         let spec = json!({"source": {"gitlab": {"issuer": "company", "project": 1}}, "rotation": rotation});
         let spec: RegistryCredentialSpec = serde_json::from_value(spec).unwrap();
         let longest = longest.map(TimeDelta::seconds);
-        let Schedule { lifetime, interval, overlap, .. } =
+        let RotationSchedule { lifetime, interval, overlap, .. } =
             Settings::schedule(&spec.source_named(None)?, is_tenant, longest).ok()?;
         Some([lifetime, interval?, overlap].map(|duration| duration.num_seconds()))
     }

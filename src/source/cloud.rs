@@ -2,7 +2,7 @@
 
 use http::Method;
 
-use super::Identity;
+use super::WorkloadIdentity;
 use crate::{
     api::{Failure, Reason},
     net::Request,
@@ -34,7 +34,11 @@ pub struct Setting {
 }
 
 impl Setting {
-    pub fn read(&self, given: Option<&str>, identity: Option<&Identity>) -> Result<Option<String>, Failure> {
+    pub fn read(
+        &self,
+        given: Option<&str>,
+        identity: Option<&WorkloadIdentity>,
+    ) -> Result<Option<String>, Failure> {
         let annotated = || identity?.annotation(self.annotation);
         match given.map(text::trim).or_else(annotated) {
             Some(value) if (self.is_valid)(value) => Ok(Some(value.to_owned())),
@@ -46,7 +50,11 @@ impl Setting {
         }
     }
 
-    pub fn require(&self, given: Option<&str>, identity: Option<&Identity>) -> Result<String, Failure> {
+    pub fn require(
+        &self,
+        given: Option<&str>,
+        identity: Option<&WorkloadIdentity>,
+    ) -> Result<String, Failure> {
         self.read(given, identity)?.ok_or_else(|| {
             let Self { field, annotation, .. } = self;
             Failure::new(

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use chrono::{DateTime, TimeDelta, Utc};
 use serde::Deserialize;
 
-use super::{Location, MintError, Minted, Opened, Provider, Scope};
+use super::{MintError, MintScope, Minted, Opened, Provider, TokenLocation};
 use crate::{
     api::{Failure, Reason},
     net::{self, BadReply, Client, Reply, Request, Service, json::Bounded},
@@ -25,13 +25,13 @@ pub trait Exchange: Send + Sync + 'static {
 }
 
 struct Exchanger {
-    scope: Scope,
+    scope: MintScope,
     revision: u64,
     exchange: Box<dyn Exchange>,
 }
 
 /// `revision` is that of [`Provider`].
-pub fn opened(scope: Scope, revision: u64, exchange: Box<dyn Exchange>) -> Opened {
+pub fn opened(scope: MintScope, revision: u64, exchange: Box<dyn Exchange>) -> Opened {
     Opened::Provider(Arc::new(Exchanger { scope, revision, exchange }))
 }
 
@@ -41,11 +41,11 @@ impl Provider for Exchanger {
         self.revision
     }
 
-    async fn resolve(&self, _: Option<&Location>) -> Result<Scope, Failure> {
+    async fn resolve(&self, _: Option<&TokenLocation>) -> Result<MintScope, Failure> {
         Ok(self.scope.clone())
     }
 
-    async fn mint(&self, _: &Scope, _: TimeDelta) -> Result<Minted, MintError> {
+    async fn mint(&self, _: &MintScope, _: TimeDelta) -> Result<Minted, MintError> {
         Ok(self.exchange.exchange().await?)
     }
 }
@@ -58,9 +58,9 @@ pub async fn send(client: &Client, request: Request) -> Result<Reply, Failure> {
 }
 
 /// The keys of the pull Secret: those that the resource lists, or else the source's own.
-pub fn scope(own: RegistryKey, listed: &[RegistryKey]) -> Scope {
+pub fn scope(own: RegistryKey, listed: &[RegistryKey]) -> MintScope {
     let registries = if listed.is_empty() { vec![own] } else { listed.to_vec() };
-    Scope { registries, ..Scope::default() }
+    MintScope { registries, ..MintScope::default() }
 }
 
 /// The failure for a reply that says nothing about the request, if it is one.

@@ -103,12 +103,12 @@ pub trait TokenApi: Send + Sync {
 
 /// An allowed ServiceAccount, and the means to get its tokens.
 #[derive(Clone)]
-pub struct Identity {
+pub struct WorkloadIdentity {
     account: Account,
     api: Arc<dyn TokenApi>,
 }
 
-impl Identity {
+impl WorkloadIdentity {
     pub fn new(account: Account, api: Arc<dyn TokenApi>) -> Self {
         Self { account, api }
     }

@@ -33,7 +33,7 @@ impl Issuer {
 
 pub trait Grants: Send + Sync {
     /// Fails with `NotGranted`. The message does not depend on the path, so it tells nothing about it.
-    fn check(&self, ask: &Ask) -> Result<(), Failure>;
+    fn check(&self, ask: &GrantQuery) -> Result<(), Failure>;
 
     /// The issuer's `maxLifetime`.
     fn longest_lifetime(&self) -> TimeDelta;
@@ -41,7 +41,7 @@ pub trait Grants: Send + Sync {
 
 /// A token that a namespace wants or holds.
 #[derive(Clone, Copy, Debug)]
-pub struct Ask<'a> {
+pub struct GrantQuery<'a> {
     /// Of the project or group. `None` asks whether any path would do.
     pub path: Option<&'a str>,
     pub scopes: &'a [String],
@@ -51,7 +51,7 @@ pub struct Ask<'a> {
 
 /// What an issuer allowed. It is stored with each token, so that a withdrawal needs no look-up.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Access {
+pub struct GrantedAccess {
     pub issuer: String,
     /// As GitLab reported it.
     pub path: String,

@@ -7,9 +7,9 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{
-    Inputs, Minted, Opened, Request, ServiceUrl, Source, SourceKind,
+    CredentialSource, Inputs, Minted, OpenRequest, Opened, ServiceUrl, SourceKind,
     exchange::{self, Exchange},
-    identity::{Assertion, Audience, Identity},
+    identity::{Assertion, Audience, WorkloadIdentity},
 };
 use crate::{
     api::{Failure, Reason, jfrog::JFrogSource},
@@ -25,7 +25,7 @@ const WHERE: &str = "Under Administration > Manage Integrations";
 const MAX_USERNAME: usize = 512;
 
 #[async_trait]
-impl Source for JFrogSource {
+impl CredentialSource for JFrogSource {
     fn kind(&self) -> SourceKind {
         SourceKind::Expiring
     }
@@ -46,7 +46,7 @@ impl Source for JFrogSource {
         "To end them sooner, take the read permission from the identity mapping's user or group in JFrog until then."
     }
 
-    async fn open(&self, request: Request<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {
+    async fn open(&self, request: OpenRequest<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {
         let url = ServiceUrl::parse(&self.url)?;
         let scope = exchange::scope(url.key("")?, request.registries);
         let identity = inputs.identity(&self.service_account_name).await?;
@@ -65,7 +65,7 @@ struct JFrog {
     http: Client,
     url: ServiceUrl,
     integration: String,
-    identity: Identity,
+    identity: WorkloadIdentity,
 }
 
 #[async_trait]

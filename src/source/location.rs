@@ -5,18 +5,18 @@ use std::{fmt, ops::Deref, sync::Arc};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use super::{Access, Inputs, RevokeError, Revoker, gitlab, harbor};
+use super::{GrantedAccess, Inputs, RevokeError, Revoker, gitlab, harbor};
 use crate::api::{Failure, Reason, SourceId};
 
 /// A project at a provider, and how it was reached. Every token in a ledger has one, so clones share it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "provider", rename_all = "lowercase")]
-pub enum Location {
-    GitLab(Arc<gitlab::Project>),
-    Harbor(Arc<harbor::Project>),
+pub enum TokenLocation {
+    GitLab(Arc<gitlab::GitLabLocation>),
+    Harbor(Arc<harbor::HarborLocation>),
 }
 
-impl Deref for Location {
+impl Deref for TokenLocation {
     type Target = dyn Locator;
 
     fn deref(&self) -> &Self::Target {
@@ -27,7 +27,7 @@ impl Deref for Location {
     }
 }
 
-/// What each kind of [`Location`] can tell. It prints as `project 42 at https://gitlab.com`.
+/// What each kind of [`TokenLocation`] can tell. It prints as `project 42 at https://gitlab.com`.
 #[async_trait]
 pub trait Locator: fmt::Display + Send + Sync {
     /// A hash of the address and the project, and not of how they were reached.
@@ -40,7 +40,7 @@ pub trait Locator: fmt::Display + Send + Sync {
     fn fingerprint(&self) -> &str;
 
     /// What an issuer allowed, if its tokens were minted through one.
-    fn access(&self) -> Option<&Access> {
+    fn access(&self) -> Option<&GrantedAccess> {
         None
     }
 
@@ -60,7 +60,7 @@ pub trait Locator: fmt::Display + Send + Sync {
     async fn revoker(&self, inputs: &mut dyn Inputs) -> Result<Arc<dyn Revoker>, RevokeError>;
 }
 
-impl Location {
+impl TokenLocation {
     pub fn is_same_place(&self, other: &Self) -> bool {
         std::ptr::addr_eq(&**self, &**other) || self.place() == other.place()
     }
@@ -76,7 +76,7 @@ impl Location {
     }
 
     #[cfg(test)]
-    pub fn sample_with(number: u64, access: Option<Access>) -> Self {
+    pub fn sample_with(number: u64, access: Option<GrantedAccess>) -> Self {
         let project = serde_json::json!({
             "access": access,
             "provider": "gitlab", "url": "https://gitlab.test", "owner": {"kind": "project", "id": number},
@@ -86,13 +86,13 @@ impl Location {
     }
 }
 
-impl fmt::Display for Location {
+impl fmt::Display for TokenLocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         (**self).fmt(f)
     }
 }
 
-/// A provider's id for a token, unique within its [`Location`].
+/// A provider's id for a token, unique within its [`TokenLocation`].
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct TokenId(Box<str>);
 

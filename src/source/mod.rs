@@ -26,10 +26,10 @@ use async_trait::async_trait;
 use chrono::{DateTime, SecondsFormat, TimeDelta, Utc};
 
 pub use self::{
-    identity::Identity,
-    issuer::{Access, Ask, Grants, Issuer},
-    location::{Location, Locator, TokenId},
-    provider::{Listed, Listing, MintError, Minted, Provider, Retry, RevokeError, Revoker, Scope},
+    identity::WorkloadIdentity,
+    issuer::{GrantQuery, GrantedAccess, Grants, Issuer},
+    location::{Locator, TokenId, TokenLocation},
+    provider::{ListedToken, Listing, MintError, MintScope, Minted, Provider, Retry, RevokeError, Revoker},
     revokers::Revokers,
     service_url::ServiceUrl,
 };
@@ -37,13 +37,13 @@ use crate::{
     api::{CaBundleRef, Failure, SourceId, SourceSpec, TokenRef, credential::RegistryCredentialSpec},
     gitlab::Destination,
     net::Client,
-    registry::{Logins, RegistryKey, docker_config::Stored},
+    registry::{Logins, RegistryKey, docker_config::StoredLogins},
     util::token::Token,
 };
 
 /// The source that a spec names. The API server lets through only specs that name exactly one.
-pub fn of<'a>(spec: &SourceSpec<'a>) -> Option<&'a dyn Source> {
-    fn erased(source: Option<&impl Source>) -> Option<&dyn Source> {
+pub fn of<'a>(spec: &SourceSpec<'a>) -> Option<&'a dyn CredentialSource> {
+    fn erased(source: Option<&impl CredentialSource>) -> Option<&dyn CredentialSource> {
         source.map(|source| source as _)
     }
     erased(spec.source.gitlab.as_ref())
@@ -56,13 +56,13 @@ pub fn of<'a>(spec: &SourceSpec<'a>) -> Option<&'a dyn Source> {
         .or(erased(spec.source.jfrog.as_deref()))
 }
 
-pub fn all(spec: &RegistryCredentialSpec) -> impl Iterator<Item = &dyn Source> {
+pub fn all(spec: &RegistryCredentialSpec) -> impl Iterator<Item = &dyn CredentialSource> {
     spec.sources().filter_map(|source| of(&source))
 }
 
 /// The Secrets whose log-ins a spec hands on.
 pub fn copied_secrets(spec: &RegistryCredentialSpec) -> impl Iterator<Item = &str> {
-    all(spec).filter(|source| source.kind() == SourceKind::Copied).filter_map(Source::secret)
+    all(spec).filter(|source| source.kind() == SourceKind::Copied).filter_map(CredentialSource::secret)
 }
 
 pub fn mints(spec: &RegistryCredentialSpec) -> bool {
@@ -72,12 +72,12 @@ pub fn mints(spec: &RegistryCredentialSpec) -> bool {
 /// The parts of a spec that decide what a credential gives access to. State Secrets store this, and a
 /// credential with another key is replaced, so its spelling must not change.
 pub fn key(spec: &SourceSpec) -> String {
-    format!("{} [{}]", of(spec).map(Source::key).unwrap_or_default(), spec.registries.join(","))
+    format!("{} [{}]", of(spec).map(CredentialSource::key).unwrap_or_default(), spec.registries.join(","))
 }
 
 /// What to tell whoever asked to revoke the credentials of a source that cannot. `last_expiry` is that of
 /// the newest token that they meant.
-pub fn cannot_revoke(source: &dyn Source, last_expiry: Option<DateTime<Utc>>) -> Option<String> {
+pub fn cannot_revoke(source: &dyn CredentialSource, last_expiry: Option<DateTime<Utc>>) -> Option<String> {
     let fact = match (source.kind(), last_expiry.map(|at| at.to_rfc3339_opts(SecondsFormat::Secs, true))) {
         (SourceKind::Revocable, _) => return None,
         (SourceKind::Copied, _) => "regcred cannot revoke a credential that it only copies".to_owned(),
@@ -114,7 +114,7 @@ impl DefaultRotation {
 
 /// Implemented by each type under `spec.source`.
 #[async_trait]
-pub trait Source: Sync {
+pub trait CredentialSource: Sync {
     fn kind(&self) -> SourceKind;
 
     /// This source's part of [`key`].
@@ -156,12 +156,12 @@ pub trait Source: Sync {
     fn how_to_revoke(&self) -> &'static str;
 
     /// Checks the spec and reads what it references. No provider is called yet.
-    async fn open(&self, request: Request<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure>;
+    async fn open(&self, request: OpenRequest<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure>;
 }
 
 /// Whom a source is opened for, and the parts of the spec that apply to any source.
 #[derive(Clone, Copy)]
-pub struct Request<'a> {
+pub struct OpenRequest<'a> {
     pub cluster: &'a str,
     pub id: &'a SourceId,
     /// Empty if the source is to say.
@@ -173,7 +173,7 @@ pub struct Request<'a> {
     pub ignores_grants: bool,
 }
 
-impl<'a> Request<'a> {
+impl<'a> OpenRequest<'a> {
     pub fn new(
         cluster: &'a str,
         id: &'a SourceId,
@@ -195,10 +195,10 @@ pub enum Opened {
 pub trait Inputs: Send {
     async fn token(&mut self, reference: &TokenRef) -> Result<Token, Failure>;
 
-    async fn stored_logins(&mut self, secret: &str) -> Result<Arc<Stored>, Failure>;
+    async fn stored_logins(&mut self, secret: &str) -> Result<Arc<StoredLogins>, Failure>;
 
     /// That ServiceAccount, if resources may speak for it.
-    async fn identity(&mut self, service_account: &str) -> Result<Identity, Failure>;
+    async fn identity(&mut self, service_account: &str) -> Result<WorkloadIdentity, Failure>;
 
     /// The one thing that is read from elsewhere: the issuer's references are to the operator's namespace.
     async fn issuer(&mut self, name: &str) -> Result<Issuer, Failure>;

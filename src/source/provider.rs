@@ -5,7 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use chrono::{DateTime, TimeDelta, Utc};
 
-use super::{Location, TokenId};
+use super::{TokenId, TokenLocation};
 use crate::{
     api::{Failure, Reason},
     registry::{Endpoint, Login, RegistryKey},
@@ -20,10 +20,10 @@ pub trait Provider: Send + Sync {
 
     /// Finds out where the next token is minted and what it is for. `previous` is where the last one for
     /// this spec was, which may have been renamed since.
-    async fn resolve(&self, previous: Option<&Location>) -> Result<Scope, Failure>;
+    async fn resolve(&self, previous: Option<&TokenLocation>) -> Result<MintScope, Failure>;
 
     /// An expiring source ignores `lifetime`.
-    async fn mint(&self, scope: &Scope, lifetime: TimeDelta) -> Result<Minted, MintError>;
+    async fn mint(&self, scope: &MintScope, lifetime: TimeDelta) -> Result<Minted, MintError>;
 
     /// The least that a revocable source grants, whatever is asked for.
     fn shortest_lifetime(&self) -> TimeDelta {
@@ -42,33 +42,33 @@ pub trait Provider: Send + Sync {
 }
 
 /// Lists and revokes tokens with one API token. It is apart from [`Provider`] because it must also be
-/// built from a stored [`Location`], after the spec has changed or gone.
+/// built from a stored [`TokenLocation`], after the spec has changed or gone.
 #[async_trait]
 pub trait Revoker: Send + Sync {
     /// Whether its API token was given for that location's address, and so may be sent there.
-    fn reaches(&self, location: &Location) -> bool;
+    fn reaches(&self, location: &TokenLocation) -> bool;
 
     /// Of its API token.
     fn fingerprint(&self) -> &str;
 
     /// The tokens there that any resource of the location's cluster minted, or `only` those of one name.
     /// It is all of them or an error, which is `LimitExceeded` if there are too many.
-    async fn list(&self, location: &Location, only: Option<&str>) -> Result<Listing, RevokeError>;
+    async fn list(&self, location: &TokenLocation, only: Option<&str>) -> Result<Listing, RevokeError>;
 
     /// Succeeds only if the token is known to be gone.
-    async fn revoke(&self, location: &Location, id: &TokenId) -> Result<(), RevokeError>;
+    async fn revoke(&self, location: &TokenLocation, id: &TokenId) -> Result<(), RevokeError>;
 
     /// The path that the location has now, for a provider whose projects can move out of a grant.
-    async fn path(&self, _: &Location) -> Result<Option<String>, RevokeError> {
+    async fn path(&self, _: &TokenLocation) -> Result<Option<String>, RevokeError> {
         Ok(None)
     }
 }
 
 /// Where the next token is to be minted, and what it is for.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Scope {
+pub struct MintScope {
     /// A revocable source has one.
-    pub location: Option<Location>,
+    pub location: Option<TokenLocation>,
     /// The keys of the pull Secret.
     pub registries: Vec<RegistryKey>,
     /// The paths among them whose pull access can be proved.
@@ -99,16 +99,16 @@ impl From<Failure> for MintError {
 
 /// Tokens by the [`digest`] of their names, so that long names cost no memory.
 #[derive(Default)]
-pub struct Listing(pub Vec<(u64, Listed)>);
+pub struct Listing(pub Vec<(u64, ListedToken)>);
 
 #[derive(Clone, Debug)]
-pub struct Listed {
+pub struct ListedToken {
     pub id: TokenId,
     pub expires_at: Option<DateTime<Utc>>,
 }
 
 impl Listing {
-    pub fn named(&self, name: &str) -> impl Iterator<Item = &Listed> + use<'_> {
+    pub fn named(&self, name: &str) -> impl Iterator<Item = &ListedToken> + use<'_> {
         let wanted = digest(name);
         self.0.iter().filter(move |(name, _)| *name == wanted).map(|(_, token)| token)
     }

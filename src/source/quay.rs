@@ -5,9 +5,9 @@ use http::Method;
 use serde::Deserialize;
 
 use super::{
-    Inputs, Minted, Opened, Request, ServiceUrl, Source, SourceKind,
+    CredentialSource, Inputs, Minted, OpenRequest, Opened, ServiceUrl, SourceKind,
     exchange::{self, Exchange},
-    identity::{Assertion, Audience, Identity},
+    identity::{Assertion, Audience, WorkloadIdentity},
 };
 use crate::{
     api::{Failure, Reason, quay::QuaySource},
@@ -16,7 +16,7 @@ use crate::{
 };
 
 #[async_trait]
-impl Source for QuaySource {
+impl CredentialSource for QuaySource {
     fn kind(&self) -> SourceKind {
         SourceKind::Expiring
     }
@@ -37,7 +37,7 @@ impl Source for QuaySource {
         "To end them sooner, take the robot's repository permissions away in Quay until then. Regenerating its token does not."
     }
 
-    async fn open(&self, request: Request<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {
+    async fn open(&self, request: OpenRequest<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {
         let url = ServiceUrl::parse(&self.url)?;
         let misspelt = || Failure::new(Reason::InvalidSpec, "Write the source's robot as ORGANIZATION+NAME.");
         // A robot has rights only in its own organization.
@@ -55,7 +55,7 @@ struct Quay {
     http: Client,
     url: ServiceUrl,
     robot: String,
-    identity: Identity,
+    identity: WorkloadIdentity,
 }
 
 #[async_trait]

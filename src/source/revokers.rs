@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Inputs, Location, Retry, RevokeError, Revoker};
+use super::{Inputs, Retry, RevokeError, Revoker, TokenLocation};
 
 /// Remembers them, so that tokens can be revoked after the API token's Secret has gone with its namespace.
 #[derive(Default)]
@@ -19,7 +19,7 @@ impl Revokers {
     }
 
     /// Forgets the former ones that none of these locations would be called with.
-    pub fn retain_for<'a>(&mut self, locations: impl Iterator<Item = &'a Location>) {
+    pub fn retain_for<'a>(&mut self, locations: impl Iterator<Item = &'a TokenLocation>) {
         if self.former.is_empty() {
             return;
         }
@@ -32,7 +32,7 @@ impl Revokers {
     /// project, so if it is turned away, the one that the location was reached with is tried.
     pub async fn call<T, Call: Future<Output = Result<T, RevokeError>>>(
         &mut self,
-        location: &Location,
+        location: &TokenLocation,
         inputs: &mut dyn Inputs,
         call: impl Fn(Arc<dyn Revoker>) -> Call,
     ) -> Result<T, RevokeError> {
@@ -52,7 +52,7 @@ impl Revokers {
         call(original).await
     }
 
-    fn for_location(&self, location: &Location) -> Vec<Arc<dyn Revoker>> {
+    fn for_location(&self, location: &TokenLocation) -> Vec<Arc<dyn Revoker>> {
         let all = self.former.iter().chain(&self.current).rev();
         let mut reaching = all.filter(|revoker| revoker.reaches(location));
         let is_original = |revoker: &&Arc<dyn Revoker>| revoker.fingerprint() == location.fingerprint();
@@ -71,7 +71,7 @@ mod tests {
     use crate::{
         api::{CaBundleRef, Failure, Reason, TokenRef},
         net::Client,
-        registry::docker_config::Stored,
+        registry::docker_config::StoredLogins,
         source::{Listing, TokenId},
         util::token::Token,
     };
@@ -84,7 +84,7 @@ mod tests {
 
     #[async_trait]
     impl Revoker for Fake {
-        fn reaches(&self, _: &Location) -> bool {
+        fn reaches(&self, _: &TokenLocation) -> bool {
             self.reaches
         }
 
@@ -92,11 +92,11 @@ mod tests {
             self.fingerprint
         }
 
-        async fn list(&self, _: &Location, _: Option<&str>) -> Result<Listing, RevokeError> {
+        async fn list(&self, _: &TokenLocation, _: Option<&str>) -> Result<Listing, RevokeError> {
             Ok(Listing::default())
         }
 
-        async fn revoke(&self, _: &Location, _: &TokenId) -> Result<(), RevokeError> {
+        async fn revoke(&self, _: &TokenLocation, _: &TokenId) -> Result<(), RevokeError> {
             let failure = Failure::new(Reason::Unknown, self.fingerprint);
             self.fails.map_or(Ok(()), |retry| Err(RevokeError { failure, retry }))
         }
@@ -110,11 +110,11 @@ mod tests {
             Err(Failure::new(Reason::SecretNotFound, ""))
         }
 
-        async fn stored_logins(&mut self, _: &str) -> Result<Arc<Stored>, Failure> {
+        async fn stored_logins(&mut self, _: &str) -> Result<Arc<StoredLogins>, Failure> {
             Err(Failure::new(Reason::SecretNotFound, ""))
         }
 
-        async fn identity(&mut self, _: &str) -> Result<crate::source::Identity, Failure> {
+        async fn identity(&mut self, _: &str) -> Result<crate::source::WorkloadIdentity, Failure> {
             unreachable!()
         }
 
@@ -137,7 +137,7 @@ mod tests {
 
     /// The fingerprint of the API token that revoked.
     fn revoke(revokers: &mut Revokers) -> Result<String, Retry> {
-        let location = &Location::sample(1);
+        let location = &TokenLocation::sample(1);
         let call = |revoker: Arc<dyn Revoker>| async move {
             revoker.revoke(location, &1.into()).await.map(|()| revoker.fingerprint().to_owned())
         };
@@ -165,7 +165,7 @@ mod tests {
     fn an_api_token_is_kept_only_while_a_location_needs_it() {
         let mut revokers = given(&[("original", true, None)]);
         revokers.set_current(None);
-        revokers.retain_for([Location::sample(1)].iter());
+        revokers.retain_for([TokenLocation::sample(1)].iter());
         assert_eq!(revoke(&mut revokers).unwrap(), "original");
         revokers.retain_for([].iter());
         assert_eq!(revoke(&mut revokers), Err(Retry::Never));

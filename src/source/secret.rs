@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use async_trait::async_trait;
 use serde_json::json;
 
-use super::{Inputs, Opened, Request, Source, SourceKind};
+use super::{CredentialSource, Inputs, OpenRequest, Opened, SourceKind};
 use crate::{
     api::{Failure, Reason, credential::SecretSource},
     registry::{
         Logins, RegistryKey,
-        docker_config::{self, Stored},
+        docker_config::{self, StoredLogins},
     },
     util::text::clean,
 };
@@ -20,7 +20,7 @@ const MOST_ENTRIES: usize = 64;
 const MOST_BYTES: usize = 128 * 1024;
 
 #[async_trait]
-impl Source for SecretSource {
+impl CredentialSource for SecretSource {
     fn kind(&self) -> SourceKind {
         SourceKind::Copied
     }
@@ -41,7 +41,7 @@ impl Source for SecretSource {
         "Change the password at the registry, then in the source Secret."
     }
 
-    async fn open(&self, request: Request<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {
+    async fn open(&self, request: OpenRequest<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {
         let stored = inputs.stored_logins(&self.name).await?;
         let name = format!("{}/{}", request.id.resource.namespace, self.name);
         logins(&name, &stored, request.registries).map(Opened::Logins)
@@ -49,19 +49,19 @@ impl Source for SecretSource {
 }
 
 /// The log-ins of the Secret `name`, cut down to `registries` if there are any.
-fn logins(name: &str, stored: &Stored, registries: &[RegistryKey]) -> Result<Logins, Failure> {
+fn logins(name: &str, stored: &StoredLogins, registries: &[RegistryKey]) -> Result<Logins, Failure> {
     let unusable =
         |why: String| Failure::new(Reason::SecretInvalid, format!("Secret {name} is unusable: {why}."));
     let logins = match stored {
-        Stored::Bare(_) if registries.is_empty() => {
+        StoredLogins::Bare(_) if registries.is_empty() => {
             let message = format!(
                 "Secret {name} holds a username and password, which do not say what they are for. Set `registries`."
             );
             return Err(Failure::new(Reason::RegistryUnknown, message));
         }
-        Stored::Bare(login) => registries.iter().map(|key| (key.clone(), login.clone())).collect(),
-        Stored::Config(all) if registries.is_empty() => all.clone(),
-        Stored::Config(all) => filter(all, registries).map_err(|missing| {
+        StoredLogins::Bare(login) => registries.iter().map(|key| (key.clone(), login.clone())).collect(),
+        StoredLogins::Config(all) if registries.is_empty() => all.clone(),
+        StoredLogins::Config(all) => filter(all, registries).map_err(|missing| {
             let has = clean(&all.keys().map(RegistryKey::as_str).collect::<Vec<_>>().join(", "), 300);
             unusable(format!(
                 "it has no entry for {missing}, only for {has}. Add one, or correct `registries`"

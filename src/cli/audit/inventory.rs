@@ -151,7 +151,7 @@ impl Inventory {
         for (key, resource) in &by_key {
             let (namespace, name) = (key.namespace.to_string(), key.name.to_string());
             let user = Workload { namespace, kind: "RegistryCredential".to_owned(), name };
-            for secret in source::all(&resource.spec).filter_map(source::Source::secret) {
+            for secret in source::all(&resource.spec).filter_map(source::CredentialSource::secret) {
                 self.add_reader(&user, secret);
                 self.secrets
                     .entry(ResourceKey::new(&key.namespace, secret))

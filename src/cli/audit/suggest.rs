@@ -24,7 +24,7 @@ use crate::{
         grants::{Applicant, CachedIssuer},
         objects::CachedNamespace,
     },
-    source::{Ask, Grants},
+    source::{GrantQuery, Grants},
 };
 
 /// The bounds of the CRDs.
@@ -243,7 +243,9 @@ impl<'a> Planner<'a> {
             is_operators: namespace == self.options.operator_namespace,
         };
         let scopes = &["read_registry".to_owned()];
-        paths.iter().all(|path| applicant.check(&Ask { path: Some(path), scopes, lifetime: None }).is_ok())
+        paths
+            .iter()
+            .all(|path| applicant.check(&GrantQuery { path: Some(path), scopes, lifetime: None }).is_ok())
     }
 
     fn finish(mut self) -> anyhow::Result<Suggestion> {

@@ -36,7 +36,7 @@ use crate::{
     api::{Failure, Reason, SourceId, SourceSpec, credential::RegistryCredentialSpec},
     registry::{Image, Prober, RegistryKey},
     rules::{settings::Settings, template::Template},
-    source::{self, Ask, Opened, Request},
+    source::{self, GrantQuery, OpenRequest, Opened},
 };
 
 #[derive(clap::Args)]
@@ -168,7 +168,9 @@ impl Checker<'_> {
             namespace: (*kind != Kind::RegistryIssuer).then(|| key.namespace.to_string()),
             name: key.name.to_string(),
             source: spec.name.map(str::to_owned),
-            description: without_logins(&source::of(spec).map(source::Source::describe).unwrap_or_default()),
+            description: without_logins(
+                &source::of(spec).map(source::CredentialSource::describe).unwrap_or_default(),
+            ),
             steps: Vec::new(),
         };
         self.show(report.heading(Palette::stdout()));
@@ -200,7 +202,7 @@ impl Checker<'_> {
         id: &SourceId,
     ) -> Result<(OpenSource, Vec<Image>, Vec<String>), Failure> {
         let Settings { source, registries, images, .. } = Settings::new(spec, &subject.spec.verify, false)?;
-        let request = Request::new(&self.id, id, spec, &registries);
+        let request = OpenRequest::new(&self.id, id, spec, &registries);
         let template = Template::parse(&subject.spec)?;
         let Opening { opened, used } = self.origins.open(source, spec, request).await?;
         let (opened, namespace) = (opened?, &subject.key.namespace);
@@ -216,7 +218,7 @@ impl Checker<'_> {
             // The resource's lifetime has to be granted, and the check's own may not be.
             let (grants, client) = self.origins.issuer(namespace, name).await?;
             let schedule = Settings::schedule(spec, false, Some(grants.longest_lifetime()))?;
-            grants.check(&Ask { path: None, scopes: &[], lifetime: Some(schedule.lifetime) })?;
+            grants.check(&GrantQuery { path: None, scopes: &[], lifetime: Some(schedule.lifetime) })?;
             open.lifetime = LIFETIME.min(schedule.lifetime);
             if spec.ca_bundle.is_none() {
                 open.client = client?;

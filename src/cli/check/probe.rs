@@ -11,7 +11,7 @@ use crate::{
     cli::common::output,
     net::Client,
     registry::{Endpoint, Image, Login, Logins, ProbeTarget, Prober, RegistryKey, Verdict},
-    source::Scope,
+    source::MintScope,
 };
 
 /// How long a service may take to refuse a token that has ended: its clock and its replicas lag.
@@ -36,7 +36,7 @@ pub struct Question<'a> {
 
 /// One log-in for each host and password, then a pull for each repository and image that a key is for,
 /// and a fetch from each endpoint.
-pub fn questions<'a>(logins: &'a Logins, scope: &Scope, images: &[Image]) -> Vec<Question<'a>> {
+pub fn questions<'a>(logins: &'a Logins, scope: &MintScope, images: &[Image]) -> Vec<Question<'a>> {
     let mut questions: Vec<Question> = Vec::new();
     for (key, login) in logins.iter().filter(|(key, _)| !scope.endpoints.iter().any(|it| it.has_key(key))) {
         let (host, target) = (key.host(), Target::Registry(ProbeTarget::Registry(key.clone())));
@@ -156,8 +156,11 @@ mod tests {
             .map(|(name, user)| (key(name), Login { username: user.into(), password: Token::new("p") }));
         let (logins, images) =
             (logins.into(), ["a.test/y/app:1", "c.test/app:1"].map(|it| Image::parse(it).unwrap()));
-        let asked =
-            questions(&logins, &Scope { repositories: vec![key("a.test/x")], ..Scope::default() }, &images);
+        let asked = questions(
+            &logins,
+            &MintScope { repositories: vec![key("a.test/x")], ..MintScope::default() },
+            &images,
+        );
         assert_eq!(
             Vec::from_iter(asked.iter().map(|it| format!("{}: {}", it.login.username, it.expected))),
             [

@@ -16,7 +16,7 @@ use crate::{
     cli::common::output,
     net::Client,
     registry::{Image, Logins, Prober, RegistryKey},
-    source::{Location, Minted, Opened, Provider, Scope},
+    source::{MintScope, Minted, Opened, Provider, TokenLocation},
 };
 
 /// Long enough to sit out our limit on failed log-ins, and short in case the command is killed.
@@ -96,7 +96,7 @@ impl<'a> SourceCheck<'a> {
             Opened::Provider(provider) => provider,
             Opened::Logins(logins) => {
                 self.found(logins.keys().cloned().collect(), None);
-                self.try_logins(&source.client, &logins, &Scope::default(), images).await;
+                self.try_logins(&source.client, &logins, &MintScope::default(), images).await;
                 return None;
             }
         };
@@ -121,7 +121,7 @@ impl<'a> SourceCheck<'a> {
         self.step(Step::Expiry, "a token to work until its expiry and no longer", got)
     }
 
-    fn found(&mut self, registries: Vec<RegistryKey>, location: Option<&Location>) {
+    fn found(&mut self, registries: Vec<RegistryKey>, location: Option<&TokenLocation>) {
         let keys = Vec::from_iter(registries.iter().map(RegistryKey::as_str)).join(", ");
         let from = location.map(|location| format!(" from {location}")).unwrap_or_default();
         self.step(Step::Lookup, REGISTRIES, Got::Expected(format!("{keys}{from}")));
@@ -131,7 +131,7 @@ impl<'a> SourceCheck<'a> {
     async fn mint(
         &mut self,
         provider: &Arc<dyn Provider>,
-        scope: &Scope,
+        scope: &MintScope,
         lifetime: TimeDelta,
         longest: TimeDelta,
     ) -> (Got, Option<Minted>) {
@@ -147,7 +147,7 @@ impl<'a> SourceCheck<'a> {
         }
     }
 
-    async fn try_logins(&mut self, client: &Client, logins: &Logins, scope: &Scope, images: &[Image]) {
+    async fn try_logins(&mut self, client: &Client, logins: &Logins, scope: &MintScope, images: &[Image]) {
         let (questions, mut failed) = (questions(logins, scope, images), Vec::new());
         let has_no_pull =
             scope.endpoints.is_empty() && questions.iter().all(|question| question.step != Step::Pull);
@@ -175,7 +175,7 @@ impl<'a> SourceCheck<'a> {
     }
 
     /// A revocable source mints a second, short token for this. Of another, the one token is waited for.
-    async fn expiry(&mut self, provider: &Arc<dyn Provider>, scope: &Scope) -> Got {
+    async fn expiry(&mut self, provider: &Arc<dyn Provider>, scope: &MintScope) -> Got {
         let Some(longest_wait) = self.session.expiry_wait else {
             return Got::Nothing("add --expiry to wait for a token to expire".into());
         };

@@ -7,7 +7,7 @@ use chrono::{DateTime, TimeDelta, Utc};
 use super::report::Got;
 use crate::{
     api::{Failure, Reason, human_duration},
-    source::{Location, MintError, Minted, Retry, RevokeError, Revoker, TokenId},
+    source::{MintError, Minted, Retry, RevokeError, Revoker, TokenId, TokenLocation},
 };
 
 /// The operator would not deliver a token with less than this.
@@ -18,7 +18,7 @@ const PAUSE: Duration = Duration::from_secs(1);
 /// What has been minted at a revocable source.
 pub struct OwnTokens {
     revoker: Arc<dyn Revoker>,
-    location: Location,
+    location: TokenLocation,
     /// No token but this check's has it.
     name: String,
     ids: BTreeSet<TokenId>,
@@ -27,7 +27,7 @@ pub struct OwnTokens {
 }
 
 impl OwnTokens {
-    pub fn new(revoker: Arc<dyn Revoker>, location: Location, name: String) -> Self {
+    pub fn new(revoker: Arc<dyn Revoker>, location: TokenLocation, name: String) -> Self {
         Self { revoker, location, name, ids: BTreeSet::new(), in_doubt: false }
     }
 

@@ -22,13 +22,13 @@ use crate::{
     api::{CaBundleKind, CaBundleRef, Failure, Reason, ResourceKey, TokenRef, issuer::RegistryIssuer, names},
     cluster::{CaBundle, references::parse},
     net::{Client, Net, Policy},
-    registry::docker_config::Stored,
+    registry::docker_config::StoredLogins,
     rules::{
         grants::{Applicant, CachedIssuer},
         objects::CachedNamespace,
     },
     source::{
-        Identity, Inputs, Issuer,
+        Inputs, Issuer, WorkloadIdentity,
         identity::{Account, TokenApi},
     },
     util::{data::Data, token::Token},
@@ -102,16 +102,16 @@ impl Inputs for LiveInputs<'_> {
         stored_token(self.connection, self.namespace, reference).await
     }
 
-    async fn stored_logins(&mut self, secret: &str) -> Result<Arc<Stored>, Failure> {
+    async fn stored_logins(&mut self, secret: &str) -> Result<Arc<StoredLogins>, Failure> {
         let secret = ResourceKey::new(self.namespace, secret);
         parse::stored_logins(&secret, &read(self.connection, CaBundleKind::Secret, &secret).await?)
             .map(Arc::new)
     }
 
-    async fn identity(&mut self, service_account: &str) -> Result<Identity, Failure> {
+    async fn identity(&mut self, service_account: &str) -> Result<WorkloadIdentity, Failure> {
         let account =
             allowed_account(self.connection, &ResourceKey::new(self.namespace, service_account)).await?;
-        Ok(Identity::new(account, Arc::new(CallersTokenApi(self.connection.client.clone()))))
+        Ok(WorkloadIdentity::new(account, Arc::new(CallersTokenApi(self.connection.client.clone()))))
     }
 
     async fn issuer(&mut self, name: &str) -> Result<Issuer, Failure> {

@@ -19,8 +19,8 @@ use crate::{
     },
     cluster::{CaBundle, references::parse},
     net::{Client, Net},
-    registry::docker_config::Stored,
-    source::{Grants, Identity, Inputs, Issuer, Opened, Request, Source},
+    registry::docker_config::StoredLogins,
+    source::{CredentialSource, Grants, Inputs, Issuer, OpenRequest, Opened, WorkloadIdentity},
     util::{data::Data, token::Token},
 };
 
@@ -46,9 +46,9 @@ impl Origins {
     /// Reads what `source`, which is that of `spec`, references. Nothing but the cluster is called.
     pub async fn open(
         &self,
-        source: &dyn Source,
+        source: &dyn CredentialSource,
         spec: &SourceSpec<'_>,
-        request: Request<'_>,
+        request: OpenRequest<'_>,
     ) -> Result<Opening, Failure> {
         let resource = &request.id.resource;
         let mut inputs = FileInputs::new(self, &resource.namespace);
@@ -136,14 +136,14 @@ impl Inputs for FileInputs<'_> {
         parse::token(&key, &data, &reference.key)
     }
 
-    async fn stored_logins(&mut self, secret: &str) -> Result<Arc<Stored>, Failure> {
+    async fn stored_logins(&mut self, secret: &str) -> Result<Arc<StoredLogins>, Failure> {
         let (key, data) = self.read(CaBundleKind::Secret, secret).await?;
         let stored = parse::stored_logins(&key, &data)?;
-        self.note_secret(&key, self.is_copying && matches!(stored, Stored::Config(_)));
+        self.note_secret(&key, self.is_copying && matches!(stored, StoredLogins::Config(_)));
         Ok(Arc::new(stored))
     }
 
-    async fn identity(&mut self, service_account: &str) -> Result<Identity, Failure> {
+    async fn identity(&mut self, service_account: &str) -> Result<WorkloadIdentity, Failure> {
         let account = format!("ServiceAccount {}", self.key("ServiceAccount", service_account)?);
         self.note(account.clone(), false);
         self.exposure.add_secret(account.clone());

@@ -23,7 +23,7 @@ use crate::{
         runner::{RunnerCredential, RunnerCredentialSpec},
         status::CredentialStatus,
     },
-    source::{self, Source, SourceKind},
+    source::{self, CredentialSource, SourceKind},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -244,7 +244,7 @@ impl Resource {
     }
 
     /// The source of that name, or all of them.
-    pub fn sources(&self, name: Option<&str>) -> Vec<&dyn Source> {
+    pub fn sources(&self, name: Option<&str>) -> Vec<&dyn CredentialSource> {
         let chosen = self.source_specs().into_iter().filter(|source| name.is_none() || source.name == name);
         chosen.filter_map(|source| source::of(&source)).collect()
     }

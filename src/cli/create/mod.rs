@@ -40,7 +40,7 @@ use crate::{
     gitlab::GitLab,
     net::Net,
     registry::RegistryKey,
-    source::{self, Request},
+    source::{self, OpenRequest},
     util::{data::Data, token::Token},
 };
 use manifest::{Manifest, SpecArgs};
@@ -163,8 +163,11 @@ async fn open_sources(connection: &Connection, net: &Net, resource: &Resource) -
         let registries: Vec<_> =
             spec.registries.iter().filter_map(|key| RegistryKey::parse(key).ok()).collect();
         let id = &SourceId::new(&resource.key(), spec.name);
-        let request =
-            Request { ca_bundle: None, is_for_pods: true, ..Request::new("", id, &spec, &registries) };
+        let request = OpenRequest {
+            ca_bundle: None,
+            is_for_pods: true,
+            ..OpenRequest::new("", id, &spec, &registries)
+        };
         let (namespace, operator_namespace) = (resource.namespace(), names::DEFAULT_NAMESPACE);
         source.open(request, &mut LiveInputs { connection, namespace, operator_namespace, net }).await?;
     }

@@ -22,7 +22,7 @@ use crate::{
     },
     cluster::id::default_id,
     registry::RegistryKey,
-    source::{self, Opened, Request, SourceKind},
+    source::{self, OpenRequest, Opened, SourceKind},
 };
 
 const AT_ONCE: usize = 4;
@@ -124,7 +124,7 @@ async fn revoke_source(
         return Ok((source.how_to_revoke(), format!("{id}: {note}")));
     }
     let registries: Vec<_> = spec.registries.iter().filter_map(|key| RegistryKey::parse(key).ok()).collect();
-    let request = Request { ignores_grants: true, ..Request::new(cluster, id, spec, &registries) };
+    let request = OpenRequest { ignores_grants: true, ..OpenRequest::new(cluster, id, spec, &registries) };
     let Opened::Provider(provider) = source.open(request, &mut inputs).await? else {
         bail!("it mints no tokens")
     };

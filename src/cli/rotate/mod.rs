@@ -27,7 +27,7 @@ use crate::{
         ConditionStatus, ConditionType, Reason, RotateRequest, SourceSpec, human_duration, names,
         status::CredentialStatus,
     },
-    source::{self, Source},
+    source::{self, CredentialSource},
 };
 
 const BEYOND_RECALL: &str = "
@@ -171,7 +171,7 @@ async fn follow<'a>(
         let Some(why) = failure else {
             // What a revocation achieves depends on the kinds of source.
             let kinds: BTreeSet<&str> =
-                resource.sources(None).into_iter().map(Source::how_to_revoke).collect();
+                resource.sources(None).into_iter().map(CredentialSource::how_to_revoke).collect();
             let suspension = is_suspended(&resource).then_some("suspended");
             let kind: String = kinds.into_iter().chain(suspension).filter(|_| args.revoke).collect();
             done.push(remark(before, &kind, success(before, &resource, connection.now().await?)));

@@ -26,7 +26,7 @@ use crate::{
         resource::{self, Kind, Resource, Spec},
     },
     registry::{RegistryKey, docker_config::RawConfig},
-    rotation::state::{BadState, STATE_KEY, State, state_owner},
+    rotation::state::{BadState, RotationState, STATE_KEY, state_owner},
     rules::{
         consent::Accepts,
         objects::{CachedAccount, CachedNamespace},
@@ -67,7 +67,7 @@ pub struct Copy {
 
 /// A state Secret.
 pub struct Record {
-    pub state: Result<State, BadState>,
+    pub state: Result<RotationState, BadState>,
     /// The ids of other clusters whose tokens it lists, as after a restore from their backup.
     pub other_clusters: BTreeSet<String>,
 }
@@ -156,12 +156,12 @@ impl Inventory {
         self.resources.iter().find(is_it)
     }
 
-    pub fn state(&self, source: &SourceId) -> Option<&State> {
+    pub fn state(&self, source: &SourceId) -> Option<&RotationState> {
         self.records.get(source)?.state.as_ref().ok()
     }
 
     /// Those of all its sources.
-    fn states(&self, resource: &ResourceKey) -> impl Iterator<Item = &State> {
+    fn states(&self, resource: &ResourceKey) -> impl Iterator<Item = &RotationState> {
         let records = self.records.range(SourceId::new(resource, None)..);
         records.take_while(move |(id, _)| id.resource == *resource).flat_map(|(_, record)| &record.state)
     }
@@ -181,7 +181,9 @@ impl Inventory {
 
     /// Whether a credential in the resource's state has that key.
     pub fn has_entry_for(&self, owner: &ResourceKey, key: &RegistryKey) -> bool {
-        self.states(owner).flat_map(State::credentials).any(|credential| credential.logins.contains_key(key))
+        self.states(owner)
+            .flat_map(RotationState::credentials)
+            .any(|credential| credential.logins.contains_key(key))
     }
 
     /// The user names in a resource's copies.
@@ -235,9 +237,9 @@ impl Record {
         let owner =
             state_owner(&ResourceKey::parse(secret.annotations().get(names::OWNER)?)?, &secret.name_any())?;
         let bytes = access::secret_value(secret, STATE_KEY).unwrap_or_default();
-        let mut other_clusters = State::clusters_in(&bytes);
+        let mut other_clusters = RotationState::clusters_in(&bytes);
         other_clusters.remove(cluster_id);
-        Some((owner, Self { state: State::parse(&bytes, cluster_id), other_clusters }))
+        Some((owner, Self { state: RotationState::parse(&bytes, cluster_id), other_clusters }))
     }
 }
 

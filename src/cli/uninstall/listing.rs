@@ -12,7 +12,7 @@ use crate::{
         repeats::{Remark, condense, some_of},
         resource::Kind,
     },
-    rotation::state::{State, TokenHandle},
+    rotation::state::{RotationState, TokenHandle},
 };
 
 pub const MOST_NAMES: usize = 8;
@@ -83,7 +83,9 @@ fn at_providers(inventory: &Inventory) -> Vec<String> {
     let mut tokens = BTreeMap::<&str, Vec<String>>::new();
     for owner in inventory.records.keys() {
         let spared = inventory.spared_users(&owner.resource);
-        for TokenHandle { location, id } in inventory.state(owner).into_iter().flat_map(State::handles) {
+        for TokenHandle { location, id } in
+            inventory.state(owner).into_iter().flat_map(RotationState::handles)
+        {
             if !spared.contains(&location.username(id)) {
                 let sign = if id.number().is_some() { "#" } else { "" };
                 tokens.entry(location.token_noun()).or_default().push(format!("{sign}{id} in {location}"));

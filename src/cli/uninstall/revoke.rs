@@ -22,10 +22,11 @@ use crate::{
     gitlab::{Destination, GitLab, runner_removal::RunnerRemoval},
     net::Net,
     registry::RegistryKey,
-    rotation::state::State,
+    rotation::state::RotationState,
     rules::runner_secret::RunnerSecret,
     source::{
-        self, Inputs, Location, Opened, Provider, Request, Retry, RevokeError, Revoker, Revokers, SourceKind,
+        self, Inputs, OpenRequest, Opened, Provider, Retry, RevokeError, Revoker, Revokers, SourceKind,
+        TokenLocation,
     },
 };
 
@@ -124,7 +125,7 @@ impl Cleaner<'_> {
         &self,
         inventory: &Inventory,
         id: &SourceId,
-        state: &State,
+        state: &RotationState,
     ) -> anyhow::Result<()> {
         let (key, mut revokers) = (&id.resource, Revokers::default());
         if let Some(resource) = inventory.resource(Kind::RegistryCredential, key) {
@@ -174,7 +175,7 @@ impl Cleaner<'_> {
         let registries: Vec<_> =
             spec.registries.iter().filter_map(|key| RegistryKey::parse(key).ok()).collect();
         let request =
-            Request { ignores_grants: true, ..Request::new(self.cluster_id, id, &spec, &registries) };
+            OpenRequest { ignores_grants: true, ..OpenRequest::new(self.cluster_id, id, &spec, &registries) };
         match source.open(request, &mut self.inputs(resource.namespace())).await? {
             Opened::Provider(provider) => Ok(provider),
             Opened::Logins(_) => bail!("its source mints no tokens"),
@@ -231,7 +232,7 @@ impl Cleaner<'_> {
 /// Revokes by name, which also finds a token whose minting was never recorded. `spared` holds user names.
 async fn sweep(
     revoker: &dyn Revoker,
-    location: &Location,
+    location: &TokenLocation,
     id: &SourceId,
     spared: &BTreeSet<String>,
 ) -> Result<(), RevokeError> {

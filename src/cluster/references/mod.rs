@@ -29,8 +29,8 @@ use self::{
 use super::{ApiError, Cluster, LeaderClient, Subscription, Trigger, limiter::Limiters};
 use crate::{
     api::{CaBundleRef, Failure, ResourceKey, TokenRef},
-    registry::docker_config::Stored,
-    source::Identity,
+    registry::docker_config::StoredLogins,
+    source::WorkloadIdentity,
     util::{data::Data, pruned_map::PrunedMap, succession::Succession, token::Token},
 };
 
@@ -78,7 +78,7 @@ impl References {
     }
 
     /// Take what is needed and drop the result: it may hold a megabyte.
-    pub async fn stored_logins(&mut self, name: &str) -> Result<Arc<Stored>, Failure> {
+    pub async fn stored_logins(&mut self, name: &str) -> Result<Arc<StoredLogins>, Failure> {
         self.read(Kind::Secret, name, Part::Logins, Value::logins).await
     }
 
@@ -97,9 +97,9 @@ impl References {
         self.read((*kind).into(), name, Part::CaBundle(key.clone()), Value::ca_bundle).await
     }
 
-    pub async fn identity(&mut self, name: &str) -> Result<Identity, Failure> {
+    pub async fn identity(&mut self, name: &str) -> Result<WorkloadIdentity, Failure> {
         let account = self.read(Kind::ServiceAccount, name, Part::Account, Value::account).await?;
-        Ok(Identity::new(account, Arc::new(LeaderTokenApi(self.leader.clone()))))
+        Ok(WorkloadIdentity::new(account, Arc::new(LeaderTokenApi(self.leader.clone()))))
     }
 
     async fn read<T>(

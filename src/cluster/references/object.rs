@@ -19,7 +19,7 @@ use super::{
 use crate::{
     api::{CaBundleKind, Failure, Reason, ResourceKey},
     cluster::{ApiError, Trigger},
-    registry::docker_config::Stored,
+    registry::docker_config::StoredLogins,
     source::identity::Account,
     util::{backoff::doubling, data::Data, hash::digest, token::Token},
 };
@@ -81,7 +81,7 @@ impl Value {
         if let Self::Account(account) = self { Some(account.clone()) } else { None }
     }
 
-    pub fn logins(&self) -> Option<Arc<Stored>> {
+    pub fn logins(&self) -> Option<Arc<StoredLogins>> {
         if let Self::Logins(logins) = self { logins.get() } else { None }
     }
 }

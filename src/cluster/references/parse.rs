@@ -6,7 +6,7 @@ use crate::{
         CaBundleKind, Failure, Reason, ResourceKey,
         lineage::{self, Lineage},
     },
-    registry::docker_config::{self, Stored},
+    registry::docker_config::{self, StoredLogins},
     util::{data::Data, text::clean, token::Token},
 };
 
@@ -36,7 +36,7 @@ pub fn ca_bundle(
     Ok(CaBundle::new(&format!("{kind:?} {object}"), value(kind, object, data, key)?))
 }
 
-pub fn stored_logins(secret: &ResourceKey, data: &Data) -> Result<Stored, Failure> {
+pub fn stored_logins(secret: &ResourceKey, data: &Data) -> Result<StoredLogins, Failure> {
     docker_config::read(data.expose()).map_err(|error| {
         Failure::new(Reason::SecretInvalid, format!("Secret {secret} is unusable: {error}."))
     })

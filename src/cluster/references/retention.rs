@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::ca_bundle::{CaBundle, Certificates};
 use crate::{
     api::{Failure, Reason},
-    registry::{Login, docker_config::Stored},
+    registry::{Login, docker_config::StoredLogins},
 };
 
 const SMALL_LOGINS: usize = 16 * 1024;
@@ -21,19 +21,19 @@ pub(super) const BUNDLE_MIB_PER_TENANT: usize = 8;
 
 pub struct Retention {
     pub operator_namespace: Arc<str>,
-    large_logins: Mutex<VecDeque<Arc<Stored>>>,
+    large_logins: Mutex<VecDeque<Arc<StoredLogins>>>,
     bundles: Mutex<HashMap<Arc<str>, Vec<Weak<Certificates>>>>,
 }
 
 /// Compares by the data that it was parsed from, even when it is no longer at hand.
 pub struct RetainedLogins {
     source_digest: u64,
-    stored: Weak<Stored>,
-    _if_small: Option<Arc<Stored>>,
+    stored: Weak<StoredLogins>,
+    _if_small: Option<Arc<StoredLogins>>,
 }
 
 impl RetainedLogins {
-    pub fn get(&self) -> Option<Arc<Stored>> {
+    pub fn get(&self) -> Option<Arc<StoredLogins>> {
         self.stored.upgrade()
     }
 }
@@ -49,7 +49,7 @@ impl Retention {
         Self { operator_namespace, large_logins: Mutex::default(), bundles: Mutex::default() }
     }
 
-    pub fn logins(&self, stored: Stored, source_digest: u64) -> RetainedLogins {
+    pub fn logins(&self, stored: StoredLogins, source_digest: u64) -> RetainedLogins {
         let (is_small, stored) = (size(&stored) <= SMALL_LOGINS, Arc::new(stored));
         if !is_small {
             let mut recent = self.large_logins.lock();
@@ -89,10 +89,12 @@ impl Retention {
     }
 }
 
-fn size(stored: &Stored) -> usize {
+fn size(stored: &StoredLogins) -> usize {
     let of = |login: &Login| size_of::<Login>() + login.username.len() + login.password.expose().len();
     match stored {
-        Stored::Bare(login) => of(login),
-        Stored::Config(logins) => logins.iter().map(|(key, login)| key.as_str().len() + of(login)).sum(),
+        StoredLogins::Bare(login) => of(login),
+        StoredLogins::Config(logins) => {
+            logins.iter().map(|(key, login)| key.as_str().len() + of(login)).sum()
+        }
     }
 }

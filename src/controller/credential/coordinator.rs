@@ -18,7 +18,7 @@ use crate::{
     api::{ResourceKey, SourceId},
     cluster::{Listener, Trigger, sleep_until},
     rotation::{
-        Copies, Snapshot,
+        DeliveredCopies, Snapshot,
         merge::{Entry, Merger, Part, SourceName},
         state::{Time, state_prefix},
     },
@@ -41,7 +41,7 @@ pub struct Report {
 pub struct Feedback {
     /// The generation of the spec that `copies` and `may_leave` are about.
     pub generation: Option<i64>,
-    pub copies: Copies,
+    pub copies: DeliveredCopies,
     /// The source was removed, and its entry need not wait for a successor.
     pub may_leave: bool,
     /// Every copy and reference of a deleted resource has been taken away.

@@ -8,17 +8,17 @@ use crate::{
     net::{Caller, Priority},
     registry::{Start, Verdict},
     rotation::{
-        Action, Check, Outcome,
+        CheckKind, RotationAction, RotationOutcome,
         state::{Credential, Time, TokenHandle},
     },
-    source::{Listed, Location, MintError, Minted, Provider, RevokeError, Revoker, Scope},
+    source::{ListedToken, MintError, MintScope, Minted, Provider, RevokeError, Revoker, TokenLocation},
 };
 
 /// Whether the action serves an issuer's withdrawal, which nothing that a tenant does may hold up.
-pub fn is_for_issuer(action: &Action, priority: Priority) -> bool {
+pub fn is_for_issuer(action: &RotationAction, priority: Priority) -> bool {
     match action {
-        Action::Revoke(handle) => priority == Priority::Leak && handle.location.access().is_some(),
-        action => matches!(action, Action::Locate(_)),
+        RotationAction::Revoke(handle) => priority == Priority::Leak && handle.location.access().is_some(),
+        action => matches!(action, RotationAction::Locate(_)),
     }
 }
 
@@ -30,7 +30,7 @@ pub struct Executor<'a> {
 }
 
 impl Executor<'_> {
-    pub async fn perform(mut self, action: Action, priority: Priority) -> Outcome {
+    pub async fn perform(mut self, action: RotationAction, priority: Priority) -> RotationOutcome {
         let namespace = &self.id.resource.namespace;
         // A tenant can fill its own queues with calls that hang, and a withdrawal must not wait behind those.
         let tenant = if is_for_issuer(&action, priority) {
@@ -42,33 +42,33 @@ impl Executor<'_> {
         // The largest are boxed, so that a look-up which waits for its turn does not hold their memory.
         let perform = async {
             match action {
-                Action::Record(state) => {
+                RotationAction::Record(state) => {
                     let result = Box::pin(self.store.save(&state)).await;
-                    Outcome::Recorded(state, result)
+                    RotationOutcome::Recorded(state, result)
                 }
-                Action::Resolve { previous } => {
-                    Outcome::Resolved(async { self.provider()?.resolve(previous.as_ref()).await }.await)
-                }
-                Action::Mint(scope) => {
+                RotationAction::Resolve { previous } => RotationOutcome::Resolved(
+                    async { self.provider()?.resolve(previous.as_ref()).await }.await,
+                ),
+                RotationAction::Mint(scope) => {
                     let result = self.mint(&scope).await;
-                    Outcome::Minted(scope, result)
+                    RotationOutcome::Minted(scope, result)
                 }
-                Action::Check(credential, check) => Box::pin(self.check(&credential, check)).await,
-                Action::Revoke(handle) => {
+                RotationAction::Check(credential, check) => Box::pin(self.check(&credential, check)).await,
+                RotationAction::Revoke(handle) => {
                     let result = self.revoke(&handle).await;
-                    Outcome::Revoked(handle, result)
+                    RotationOutcome::Revoked(handle, result)
                 }
-                Action::Sweep { location, since } => {
+                RotationAction::Sweep { location, since } => {
                     let found = self.sweep(&location, since, priority).await.map_err(|error| error.failure);
-                    Outcome::Swept { location, since, found }
+                    RotationOutcome::Swept { location, since, found }
                 }
-                Action::Locate(location) => {
+                RotationAction::Locate(location) => {
                     let path = self.locate(&location).await;
-                    Outcome::Located(location, path)
+                    RotationOutcome::Located(location, path)
                 }
-                Action::Search => {
+                RotationAction::Search => {
                     let cached = self.shared.caches.resources.get(&self.id.resource);
-                    Outcome::Searched(Box::pin(self.spec.search(cached.as_deref())).await)
+                    RotationOutcome::Searched(Box::pin(self.spec.search(cached.as_deref())).await)
                 }
             }
         };
@@ -81,7 +81,7 @@ impl Executor<'_> {
         provider.ok_or_else(|| Failure::new(Reason::Progressing, "The source is not ready."))
     }
 
-    async fn mint(&self, scope: &Scope) -> Result<Minted, MintError> {
+    async fn mint(&self, scope: &MintScope) -> Result<Minted, MintError> {
         self.shared.leader.require_leadership()?;
         let result = self.provider()?.mint(scope, self.spec.resolved.schedule.lifetime).await;
         let created = match &result {
@@ -99,16 +99,16 @@ impl Executor<'_> {
         result
     }
 
-    async fn check(&self, credential: &Credential, check: Check) -> Outcome {
+    async fn check(&self, credential: &Credential, check: CheckKind) -> RotationOutcome {
         let resolved = &self.spec.resolved;
-        let start = if check == Check::NewCandidate { Start::AtKnownRealm } else { Start::AtRegistry };
+        let start = if check == CheckKind::NewCandidate { Start::AtKnownRealm } else { Start::AtRegistry };
         let findings = match &resolved.client {
             Ok(client) => {
                 verify::check(&self.shared.prober, client, credential, &resolved.images, start).await
             }
             Err(failure) => Verdict::Unknown(failure.clone()).into(),
         };
-        Outcome::Checked { serial: credential.serial, findings }
+        RotationOutcome::Checked { serial: credential.serial, findings }
     }
 
     async fn revoke(&mut self, TokenHandle { location, id }: &TokenHandle) -> Result<(), RevokeError> {
@@ -125,7 +125,7 @@ impl Executor<'_> {
         result
     }
 
-    async fn locate(&mut self, location: &Location) -> Option<String> {
+    async fn locate(&mut self, location: &TokenLocation) -> Option<String> {
         let path = |revoker: Arc<dyn Revoker>| async move { revoker.path(location).await };
         let path = self.spec.revokers.call(location, &mut self.spec.inputs, path).await;
         path.inspect_err(|failure| tracing::warn!(%location, %failure, "its path could not be read")).ok()?
@@ -133,10 +133,10 @@ impl Executor<'_> {
 
     async fn sweep(
         &mut self,
-        location: &Location,
+        location: &TokenLocation,
         since: Time,
         priority: Priority,
-    ) -> Result<Vec<Listed>, RevokeError> {
+    ) -> Result<Vec<ListedToken>, RevokeError> {
         let (listings, name) = (&self.shared.listings, &location.token_name(self.id));
         let list = |revoker: Arc<dyn Revoker>| async move {
             match priority {

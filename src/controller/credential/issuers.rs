@@ -8,7 +8,7 @@ use crate::{
     cluster::{References, Trigger},
     net::Client,
     rules::grants::Applicant,
-    source::{Access, Ask, Grants, Issuer},
+    source::{GrantQuery, GrantedAccess, Grants, Issuer},
     util::hash::digest,
 };
 
@@ -58,8 +58,8 @@ impl Issuers {
     }
 
     /// Why a token that was granted no longer is. An issuer that is missing withdraws nothing.
-    pub fn denial(&self, access: &Access) -> Option<Failure> {
-        let ask = Ask { path: Some(&access.path), scopes: &access.scopes, lifetime: None };
+    pub fn denial(&self, access: &GrantedAccess) -> Option<Failure> {
+        let ask = GrantQuery { path: Some(&access.path), scopes: &access.scopes, lifetime: None };
         self.applicant(&access.issuer).ok()?.check(&ask).err()
     }
 

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use crate::{
     api::Reason,
     rotation::state::Time,
-    source::{Listing, Location, RevokeError, Revoker},
+    source::{Listing, RevokeError, Revoker, TokenLocation},
 };
 
 const KEPT_FOR: TimeDelta = TimeDelta::minutes(10);
@@ -27,7 +27,7 @@ impl Listings {
     pub async fn get(
         &self,
         revoker: &dyn Revoker,
-        location: &Location,
+        location: &TokenLocation,
         name: &str,
         since: Time,
     ) -> Result<Arc<Listing>, RevokeError> {
@@ -43,7 +43,7 @@ impl Listings {
     async fn shared(
         &self,
         revoker: &dyn Revoker,
-        location: &Location,
+        location: &TokenLocation,
         since: Time,
     ) -> Result<Arc<Listing>, RevokeError> {
         let slot = self.0.lock().entry(format!("{location} {}", revoker.fingerprint())).or_default().clone();

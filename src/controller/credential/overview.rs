@@ -7,7 +7,7 @@ use crate::{
     api::{ConditionType, Failure, Reason, RegistryCredential, status::SourceStatus},
     registry::Verdict,
     rotation::{
-        Snapshot, Summary,
+        CredentialSummary, Snapshot,
         merge::{MOST_BYTES, Omission, SourceName},
         state::Time,
     },
@@ -118,7 +118,7 @@ impl SourceOverview {
             None => {
                 Some(renewal.cloned().unwrap_or_else(if resource.spec.suspend { suspended } else { waiting }))
             }
-            Some(Summary { expires_at: Some(expiry), .. }) if *expiry <= now => {
+            Some(CredentialSummary { expires_at: Some(expiry), .. }) if *expiry <= now => {
                 Some(if resource.spec.suspend {
                     suspended()
                 } else {

@@ -7,7 +7,7 @@ use crate::{
         status::{Problem, SourceStatus},
     },
     registry::RegistryKey,
-    rotation::{Recollection, state::State},
+    rotation::{PriorStatus, state::RotationState},
 };
 
 /// What status last said of the source. `spec.source` has its facts at the top.
@@ -37,7 +37,7 @@ pub fn former_keys(resource: &RegistryCredential, name: Option<&str>) -> Vec<Reg
         .collect()
 }
 
-pub fn recollection(resource: &RegistryCredential, name: Option<&str>, state: &State) -> Recollection {
+pub fn recollection(resource: &RegistryCredential, name: Option<&str>, state: &RotationState) -> PriorStatus {
     let former = former_status(resource, name);
     let conditions = resource.status.as_ref().map_or(&[][..], |status| &status.conditions);
     let hold = ConditionType::Issued.find(conditions);
@@ -49,7 +49,7 @@ pub fn recollection(resource: &RegistryCredential, name: Option<&str>, state: &S
     let is_lost = state.current.is_none() && former.issued_at.is_some();
     let is_handled =
         status.is_some_and(|it| it.last_handled_rotate == state.rotate) && (is_lost || !has_loose_tokens);
-    Recollection {
+    PriorStatus {
         has_credential: former.issued_at.is_some(),
         was_served: former.issued_at.is_some() || !former.registries.is_empty() || has_loose_tokens,
         is_request_open: request::value(resource) == state.rotate.as_deref() && !is_handled,
@@ -61,7 +61,7 @@ pub fn recollection(resource: &RegistryCredential, name: Option<&str>, state: &S
 }
 
 /// The state to start from without one. An old rotate request must not be carried out a second time.
-pub fn fresh_state(resource: Option<&RegistryCredential>) -> State {
+pub fn fresh_state(resource: Option<&RegistryCredential>) -> RotationState {
     let rotate = resource.and_then(|resource| resource.status.as_ref()?.last_handled_rotate.clone());
-    State { rotate, ..State::default() }
+    RotationState { rotate, ..RotationState::default() }
 }

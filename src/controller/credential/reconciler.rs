@@ -21,8 +21,8 @@ use crate::{
     cluster::{Listener, References, Severity, Trigger, has_finalizer, sleep_until},
     net::Priority,
     rotation::{
-        Action, Check, Copies, Desired, Outcome, Planner, Recollection, Snapshot, Step, merge::Entry,
-        state::Time,
+        CheckKind, DeliveredCopies, DesiredSource, PriorStatus, RotationAction, RotationOutcome,
+        RotationPlanner, RotationStep, Snapshot, merge::Entry, state::Time,
     },
     rules::credential::CachedCredential,
     source::MintError,
@@ -130,11 +130,11 @@ impl Reconciler {
             }
             planner.set_desired(desired, Utc::now());
             Box::pin(self.observe(&mut planner)).await;
-            let Step { action, until } = planner.next(Utc::now());
+            let RotationStep { action, until } = planner.next(Utc::now());
             self.report(&planner);
             match action {
-                Some((Action::Record(_), _)) => {}
-                Some((Action::Mint(_), _)) => {
+                Some((RotationAction::Record(_), _)) => {}
+                Some((RotationAction::Mint(_), _)) => {
                     _unrecorded = None;
                     _unrecorded = Some(leader.shutdown.hold().await);
                 }
@@ -157,7 +157,7 @@ impl Reconciler {
         }
     }
 
-    async fn start(&mut self) -> Planner {
+    async fn start(&mut self) -> RotationPlanner {
         let mut loaded = self.load().await;
         if let Some((failure, at)) = self.unreadable.clone() {
             // The other sources go on without this one. Most failures pass, and need no call to the provider.
@@ -178,7 +178,7 @@ impl Reconciler {
         loaded.inspect_err(|failure| tracing::warn!(%failure, "the state could not be loaded")).ok()
     }
 
-    async fn plan_from(&mut self, loaded: Loaded) -> Planner {
+    async fn plan_from(&mut self, loaded: Loaded) -> RotationPlanner {
         if matches!(loaded, Loaded::Corrupt) {
             let note =
                 "The state Secret was corrupt. A new token is minted, and the old ones are retired as usual.";
@@ -191,7 +191,7 @@ impl Reconciler {
         };
         let recalled = resource.map(|resource| recollection(resource, self.id.name.as_deref(), &state));
         let recalled =
-            Recollection { is_unreadable: self.unreadable.is_some(), ..recalled.unwrap_or_default() };
+            PriorStatus { is_unreadable: self.unreadable.is_some(), ..recalled.unwrap_or_default() };
         (self.retain, self.is_established) =
             (state.retain, state.current.is_some() || recalled.has_credential);
         // At once, so that reading what this source references holds up no other.
@@ -209,14 +209,22 @@ impl Reconciler {
                 let cluster = self.shared.cluster_id.clone();
                 // One for all of a resource's sources, which keeps their retries together.
                 let seed = digest((&cluster, &self.id.resource));
-                return Planner::new(cluster, state, recalled, desired, sweep_since, Utc::now(), seed);
+                return RotationPlanner::new(
+                    cluster,
+                    state,
+                    recalled,
+                    desired,
+                    sweep_since,
+                    Utc::now(),
+                    seed,
+                );
             }
             self.wait(Some(Utc::now() + RETRY)).await;
         }
     }
 
     /// `None` while that cannot be told, or a new resource still lacks its finalizer.
-    async fn desired(&mut self) -> Option<Desired> {
+    async fn desired(&mut self) -> Option<DesiredSource> {
         let Some(cached) = self.shared.caches.resources.get(&self.id.resource) else {
             return self.desired_if_gone().await;
         };
@@ -231,7 +239,7 @@ impl Reconciler {
                 let may_leave = self.feedback_for(metadata.generation).may_leave;
                 self.spec.desired(&cached, may_leave).await
             }
-            Err(failure) => Desired {
+            Err(failure) => DesiredSource {
                 generation: metadata.generation,
                 ending: metadata.deletion_timestamp.is_some(),
                 ..unserved(failure)
@@ -241,15 +249,15 @@ impl Reconciler {
         self.is_established |= is_guarded && self.is_admitted;
         (self.cached, self.is_gone, self.retain) = (Some(cached), false, desired.retain);
         is_guarded.then_some(match &self.unreadable {
-            Some((failure, _)) => Desired { source: Err(failure.clone()), suspended: true, ..desired },
+            Some((failure, _)) => DesiredSource { source: Err(failure.clone()), suspended: true, ..desired },
             None => desired,
         })
     }
 
     /// While the resource cannot be read, nothing is done but to take back what is no longer granted.
-    fn paused(&self) -> Desired {
+    fn paused(&self) -> DesiredSource {
         let unread = Failure::new(Reason::Progressing, "The resource cannot be read.");
-        Desired { suspended: true, retain: self.retain, ..unserved(unread) }
+        DesiredSource { suspended: true, retain: self.retain, ..unserved(unread) }
     }
 
     fn is_removed(&self) -> bool {
@@ -264,12 +272,16 @@ impl Reconciler {
         if feedback.generation == generation {
             feedback
         } else {
-            Feedback { copies: Copies { tried: None, ..feedback.copies }, may_leave: false, ..feedback }
+            Feedback {
+                copies: DeliveredCopies { tried: None, ..feedback.copies },
+                may_leave: false,
+                ..feedback
+            }
         }
     }
 
     /// The cache may lag, so only a live read may start a clean-up.
-    async fn desired_if_gone(&mut self) -> Option<Desired> {
+    async fn desired_if_gone(&mut self) -> Option<DesiredSource> {
         if !self.is_gone {
             let live = self
                 .shared
@@ -279,11 +291,11 @@ impl Reconciler {
             self.is_gone = matches!(live, Ok(None));
         }
         let gone = || unserved(Failure::new(Reason::NotFound, "The resource is gone."));
-        self.is_gone.then(|| Desired { retain: self.retain, ending: true, ..gone() })
+        self.is_gone.then(|| DesiredSource { retain: self.retain, ending: true, ..gone() })
     }
 
     /// Tells the planner what delivery, the issuers, the pods and the state's watch have found.
-    async fn observe(&mut self, planner: &mut Planner) {
+    async fn observe(&mut self, planner: &mut RotationPlanner) {
         let generation = self.cached.as_ref().and_then(|cached| cached.resource.metadata.generation);
         let feedback = self.feedback_for(generation);
         planner.set_copies(feedback.copies);
@@ -292,7 +304,7 @@ impl Reconciler {
         let refusal =
             self.shared.channels.pods.get(&self.id.resource).failing().map_or(0, |pods| pods.refusal);
         if std::mem::replace(&mut self.pod_refusal, refusal) != refusal && refusal != 0 {
-            planner.doubt_current(Utc::now());
+            planner.recheck_current(Utc::now());
         }
         if self.store.was_overwritten().await {
             tracing::warn!("someone changed the state Secret; writing it again");
@@ -301,7 +313,7 @@ impl Reconciler {
         self.spec.revokers.retain_for(planner.locations());
     }
 
-    fn report(&mut self, planner: &Planner) {
+    fn report(&mut self, planner: &RotationPlanner) {
         Entry::follow(&mut self.entry, planner);
         self.send(Report {
             is_loading: false,
@@ -321,7 +333,13 @@ impl Reconciler {
 
     /// Carries out an action, unless `until`, a new request from the user or a change of grants comes first.
     /// The only request that cuts an issuer's action short is one to revoke.
-    async fn act(&mut self, planner: &mut Planner, action: Action, priority: Priority, until: Option<Time>) {
+    async fn act(
+        &mut self,
+        planner: &mut RotationPlanner,
+        action: RotationAction,
+        priority: Priority,
+        until: Option<Time>,
+    ) {
         let (shared, key) = (&*self.shared, &self.id.resource);
         let is_for_issuer = is_for_issuer(&action, priority);
         let granting: BTreeSet<&str> =
@@ -340,14 +358,19 @@ impl Reconciler {
             while request(shared.caches.resources.get(key).as_deref()) == known {
                 self.trigger.notified().await;
             }
-            if matches!(action, Action::Mint(_) | Action::Record(_) | Action::Revoke(_) | Action::Search)
-                || is_for_issuer
+            if matches!(
+                action,
+                RotationAction::Mint(_)
+                    | RotationAction::Record(_)
+                    | RotationAction::Revoke(_)
+                    | RotationAction::Search
+            ) || is_for_issuer
             {
                 tokio::time::sleep(GRACE).await;
             }
         };
         // A routine check can queue for a minute, and this source would miss the others' write.
-        let is_routine_check = matches!(action, Action::Check(_, Check::Current));
+        let is_routine_check = matches!(action, RotationAction::Check(_, CheckKind::Current));
         let sibling_renews = async {
             let known = self.feedback.borrow().renewed_at;
             self.feedback.wait_for(|feedback| feedback.renewed_at != known).await.is_ok()
@@ -362,9 +385,9 @@ impl Reconciler {
             true = sibling_renews, if is_routine_check => None,
         };
         let Some(outcome) = outcome else { return planner.abandoned(action, Utc::now()) };
-        if let Outcome::Resolved(Err(failure))
-        | Outcome::Minted(_, Err(MintError { failure, .. }))
-        | Outcome::Recorded(_, Err(failure)) = &outcome
+        if let RotationOutcome::Resolved(Err(failure))
+        | RotationOutcome::Minted(_, Err(MintError { failure, .. }))
+        | RotationOutcome::Recorded(_, Err(failure)) = &outcome
         {
             tracing::warn!(reason = %failure.reason, %failure, "a renewal failed");
         }

@@ -9,12 +9,13 @@ use crate::{
     api::{CaBundleRef, DeletionPolicy, Failure, Reason, SourceId, SourceSpec, TokenRef},
     cluster::References,
     net::{Client, Net},
-    registry::{Image, docker_config::Stored},
-    rotation::{Desired, Schedule, SourceState},
+    registry::{Image, docker_config::StoredLogins},
+    rotation::{DesiredSource, ReadySource, RotationSchedule},
     rules::settings::{DEFAULT_SCHEDULE, Settings, schedule_of_removed},
     rules::{credential::CachedCredential, template::Template},
     source::{
-        self, Identity, Inputs, Issuer, Location, Opened, Provider, Request, Revokers, Source, SourceKind,
+        self, CredentialSource, Inputs, Issuer, OpenRequest, Opened, Provider, Revokers, SourceKind,
+        TokenLocation, WorkloadIdentity,
     },
     util::{hash::digest, token::Token},
 };
@@ -24,9 +25,9 @@ const ASKED_PER_MINUTE_BY_A_TENANT: usize = 6;
 
 /// What a spec comes to once its references are read.
 pub struct Resolved {
-    source: Result<SourceState, Failure>,
+    source: Result<ReadySource, Failure>,
     pub provider: Option<Arc<dyn Provider>>,
-    pub schedule: Schedule,
+    pub schedule: RotationSchedule,
     /// For asking the registry.
     pub client: Result<Client, Failure>,
     pub images: Vec<Image>,
@@ -74,28 +75,28 @@ impl SpecResolver {
 
     /// This is asked before every action, so it reads again only what has changed. A source that the spec no
     /// longer has keeps its entry until it `may_leave`.
-    pub async fn desired(&mut self, cached: &CachedCredential, may_leave: bool) -> Desired {
+    pub async fn desired(&mut self, cached: &CachedCredential, may_leave: bool) -> DesiredSource {
         let (resource, spec) = (&cached.resource, &cached.resource.spec);
         let own = spec.source_named(self.id.name.as_deref());
         let sets_lifetime = own.as_ref().is_some_and(|source| source.rotation.lifetime.is_some());
         let (source_key, kind, source) = match own {
             Some(source) => {
                 self.refresh(cached, &source).await;
-                let kind = source::of(&source).map_or(SourceKind::Copied, Source::kind);
+                let kind = source::of(&source).map_or(SourceKind::Copied, CredentialSource::kind);
                 (self.source_key.clone(), kind, self.resolved.source.clone())
             }
             // To the planner, leaving is a change to a source that yields nothing.
             None if may_leave => (
                 String::new(),
                 SourceKind::Copied,
-                Ok(SourceState { logins: Some(Arc::default()), revision: 0 }),
+                Ok(ReadySource { logins: Some(Arc::default()), revision: 0 }),
             ),
             None => {
                 (String::new(), SourceKind::Copied, Err(Failure::new(Reason::Progressing, "It was removed.")))
             }
         };
         let is_tenant = cached.targeting.is_tenant();
-        Desired {
+        DesiredSource {
             source_key,
             kind,
             source,
@@ -115,13 +116,13 @@ impl SpecResolver {
 
     /// Where the spec has its tokens minted, even if that is not granted: tokens from before a withdrawal
     /// have to be found there. The provider is dropped here, so nothing can be minted with it.
-    pub async fn search(&mut self, cached: Option<&CachedCredential>) -> Result<Location, Failure> {
+    pub async fn search(&mut self, cached: Option<&CachedCredential>) -> Result<TokenLocation, Failure> {
         let unknown = || Failure::new(Reason::NotFound, "The spec no longer says where they are.");
         let resource = &cached.ok_or_else(unknown)?.resource;
         let spec = resource.spec.source_named(self.id.name.as_deref()).ok_or_else(unknown)?;
         let Settings { source, registries, .. } = Settings::new(&spec, &resource.spec.verify, false)?;
-        let request = Request::new(&self.cluster, &self.id, &spec, &registries);
-        match source.open(Request { ignores_grants: true, ..request }, &mut self.inputs).await? {
+        let request = OpenRequest::new(&self.cluster, &self.id, &spec, &registries);
+        match source.open(OpenRequest { ignores_grants: true, ..request }, &mut self.inputs).await? {
             Opened::Provider(provider) => provider.resolve(None).await?.location.ok_or_else(unknown),
             Opened::Logins(_) => Err(unknown()),
         }
@@ -129,8 +130,9 @@ impl SpecResolver {
 
     async fn refresh(&mut self, cached: &CachedCredential, source: &SourceSpec<'_>) {
         let metadata = &cached.resource.metadata;
-        let issuer =
-            source::of(source).and_then(Source::issuer).map(|name| self.inputs.issuers.revision(name));
+        let issuer = source::of(source)
+            .and_then(CredentialSource::issuer)
+            .map(|name| self.inputs.issuers.revision(name));
         let spec_digest = digest((&metadata.uid, metadata.generation));
         let made_from = (spec_digest, digest((self.inputs.references.revision(), issuer)));
         let before = self.made_from.replace(made_from);
@@ -150,7 +152,9 @@ impl SpecResolver {
     async fn resolve(&mut self, cached: &CachedCredential, spec: &SourceSpec<'_>) -> Resolved {
         let bundle = self.inputs.references.ca_bundle(spec.ca_bundle).await;
         let mut client = bundle.clone().and_then(|bundle| bundle.client(&self.inputs.net));
-        if let Some(issuer) = source::of(spec).and_then(Source::issuer).filter(|_| spec.ca_bundle.is_none()) {
+        if let Some(issuer) =
+            source::of(spec).and_then(CredentialSource::issuer).filter(|_| spec.ca_bundle.is_none())
+        {
             client = self.inputs.issuers.client(issuer).await.map_or(client, Ok);
         }
         let is_tenant = cached.targeting.is_tenant();
@@ -164,9 +168,9 @@ impl SpecResolver {
                     return Resolved { source: Err(failure), provider: None, schedule, client, images };
                 }
             };
-        let request = Request::new(&self.cluster, &self.id, spec, &registries);
+        let request = OpenRequest::new(&self.cluster, &self.id, spec, &registries);
         let state =
-            |logins, revision: u64| Ok(SourceState { logins, revision: digest((bundle.ok(), revision)) });
+            |logins, revision: u64| Ok(ReadySource { logins, revision: digest((bundle.ok(), revision)) });
         let (source, provider) = match source.open(request, &mut self.inputs).await {
             Ok(Opened::Logins(logins)) => {
                 (template.check(spec.name, &logins).and_then(|()| state(Some(Arc::new(logins)), 0)), None)
@@ -183,8 +187,8 @@ impl SpecResolver {
 }
 
 /// For a resource that is not served: one that is gone, or over its tenant's limit.
-pub fn unserved(why: Failure) -> Desired {
-    Desired {
+pub fn unserved(why: Failure) -> DesiredSource {
+    DesiredSource {
         generation: None,
         source_key: String::new(),
         kind: SourceKind::Copied,
@@ -206,11 +210,11 @@ impl Inputs for CachedInputs {
         self.references.token(reference).await
     }
 
-    async fn stored_logins(&mut self, secret: &str) -> Result<Arc<Stored>, Failure> {
+    async fn stored_logins(&mut self, secret: &str) -> Result<Arc<StoredLogins>, Failure> {
         self.references.stored_logins(secret).await
     }
 
-    async fn identity(&mut self, service_account: &str) -> Result<Identity, Failure> {
+    async fn identity(&mut self, service_account: &str) -> Result<WorkloadIdentity, Failure> {
         self.references.identity(service_account).await
     }
 

@@ -275,7 +275,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::rotation::{Snapshot, Summary};
+    use crate::rotation::{CredentialSummary, Snapshot};
 
     fn at(seconds: i64) -> Time {
         Time::from_timestamp(seconds, 0).unwrap()
@@ -289,7 +289,7 @@ mod tests {
         let spec = json!({"source": {}, "verify": {"images": ["a.test/app"]}});
         let resource =
             serde_json::from_value(json!({"metadata": {}, "spec": spec, "status": previous})).unwrap();
-        let current = Summary {
+        let current = CredentialSummary {
             serial: 2,
             registries: vec![],
             username: None,

@@ -11,7 +11,7 @@ use kube::{
 use crate::{
     api::{Failure, Reason, ResourceKey, SourceId, names},
     cluster::{ApiError, Cache, LeaderClient, call, ignore_not_found},
-    rotation::state::{BadState, STATE_KEY, State, state_names, state_owner},
+    rotation::state::{BadState, RotationState, STATE_KEY, state_names, state_owner},
     util::data::Data,
 };
 
@@ -32,7 +32,7 @@ impl StateMark {
 }
 
 pub enum Loaded {
-    Found(Box<State>),
+    Found(Box<RotationState>),
     Absent,
     Corrupt,
 }
@@ -76,7 +76,7 @@ impl Store {
         let Some(data) = self.read_or_restore().await.map_err(|error| self.failure("read", &error))? else {
             return Ok(Loaded::Absent);
         };
-        match State::parse(data.get(STATE_KEY).unwrap_or_default(), &self.leader.cluster.id) {
+        match RotationState::parse(data.get(STATE_KEY).unwrap_or_default(), &self.leader.cluster.id) {
             Ok(state) => Ok(Loaded::Found(state.into())),
             Err(BadState::Corrupt) => Ok(Loaded::Corrupt),
             Err(error @ BadState::TooNew(_)) => Err(Failure::new(
@@ -102,7 +102,7 @@ impl Store {
         !cache_agrees && self.read().await.is_ok() && self.known != ours
     }
 
-    pub async fn save(&mut self, state: &State) -> Result<(), Failure> {
+    pub async fn save(&mut self, state: &RotationState) -> Result<(), Failure> {
         let bytes = state.to_bytes();
         if self.known == Known::Nothing || self.write(&bytes).await.is_err() {
             // The write may have been committed all the same.

@@ -6,7 +6,7 @@ use crate::{
     api::{Failure, Reason},
     net::Client,
     registry::{Image, Login, ProbeTarget, Prober, RegistryKey, Start, Verdict},
-    rotation::{Findings, state::Credential},
+    rotation::{CheckResults, state::Credential},
 };
 
 /// Logs in, and then tries those of `images` that the credential is for.
@@ -16,7 +16,7 @@ pub async fn check(
     credential: &Credential,
     images: &[Image],
     start: Start,
-) -> Findings {
+) -> CheckResults {
     // Only a minted token has endpoints, and that is one log-in.
     let endpoints = credential.logins.values().take(1).flat_map(|login| {
         credential.endpoints.iter().map(move |endpoint| prober.check_endpoint(client, endpoint, login))
@@ -36,7 +36,7 @@ pub async fn check(
     };
     let images: Vec<&Image> = images.iter().filter(is_let_in).collect();
     if images.is_empty() {
-        return Findings { login, images: None, targets };
+        return CheckResults { login, images: None, targets };
     }
     // The kubelet tries the longest key first.
     let pull = |image: &Image| {
@@ -47,7 +47,7 @@ pub async fn check(
     let pulls = prober.check_all(client, &pulls, &[], Start::AtRegistry).await;
     let images = Some(worst(&pulls, Vec::new()));
     targets.extend(pulls);
-    Findings { login, images, targets }
+    CheckResults { login, images, targets }
 }
 
 /// For the first of `images` that none of the resource's `registries` matches.

@@ -12,7 +12,7 @@ use crate::{
     api::names,
     registry::{
         Logins, RegistryKey,
-        docker_config::{self, RawConfig, Stored},
+        docker_config::{self, RawConfig, StoredLogins},
     },
     rotation::merge::Reservations,
     util::{data::Data, hash::fingerprint},
@@ -97,7 +97,7 @@ pub fn original(data: &Data) -> Option<Vec<u8>> {
 pub fn displaced_logins(data: &Data) -> Logins {
     let read =
         |config: Vec<u8>| match docker_config::read(&[(names::PULL_SECRET_KEY.to_owned(), config)].into()) {
-            Ok(Stored::Config(logins)) => logins,
+            Ok(StoredLogins::Config(logins)) => logins,
             _ => Logins::new(),
         };
     let now = read(data.get(names::PULL_SECRET_KEY).unwrap_or_default().to_vec());

@@ -30,7 +30,7 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
 
 /// With a `fault`, the entries are what the author evidently meant, and the kubelet uses none of them.
 #[derive(Debug, Default)]
-pub struct Config {
+pub struct KubeletConfig {
     /// By their keys as those are spelled.
     pub entries: BTreeMap<String, Result<Login, Unusable>>,
     /// Why the kubelet cannot decode it.
@@ -51,7 +51,7 @@ pub enum Unusable {
     NotAnObject,
 }
 
-impl Config {
+impl KubeletConfig {
     /// `wrapped` is for `.dockerconfigjson`, whose entries are under `auths`.
     pub fn decode(json: &str, wrapped: bool) -> serde_json::Result<Self> {
         let (root, mut config) = (serde_json::from_str(json)?, Self::default());
@@ -108,9 +108,9 @@ impl Config {
     }
 
     fn object<'a>(&mut self, value: &'a RawValue) -> Vec<(String, &'a RawValue)> {
-        let fields = serde_json::from_str::<Option<Fields>>(value.get());
+        let fields = serde_json::from_str::<Option<OrderedFields>>(value.get());
         let fields = fields.inspect_err(|_| _ = self.fault.get_or_insert(SHAPE));
-        fields.ok().flatten().map(|Fields(fields)| fields).unwrap_or_default()
+        fields.ok().flatten().map(|OrderedFields(fields)| fields).unwrap_or_default()
     }
 
     /// A number is a fault too, but one whose meaning is plain.
@@ -161,15 +161,15 @@ fn split(pair: &str) -> Option<(String, String)> {
 }
 
 /// An object's fields in their order, repeats included.
-struct Fields<'a>(Vec<(String, &'a RawValue)>);
+struct OrderedFields<'a>(Vec<(String, &'a RawValue)>);
 
-impl<'de> Deserialize<'de> for Fields<'de> {
+impl<'de> Deserialize<'de> for OrderedFields<'de> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_map(Self(Vec::new()))
     }
 }
 
-impl<'de> Visitor<'de> for Fields<'de> {
+impl<'de> Visitor<'de> for OrderedFields<'de> {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {

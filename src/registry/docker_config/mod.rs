@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 pub use self::{
     raw::RawConfig,
-    source::{Stored, read},
+    source::{StoredLogins, read},
 };
 use super::{DOCKER_HUB, DOCKER_HUB_INDEX, Login, Logins};
 use crate::util::token::Token;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{
     BadConfig, is_too_complex,
-    kubelet::{Config, Unusable, from_any_base64},
+    kubelet::{KubeletConfig, Unusable, from_any_base64},
 };
 use crate::{
     api::names::PULL_SECRET_KEY,
@@ -17,14 +17,14 @@ const CONFIG_KEYS: [&str; 5] =
     [PULL_SECRET_KEY, ".dockercfg", "config.json", "dockerconfigjson", "dockercfg"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Stored {
+pub enum StoredLogins {
     /// Never empty.
     Config(Logins),
     /// A username and password that do not say which registry they are for.
     Bare(Login),
 }
 
-impl Stored {
+impl StoredLogins {
     pub fn has_password(&self, password: &Token) -> bool {
         match self {
             Self::Config(logins) => logins.values().any(|login| login.password == *password),
@@ -33,18 +33,18 @@ impl Stored {
     }
 }
 
-pub fn read(data: &BTreeMap<String, Vec<u8>>) -> Result<Stored, BadConfig> {
+pub fn read(data: &BTreeMap<String, Vec<u8>>) -> Result<StoredLogins, BadConfig> {
     let find =
         |name: &str| data.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value);
     if let Some(config) = CONFIG_KEYS.into_iter().find_map(find) {
-        return read_config(config).map(Stored::Config);
+        return read_config(config).map(StoredLogins::Config);
     }
     if find("username").is_none() && find("password").is_none() {
         return Err(BadConfig::NoKnownKey);
     }
     let text_of =
         |name| text::decode(find(name).ok_or(BadConfig::Lacks(name))?).ok_or(BadConfig::NotOneLine(name));
-    login(&text_of("username")?, &text_of("password")?).map(Stored::Bare)
+    login(&text_of("username")?, &text_of("password")?).map(StoredLogins::Bare)
 }
 
 /// Every log-in that a kubelet would pull with, and also those that only a slip keeps it from using.
@@ -87,15 +87,15 @@ fn read_config(bytes: &[u8]) -> Result<Logins, BadConfig> {
     }
 }
 
-fn decode(bytes: &[u8]) -> Result<Config, BadConfig> {
+fn decode(bytes: &[u8]) -> Result<KubeletConfig, BadConfig> {
     // The kubelet does not mind bytes that are not UTF-8, such as those of a name in an email field.
     let text = text::decode(bytes).unwrap_or_else(|| String::from_utf8_lossy(bytes).into_owned());
     let of_json = |json: &str| match () {
         () if json.is_empty() => Err(BadConfig::Lacks("Docker config")),
         () if is_too_complex(json) => Err(BadConfig::TooComplex),
-        () => match Config::decode(json, true)? {
+        () => match KubeletConfig::decode(json, true)? {
             config if config.has_auths => Ok(config),
-            _ => Ok(Config::decode(json, false)?),
+            _ => Ok(KubeletConfig::decode(json, false)?),
         },
     };
     // Encoding a config by hand and then putting it under `stringData` encodes it twice.

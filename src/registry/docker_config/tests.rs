@@ -13,18 +13,18 @@ fn logins(key: &str, login: Login) -> Logins {
     Logins::from([(RegistryKey::parse(key).unwrap(), login)])
 }
 
-fn read_one(key: &str, value: impl Into<Vec<u8>>) -> Result<Stored, BadConfig> {
+fn read_one(key: &str, value: impl Into<Vec<u8>>) -> Result<StoredLogins, BadConfig> {
     read(&BTreeMap::from([(key.to_owned(), value.into())]))
 }
 
-fn read_pair(username: &str, password: &str) -> Result<Stored, BadConfig> {
+fn read_pair(username: &str, password: &str) -> Result<StoredLogins, BadConfig> {
     read(&BTreeMap::from([("username".into(), username.into()), ("password".into(), password.into())]))
 }
 
 #[test]
 fn every_form_of_a_config_gives_the_same_login() {
     let plain = r#"{"auths":{"reg.test":{"auth":"bWU6cHc="}}}"#;
-    let expected = Ok(Stored::Config(logins("reg.test", login("me", "pw"))));
+    let expected = Ok(StoredLogins::Config(logins("reg.test", login("me", "pw"))));
     for config in [
         plain,
         r#"{"auths":{"https://reg.test/v2/":{"username":"me","password":"pw\n","email":null}}}"#,
@@ -76,7 +76,7 @@ fn an_unusable_config_says_why() {
 fn a_username_and_password_are_trimmed_but_not_altered() {
     assert_eq!(
         read_pair("\u{feff}me\r\n", "{\n \"a\": 1}\n"),
-        Ok(Stored::Bare(login("me", "{\n \"a\": 1}")))
+        Ok(StoredLogins::Bare(login("me", "{\n \"a\": 1}")))
     );
     assert_eq!(read_pair("me", "\n"), Err(BadConfig::Lacks("password")));
     assert_eq!(read_pair("me:pw", "pw"), Err(BadConfig::ColonInUsername));
@@ -94,7 +94,7 @@ fn a_log_in_from_a_config_is_kept_as_the_kubelet_would_send_it() {
         let config = json!({"auths": {"reg.test": {"username": username, "password": password}}});
         assert_eq!(
             read_one(".dockerconfigjson", config.to_string()),
-            Ok(Stored::Config(logins("reg.test", expected)))
+            Ok(StoredLogins::Config(logins("reg.test", expected)))
         );
     }
 }
@@ -103,7 +103,7 @@ fn a_log_in_from_a_config_is_kept_as_the_kubelet_would_send_it() {
 fn of_two_spellings_the_one_that_the_kubelet_uses_wins() {
     for other in ["https://index.docker.io/v1/", "registry-1.docker.io", "Docker.io"] {
         let config = json!({"auths": {"docker.io": {"auth": "bWU6cHc="}, other: {"auth": "YTpi"}}});
-        let Ok(Stored::Config(logins)) = read_one(".dockerconfigjson", config.to_string()) else {
+        let Ok(StoredLogins::Config(logins)) = read_one(".dockerconfigjson", config.to_string()) else {
             panic!("{other}")
         };
         assert_eq!(logins[&RegistryKey::parse("docker.io").unwrap()], login("me", "pw"));
@@ -128,9 +128,9 @@ fn a_copy_has_every_key_that_its_readers_look_for() {
         ("https://Reg.test/", &["Reg.test", "reg.test"]),
     ] {
         let config = json!({"auths": {key: {"auth": "bWU6cHc="}}}).to_string();
-        let Ok(Stored::Config(logins)) = read_one(".dockerconfigjson", config) else { panic!("{key}") };
+        let Ok(StoredLogins::Config(logins)) = read_one(".dockerconfigjson", config) else { panic!("{key}") };
         assert_eq!(entries(&logins).into_keys().collect::<Vec<_>>(), written);
-        assert_eq!(read_one(".dockerconfigjson", render(&logins).expose()), Ok(Stored::Config(logins)));
+        assert_eq!(read_one(".dockerconfigjson", render(&logins).expose()), Ok(StoredLogins::Config(logins)));
     }
 }
 
@@ -161,7 +161,7 @@ proptest! {
     #[test]
     fn what_is_rendered_reads_back(username in "[!-9;-~]{1,20}", password in "[!-~](\\PC{0,30}[!-~])?") {
         let logins = logins("reg.test/team", login(&username, &password));
-        prop_assert_eq!(read_one(".dockerconfigjson", render(&logins).expose()), Ok(Stored::Config(logins)));
+        prop_assert_eq!(read_one(".dockerconfigjson", render(&logins).expose()), Ok(StoredLogins::Config(logins)));
     }
 
     #[test]

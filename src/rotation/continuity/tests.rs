@@ -1,7 +1,7 @@
 use super::*;
 use crate::{
     registry::{Image, Login},
-    rotation::{Findings, state::State},
+    rotation::{CheckResults, state::RotationState},
     util::token::Token,
 };
 
@@ -13,7 +13,7 @@ fn key(text: &str) -> RegistryKey {
 
 /// A copied credential with a password for `a.test` and one for `b.test`.
 fn copied(passwords: [&str; 2]) -> Credential {
-    let state = State::parse(include_bytes!("../state/format-2.json"), "here").unwrap();
+    let state = RotationState::parse(include_bytes!("../state/format-2.json"), "here").unwrap();
     let login = |password| Login { username: "u".into(), password: Token::new(password) };
     let logins = [key("a.test"), key("b.test")].into_iter().zip(passwords.map(login)).collect();
     Credential { logins: std::sync::Arc::new(logins), minted_by: None, ..state.current.unwrap() }
@@ -28,7 +28,7 @@ fn checked(answers: &str) -> Verification {
     verification
 }
 
-fn findings(answers: &str) -> Findings {
+fn findings(answers: &str) -> CheckResults {
     let verdict = |answer| match answer {
         'a' => Verdict::Accepted,
         'r' => Verdict::Rejected(Failure::new(Reason::LoginRefused, "")),
@@ -42,7 +42,7 @@ fn findings(answers: &str) -> Findings {
         ProbeTarget::Image(Image::parse("a.test/app:1").unwrap()),
     ];
     let verdicts: Vec<Verdict> = answers.chars().map(verdict).collect();
-    Findings {
+    CheckResults {
         login: Verdict::worst(verdicts[..2].iter().cloned()).unwrap(),
         images: verdicts.get(2).cloned(),
         targets: targets.into_iter().zip(verdicts).collect(),
@@ -104,11 +104,11 @@ fn only_a_credential_that_pulls_everything_is_trusted_to_replace_for_good() {
         ("aaa", Accepted, None),
         ("aan", Presumed, None),
         ("uu", Presumed, None),
-        ("aad", Doubtful, None),
-        ("ar", Doubtful, Some(key("b.test"))),
+        ("aad", Unproven, None),
+        ("ar", Unproven, Some(key("b.test"))),
     ] {
         let expected = Trust { level, refused: Vec::from_iter(refused) };
         assert_eq!(Trust::of(&copied(["1", "2"]), &checked(answers)), expected, "{answers}");
     }
-    assert_eq!(Trust::of(&copied(["1", "2"]), &Verification::new(NOW, true)).level, Doubtful);
+    assert_eq!(Trust::of(&copied(["1", "2"]), &Verification::new(NOW, true)).level, Unproven);
 }

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     api::Reason,
-    rotation::{Action, Outcome, SourceState, state::Time},
+    rotation::{ReadySource, RotationAction, RotationOutcome, state::Time},
     source::SourceKind,
 };
 
@@ -109,14 +109,14 @@ fn a_provider_is_forgotten_once_a_copied_source_has_replaced_it() {
     assert!(!story.world.logs_in(0) && story.planner.locations().next().is_none());
     story.actions.clear();
     story.run(2 * HOUR);
-    assert!(story.actions.iter().all(|(_, action)| matches!(action, Action::Check(..))));
+    assert!(story.actions.iter().all(|(_, action)| matches!(action, RotationAction::Check(..))));
 }
 
 #[test]
 fn a_source_that_is_removed_leaves_nothing_once_its_overlap_is_over() {
     let mut story = Story::calm();
     story.world.edit(Edit::Source(SourceKind::Copied));
-    story.world.spec.desired.source = Ok(SourceState { logins: Some(Default::default()), revision: 0 });
+    story.world.spec.desired.source = Ok(ReadySource { logins: Some(Default::default()), revision: 0 });
     story.run(299);
     assert!(story.world.logs_in(0) && !story.planner.is_drained());
     story.run(10);
@@ -181,14 +181,14 @@ fn an_endless_listing_fills_only_part_of_the_ledger_and_all_of_it_goes_in_the_en
     story.run(40);
     assert!(story.planner.is_over() && story.world.tokens.iter().all(|row| row.deleted_at.is_some()));
     let longest = story.actions.iter().filter_map(|(_, action)| match action {
-        Action::Record(state) => Some(state.retired.len()),
+        RotationAction::Record(state) => Some(state.retired.len()),
         _ => None,
     });
     assert!(longest.max() <= Some(101));
 }
 
 /// The longest wait between two of the last actions that `is_try` accepts.
-fn longest_wait(story: &Story, is_try: impl Fn(&Action) -> bool, since: Time) -> TimeDelta {
+fn longest_wait(story: &Story, is_try: impl Fn(&RotationAction) -> bool, since: Time) -> TimeDelta {
     let tries = story.actions.iter().filter(|(at, action)| *at >= since && is_try(action));
     let times: Vec<Time> = tries.map(|(at, _)| *at).chain([story.world.now]).collect();
     times.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap()
@@ -199,14 +199,14 @@ fn a_failed_record_is_retried_before_the_candidate_expires() {
     let mut story = Story::new(Spec::new(20, 10, 0, 20));
     let scope = loop {
         match story.planner.next(START).action.unwrap().0 {
-            Action::Mint(scope) => break scope,
+            RotationAction::Mint(scope) => break scope,
             action => {
                 let mut version = story.world.etcd.state_version;
                 story.planner.take(story.world.perform(action, &mut version, false).unwrap(), START);
             }
         }
     };
-    let minted: Outcome = story.world.perform(Action::Mint(scope), &mut 0, false).unwrap();
+    let minted: RotationOutcome = story.world.perform(RotationAction::Mint(scope), &mut 0, false).unwrap();
     story.planner.take(minted, START);
     story.world.begin(Outage::StateRefused, seconds(17));
     story.run(19);
@@ -228,10 +228,10 @@ fn a_failed_mint_is_retried_every_minute_while_the_current_token_is_refused() {
     let mut story = Story::calm();
     story.world.tokens[0].deleted_at = Some(story.world.now);
     story.world.begin(Outage::Maintenance, seconds(HOUR));
-    story.planner.doubt_current(story.world.now);
+    story.planner.recheck_current(story.world.now);
     let since = story.world.now;
     story.run(HOUR);
-    assert!(longest_wait(&story, |action| matches!(action, Action::Mint(_)), since) < seconds(61));
+    assert!(longest_wait(&story, |action| matches!(action, RotationAction::Mint(_)), since) < seconds(61));
 }
 
 #[test]
@@ -243,7 +243,7 @@ fn a_token_that_is_deleted_again_and_again_is_replaced_after_growing_waits() {
         story.world.tokens[token].deleted_at = Some(deleted_at);
         story.world.disturb(1);
         while story.delivered() == Some(token) {
-            story.planner.doubt_current(story.world.now);
+            story.planner.recheck_current(story.world.now);
             story.run(1);
         }
         waits.push(

@@ -7,7 +7,7 @@ use super::{
     world::{Row, START, World},
 };
 use crate::{
-    rotation::{Action, Step, state::Time},
+    rotation::{RotationAction, RotationStep, state::Time},
     source::SourceKind,
 };
 
@@ -118,11 +118,11 @@ impl World {
         Ok(())
     }
 
-    pub fn check_step(&self, Step { action, until }: &Step) -> Result<(), Violation> {
+    pub fn check_step(&self, RotationStep { action, until }: &RotationStep) -> Result<(), Violation> {
         require(until.is_none_or(|until| until > self.now), Violation::PlannerSpins)?;
         let changes_tokens = match action {
-            Some((Action::Mint(_), _)) => true,
-            Some((Action::Revoke(handle), _)) => {
+            Some((RotationAction::Mint(_), _)) => true,
+            Some((RotationAction::Revoke(handle), _)) => {
                 let row = &self.tokens[handle.id.number().unwrap() as usize];
                 row.left_at.is_some() && !row.hidden && self.leak.is_none()
             }

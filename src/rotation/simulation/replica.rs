@@ -14,7 +14,9 @@ use super::{
 use crate::{
     cluster::lease::elector::{Elector, LEASE_DURATION, LeaseRecord},
     registry::Verdict,
-    rotation::{Action, Copies, Outcome, Planner, Step, state::Time},
+    rotation::{
+        DeliveredCopies, RotationAction, RotationOutcome, RotationPlanner, RotationStep, state::Time,
+    },
 };
 
 const NEVER: Time = Time::MAX_UTC;
@@ -38,12 +40,12 @@ enum Round {
 
 struct Work {
     term: u64,
-    planner: Planner,
+    planner: RotationPlanner,
     state_version: u64,
     reconciler: (Time, Request),
     /// A copy's write that is on its way: when it commits, the target, the token, the version seen.
     write: Option<(Time, usize, usize, u64)>,
-    copies: Copies,
+    copies: DeliveredCopies,
     /// For each copy, the serial that it was last seen to hold, or else the first that it was refused.
     seen: [Option<Result<u64, u64>>; TARGETS],
 }
@@ -51,8 +53,8 @@ struct Work {
 pub enum Request {
     None,
     /// With the time at which it is abandoned.
-    Sent(Action, Option<Time>),
-    Committed(Outcome),
+    Sent(RotationAction, Option<Time>),
+    Committed(RotationOutcome),
 }
 
 impl Replica {
@@ -81,7 +83,7 @@ impl Replica {
     /// The spec has changed, which ends any call but a mint or a record.
     pub fn interrupt(&mut self, now: Time) {
         if let Some(Work { reconciler: (at, Request::Sent(action, until)), .. }) = &mut self.work
-            && !matches!(action, Action::Mint(_) | Action::Record(_))
+            && !matches!(action, RotationAction::Mint(_) | RotationAction::Record(_))
         {
             (*at, *until) = (now, Some(now));
         }
@@ -173,7 +175,7 @@ impl Replica {
                 state_version: world.etcd.state_version,
                 reconciler: (now, Request::None),
                 write: None,
-                copies: Copies::default(),
+                copies: DeliveredCopies::default(),
                 seen: [None; TARGETS],
             });
         }
@@ -221,7 +223,7 @@ impl Work {
         let pods_are_refused =
             world.etcd.copies.iter().any(|copy| copy.token.is_some_and(|token| !world.logs_in(token)));
         if pods_are_refused {
-            self.planner.doubt_current(now);
+            self.planner.recheck_current(now);
         }
         self.deliver(world);
         let step = self.planner.next(now);
@@ -230,7 +232,7 @@ impl Work {
             world.write_status(&self.planner);
         }
         self.deliver(world);
-        let Step { action, until } = step;
+        let RotationStep { action, until } = step;
         let Some((action, _)) = action else { return Ok((until.unwrap_or(NEVER), Request::None)) };
         let commits_at = now + world.time_for(&action);
         Ok((commits_at.min(until.unwrap_or(NEVER)), Request::Sent(action, until)))
@@ -260,7 +262,7 @@ impl Work {
             let is_reported = world.sabotage != Some(Sabotage::TakeAFailedWriteForADelivery);
             let refused = (0..world.refused_targets).filter(|target| is_reported && lacks(target));
             let stale: Vec<_> = refused.filter_map(|target| self.seen[target]).collect();
-            self.copies = Copies {
+            self.copies = DeliveredCopies {
                 tried: Some(offer.serial),
                 held: stale.iter().filter_map(|seen| seen.ok()).collect(),
                 unknown_before: stale.iter().filter_map(|seen| seen.err()).max(),
@@ -277,10 +279,10 @@ impl Work {
     }
 }
 
-fn sabotaged(mut outcome: Outcome, world: &World) -> Option<Outcome> {
+fn sabotaged(mut outcome: RotationOutcome, world: &World) -> Option<RotationOutcome> {
     match (&mut outcome, world.sabotage.filter(|_| world.has(Outage::SlowLogIn))) {
-        (Outcome::Checked { .. }, Some(Sabotage::DropSlowChecks)) => return None,
-        (Outcome::Checked { findings, .. }, Some(Sabotage::DeliverWithoutAVerdict)) => {
+        (RotationOutcome::Checked { .. }, Some(Sabotage::DropSlowChecks)) => return None,
+        (RotationOutcome::Checked { findings, .. }, Some(Sabotage::DeliverWithoutAVerdict)) => {
             *findings = Verdict::Accepted.into();
         }
         _ => {}
@@ -288,21 +290,21 @@ fn sabotaged(mut outcome: Outcome, world: &World) -> Option<Outcome> {
     Some(outcome)
 }
 
-pub fn describe(action: &Action) -> String {
+pub fn describe(action: &RotationAction) -> String {
     match action {
-        Action::Record(state) => {
+        RotationAction::Record(state) => {
             let retired: Vec<_> =
                 state.retired.iter().flat_map(|it| &it.handle).map(|it| it.id.to_string()).collect();
             let [candidate, current] = [&state.candidate, &state.current]
                 .map(|it| it.as_ref().filter(|it| !it.is_empty()).map(row_of));
             format!("Record candidate {candidate:?}, current {current:?}, retired {retired:?}")
         }
-        Action::Resolve { .. } => "Resolve".to_owned(),
-        Action::Mint(_) => "Mint".to_owned(),
-        Action::Check(credential, check) => format!("Check {} as {check:?}", row_of(credential)),
-        Action::Revoke(handle) => format!("Revoke {}", handle.id),
-        Action::Sweep { location, .. } => format!("Sweep {location}"),
-        Action::Locate(_) => "Locate".into(),
-        Action::Search => "Search".into(),
+        RotationAction::Resolve { .. } => "Resolve".to_owned(),
+        RotationAction::Mint(_) => "Mint".to_owned(),
+        RotationAction::Check(credential, check) => format!("Check {} as {check:?}", row_of(credential)),
+        RotationAction::Revoke(handle) => format!("Revoke {}", handle.id),
+        RotationAction::Sweep { location, .. } => format!("Sweep {location}"),
+        RotationAction::Locate(_) => "Locate".into(),
+        RotationAction::Search => "Search".into(),
     }
 }

@@ -16,11 +16,11 @@ use crate::{
     api::{Failure, Reason},
     registry::{Logins, RegistryKey},
     rotation::{
-        Copies, Planner, Snapshot, Step,
+        DeliveredCopies, RotationPlanner, RotationStep, Snapshot,
         merge::{Entry, Merged, Merger, Part, SourceName},
         state::Time,
     },
-    source::{Access, Location, SourceKind},
+    source::{GrantedAccess, SourceKind, TokenLocation},
     util::hash::digest,
 };
 
@@ -30,13 +30,13 @@ const GRANTED_PATH: &str = "team/app";
 struct Source {
     name: SourceName,
     world: World,
-    planner: Planner,
+    planner: RotationPlanner,
     state_version: u64,
     reconciler: (Time, Request),
     entry: Option<Entry>,
     snapshot: Snapshot,
     /// What the merger last said: what the Secret holds, and when a source began to renew.
-    feedback: (Copies, Option<Time>),
+    feedback: (DeliveredCopies, Option<Time>),
     is_granted: bool,
     /// By when its entry and its tokens must be gone, unless a fault stands in the way.
     withdrawn_by: Option<Time>,
@@ -60,10 +60,11 @@ fn not_granted() -> Failure {
 
 impl Source {
     fn new(index: usize, mut spec: Spec, rng: fastrand::Rng, aloud: bool) -> Self {
-        let access = Access { issuer: "company".into(), path: GRANTED_PATH.into(), scopes: Vec::new() };
+        let access =
+            GrantedAccess { issuer: "company".into(), path: GRANTED_PATH.into(), scopes: Vec::new() };
         spec.registry = RegistryKey::parse(&format!("r{index}.test")).unwrap();
         (spec.location, spec.path) =
-            (Some(Location::sample_with(1, Some(access))), Some(GRANTED_PATH.into()));
+            (Some(TokenLocation::sample_with(1, Some(access))), Some(GRANTED_PATH.into()));
         spec.has_siblings = true;
         let mut world = World::new(spec, rng, None, aloud);
         Self {
@@ -117,7 +118,7 @@ impl Source {
         }
         Entry::follow(&mut self.entry, planner);
         self.snapshot = planner.snapshot(now);
-        let Step { action, until } = step;
+        let RotationStep { action, until } = step;
         let Some((action, _)) = action else { return Ok((until.unwrap_or(NEVER), Request::None)) };
         let commits_at = now + world.time_for(&action);
         Ok((commits_at.min(until.unwrap_or(NEVER)), Request::Sent(action, until)))

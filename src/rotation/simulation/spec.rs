@@ -9,17 +9,17 @@ use super::{
 use crate::{
     api::{Failure, Reason},
     registry::RegistryKey,
-    rotation::{Desired, Schedule, SourceState, state::Time},
-    source::{Location, SourceKind},
+    rotation::{DesiredSource, ReadySource, RotationSchedule, state::Time},
+    source::{SourceKind, TokenLocation},
 };
 
 pub struct Spec {
-    pub desired: Desired,
+    pub desired: DesiredSource,
     pub registry: RegistryKey,
     /// The resource has other sources, with which this one may renew up to a fifth early.
     pub has_siblings: bool,
     /// Where a revocable source mints.
-    pub location: Option<Location>,
+    pub location: Option<TokenLocation>,
     /// The path that the provider reports for it, if anyone asks.
     pub path: Option<String>,
     /// What a revocable source really grants, whatever it is asked for.
@@ -52,12 +52,12 @@ impl Spec {
     pub fn new(lifetime: i64, interval: i64, overlap: i64, life: i64) -> Self {
         let (life, asked_interval) = (seconds(life), seconds(interval));
         let (lifetime, overlap) = (seconds(lifetime), seconds(overlap));
-        let desired = Desired {
+        let desired = DesiredSource {
             generation: Some(1),
             source_key: "1".into(),
             kind: SourceKind::Revocable,
-            source: Ok(SourceState { logins: None, revision: 0 }),
-            schedule: Schedule {
+            source: Ok(ReadySource { logins: None, revision: 0 }),
+            schedule: RotationSchedule {
                 lifetime,
                 interval: Some(asked_interval),
                 overlap,
@@ -76,7 +76,7 @@ impl Spec {
             desired,
             registry: RegistryKey::parse("r.test").unwrap(),
             has_siblings: false,
-            location: Some(Location::sample(1)),
+            location: Some(TokenLocation::sample(1)),
             path: None,
             life,
             interval,
@@ -107,7 +107,7 @@ impl World {
                 (spec.desired.kind, spec.desired.source_key) = (kind, number.to_string());
                 spec.desired.schedule.interval =
                     (kind != SourceKind::Expiring).then_some(spec.asked_interval);
-                spec.location = (kind == SourceKind::Revocable).then(|| Location::sample(number as u64));
+                spec.location = (kind == SourceKind::Revocable).then(|| TokenLocation::sample(number as u64));
                 self.explanations += 1;
                 self.edit(Edit::MendSource);
             }
@@ -119,7 +119,7 @@ impl World {
                 }
                 let logins =
                     row.map(|row| std::sync::Arc::new([(self.spec.registry.clone(), login(row))].into()));
-                self.spec.desired.source = Ok(SourceState { logins, revision: 0 });
+                self.spec.desired.source = Ok(ReadySource { logins, revision: 0 });
             }
             Edit::RefuseWrites(count) => self.refused_targets = count,
             Edit::Suspend => spec.desired.suspended = true,

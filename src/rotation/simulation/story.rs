@@ -9,16 +9,16 @@ use super::{
 };
 use crate::{
     api::Reason,
-    rotation::{Action, Copies, Planner, Step, state::Time},
+    rotation::{DeliveredCopies, RotationAction, RotationPlanner, RotationStep, state::Time},
 };
 
 pub const HOUR: i64 = 3600;
 pub const DAY: i64 = 24 * HOUR;
 
 pub struct Story {
-    pub planner: Planner,
+    pub planner: RotationPlanner,
     pub world: World,
-    pub actions: Vec<(Time, Action)>,
+    pub actions: Vec<(Time, RotationAction)>,
     /// No copy can be written, and all hold the credential with this serial.
     pub stuck_with: Option<u64>,
 }
@@ -53,11 +53,16 @@ impl Story {
             planner.set_desired(world.spec.desired.clone(), world.now);
             let tried = planner.deliverable(world.now).map(|current| current.serial);
             let held = Vec::from_iter(stuck_with.filter(|held| Some(*held) != tried));
-            planner.set_copies(Copies { tried, is_blocked: !held.is_empty(), held, ..Copies::default() });
+            planner.set_copies(DeliveredCopies {
+                tried,
+                is_blocked: !held.is_empty(),
+                held,
+                ..DeliveredCopies::default()
+            });
             let step = planner.next(world.now);
             world.check_step(&step).unwrap();
             world.write_status(planner);
-            let Step { action: Some((action, _)), until } = step else {
+            let RotationStep { action: Some((action, _)), until } = step else {
                 world.now = step.until.map_or(end, |until| until.min(end));
                 continue;
             };

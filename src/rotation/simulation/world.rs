@@ -10,10 +10,10 @@ use crate::{
     cluster::lease::elector::LeaseRecord,
     registry::{Login, ProbeTarget, Verdict},
     rotation::{
-        Action, Check, Findings, Outcome, Planner, Recollection,
-        state::{Credential, State, Time},
+        CheckKind, CheckResults, PriorStatus, RotationAction, RotationOutcome, RotationPlanner,
+        state::{Credential, RotationState, Time},
     },
-    source::{Listed, Location, MintError, Minted, Scope, SourceKind},
+    source::{ListedToken, MintError, MintScope, Minted, SourceKind, TokenLocation},
     util::token::Token,
 };
 
@@ -22,7 +22,7 @@ pub const TARGETS: usize = 3;
 /// A token, or a password that is copied. Its index is its id and its user name.
 pub struct Row {
     /// Only a revocable token has one.
-    pub location: Option<Location>,
+    pub location: Option<TokenLocation>,
     pub minted_at: Time,
     pub expires_at: Time,
     pub deleted_at: Option<Time>,
@@ -44,10 +44,10 @@ pub struct Copy {
 /// What a snapshot of etcd holds.
 #[derive(Clone, Default)]
 pub struct Etcd {
-    pub state: Option<State>,
+    pub state: Option<RotationState>,
     pub state_version: u64,
     /// What the resource's status says.
-    pub status: Recollection,
+    pub status: PriorStatus,
     pub lease: Option<LeaseRecord>,
     pub copies: [Copy; TARGETS],
 }
@@ -129,9 +129,9 @@ impl World {
     }
 
     /// That of a replica that has just taken over.
-    pub fn new_planner(&mut self) -> Planner {
+    pub fn new_planner(&mut self) -> RotationPlanner {
         let (state, now) = (self.etcd.state.clone().unwrap_or_default(), self.now.max(self.down_until));
-        Planner::new(
+        RotationPlanner::new(
             "here".into(),
             state,
             self.etcd.status,
@@ -142,7 +142,7 @@ impl World {
         )
     }
 
-    pub fn write_status(&mut self, planner: &Planner) {
+    pub fn write_status(&mut self, planner: &RotationPlanner) {
         let (snapshot, status) = (planner.snapshot(self.now), &mut self.etcd.status);
         if !snapshot.is_lost {
             status.has_credential = snapshot.current.is_some();
@@ -179,10 +179,10 @@ impl World {
     }
 
     /// How long an action takes to reach its server.
-    pub fn time_for(&mut self, action: &Action) -> TimeDelta {
+    pub fn time_for(&mut self, action: &RotationAction) -> TimeDelta {
         match action {
-            Action::Check(..) if self.is_slow_to_log_in() => seconds(3),
-            Action::Record(_) | Action::Check(..) => self.latency(),
+            RotationAction::Check(..) if self.is_slow_to_log_in() => seconds(3),
+            RotationAction::Record(_) | RotationAction::Check(..) => self.latency(),
             _ if self.hangs(action) => seconds(20),
             _ => self.latency(),
         }
@@ -192,10 +192,10 @@ impl World {
         self.has(Outage::SlowLogIn) && !self.refuses_once
     }
 
-    fn hangs(&self, action: &Action) -> bool {
+    fn hangs(&self, action: &RotationAction) -> bool {
         let location = match action {
-            Action::Revoke(handle) => Some(&handle.location),
-            Action::Sweep { location, .. } => Some(location),
+            RotationAction::Revoke(handle) => Some(&handle.location),
+            RotationAction::Sweep { location, .. } => Some(location),
             _ => None,
         };
         let is_former = || location.is_some_and(|location| Some(location) != self.spec.location.as_ref());
@@ -214,10 +214,10 @@ impl World {
     /// Commits an action of a replica that last saw the state at `state_version`.
     pub fn perform(
         &mut self,
-        action: Action,
+        action: RotationAction,
         state_version: &mut u64,
         deposed: bool,
-    ) -> Result<Outcome, Violation> {
+    ) -> Result<RotationOutcome, Violation> {
         let readable =
             if self.has(Outage::ProviderDown) || self.hangs(&action) { Err(down()) } else { Ok(()) };
         let writable = readable.clone().and_then(|()| match self.has(Outage::Maintenance) {
@@ -225,53 +225,60 @@ impl World {
             false => Ok(()),
         });
         Ok(match action {
-            Action::Record(state) => {
+            RotationAction::Record(state) => {
                 let result = self.record(&state, state_version);
-                Outcome::Recorded(state, result)
+                RotationOutcome::Recorded(state, result)
             }
-            Action::Resolve { .. } => Outcome::Resolved(readable.map(|()| Scope {
+            RotationAction::Resolve { .. } => RotationOutcome::Resolved(readable.map(|()| MintScope {
                 location: self.spec.location.clone(),
                 registries: vec![self.spec.registry.clone()],
-                ..Scope::default()
+                ..MintScope::default()
             })),
-            Action::Mint(scope) => {
+            RotationAction::Mint(scope) => {
                 let minted = match writable {
                     Ok(()) => self.mint(scope.location.clone(), deposed)?,
                     Err(failure) => {
                         Err(MintError { failure, maybe_created: self.has(Outage::ProviderHangs) })
                     }
                 };
-                Outcome::Minted(scope, minted)
+                RotationOutcome::Minted(scope, minted)
             }
-            Action::Check(credential, check) => {
+            RotationAction::Check(credential, check) => {
                 let login = self.log_in(row_of(&credential), check);
                 let targets = vec![(ProbeTarget::Registry(self.spec.registry.clone()), login.clone())];
-                Outcome::Checked { serial: credential.serial, findings: Findings { targets, ..login.into() } }
+                RotationOutcome::Checked {
+                    serial: credential.serial,
+                    findings: CheckResults { targets, ..login.into() },
+                }
             }
-            Action::Revoke(handle) => {
+            RotationAction::Revoke(handle) => {
                 let token = handle.id.number().unwrap() as usize;
                 if writable.is_ok() {
                     self.check_revocation(token)?;
                     self.tokens[token].deleted_at.get_or_insert(self.now);
                 }
-                Outcome::Revoked(handle, writable.map_err(Into::into))
+                RotationOutcome::Revoked(handle, writable.map_err(Into::into))
             }
-            Action::Sweep { location, since } => {
+            RotationAction::Sweep { location, since } => {
                 let rows = (0..).zip(&self.tokens);
                 let rows = rows
                     .filter(|(_, row)| row.deleted_at.is_none() && row.location.as_ref() == Some(&location));
-                let listed = rows
-                    .map(|(id, row): (u64, _)| Listed { id: id.into(), expires_at: Some(row.expires_at) });
-                Outcome::Swept { found: readable.map(|()| listed.collect()), location, since }
+                let listed = rows.map(|(id, row): (u64, _)| ListedToken {
+                    id: id.into(),
+                    expires_at: Some(row.expires_at),
+                });
+                RotationOutcome::Swept { found: readable.map(|()| listed.collect()), location, since }
             }
-            Action::Search => {
-                Outcome::Searched(readable.and_then(|()| self.spec.location.clone().ok_or_else(down)))
+            RotationAction::Search => {
+                RotationOutcome::Searched(readable.and_then(|()| self.spec.location.clone().ok_or_else(down)))
             }
-            Action::Locate(location) => Outcome::Located(location, readable.ok().and(self.spec.path.clone())),
+            RotationAction::Locate(location) => {
+                RotationOutcome::Located(location, readable.ok().and(self.spec.path.clone()))
+            }
         })
     }
 
-    fn record(&mut self, state: &State, version: &mut u64) -> Result<(), Failure> {
+    fn record(&mut self, state: &RotationState, version: &mut u64) -> Result<(), Failure> {
         if self.has(Outage::ApiServerDown) || self.has(Outage::StateRefused) {
             return Err(down());
         }
@@ -294,7 +301,7 @@ impl World {
     }
 
     /// Returns the new row's index.
-    pub fn add_row(&mut self, location: Option<Location>, expires_at: Time) -> usize {
+    pub fn add_row(&mut self, location: Option<TokenLocation>, expires_at: Time) -> usize {
         self.tokens.push(Row {
             location,
             minted_at: self.now,
@@ -310,7 +317,7 @@ impl World {
 
     fn mint(
         &mut self,
-        location: Option<Location>,
+        location: Option<TokenLocation>,
         deposed: bool,
     ) -> Result<Result<Minted, MintError>, Violation> {
         let (lost, short) = (self.has(Outage::RepliesLost), self.has(Outage::GrantsTooShort));
@@ -329,7 +336,7 @@ impl World {
         })
     }
 
-    fn log_in(&mut self, token: usize, check: Check) -> Verdict {
+    fn log_in(&mut self, token: usize, check: CheckKind) -> Verdict {
         let is_too_new =
             self.began(Outage::NewTokensRefused).is_some_and(|since| self.tokens[token].minted_at >= since);
         let refused = Verdict::Rejected(Failure::new(Reason::LoginRefused, "refused"));
@@ -337,7 +344,7 @@ impl World {
             Verdict::Deferred(Failure::new(Reason::RateLimited, "our own limit"))
         } else if self.has(Outage::RegistryDown) {
             Verdict::Unknown(down())
-        } else if check == Check::NewCandidate && std::mem::take(&mut self.refuses_once)
+        } else if check == CheckKind::NewCandidate && std::mem::take(&mut self.refuses_once)
             || !self.logs_in(token)
             || is_too_new
         {

@@ -1,11 +1,11 @@
-//! A state as bytes. Format 2 is [`State`] as it stands. Format 1 is only read.
+//! A state as bytes. Format 2 is [`RotationState`] as it stands. Format 1 is only read.
 
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::{Credential, State, Time, v1};
-use crate::source::Location;
+use super::{Credential, RotationState, Time, v1};
+use crate::source::TokenLocation;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum BadState {
@@ -20,10 +20,10 @@ pub enum BadState {
 struct Versioned<'a> {
     version: u32,
     #[serde(flatten)]
-    state: &'a State,
+    state: &'a RotationState,
 }
 
-impl State {
+impl RotationState {
     /// Reads a state, less the entries of other clusters: a backup restored here must not revoke the
     /// tokens that the original still uses.
     pub fn parse(bytes: &[u8], cluster: &str) -> Result<Self, BadState> {
@@ -55,7 +55,7 @@ impl State {
             version: u32,
         }
         let mut state = match read::<Header>(bytes)?.version {
-            ..=1 => read::<v1::State>(bytes)?.into(),
+            ..=1 => read::<v1::StateV1>(bytes)?.into(),
             2 => read::<Self>(bytes)?,
             later => return Err(BadState::TooNew(later)),
         };
@@ -75,7 +75,7 @@ impl State {
 
     /// Each entry of the ledger spells its location out, and nearly all have the same.
     fn share_locations(&mut self) {
-        let mut previous: Option<&Location> = None;
+        let mut previous: Option<&TokenLocation> = None;
         for handle in self.retired.iter_mut().flat_map(|retired| &mut retired.handle) {
             if let Some(same) = previous.filter(|previous| **previous == handle.location) {
                 handle.location = same.clone();

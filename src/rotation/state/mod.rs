@@ -15,7 +15,7 @@ pub use self::format::BadState;
 use crate::{
     api::{ResourceKey, SourceId, names},
     registry::{Endpoint, Logins, RegistryKey},
-    source::{Location, TokenId},
+    source::{TokenId, TokenLocation},
     util::hash::fingerprint,
 };
 
@@ -27,9 +27,9 @@ pub type Time = DateTime<Utc>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct State {
+pub struct RotationState {
     /// Where tokens of ours may be, each recorded before the first is minted there. The latest is last.
-    pub locations: Vec<Location>,
+    pub locations: Vec<TokenLocation>,
     /// Obtained, and not delivered yet.
     pub candidate: Option<Credential>,
     pub current: Option<Credential>,
@@ -48,7 +48,7 @@ pub struct State {
 /// What it takes to revoke a token. It prints as `deploy token 7 of project 42 at https://gitlab.com`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TokenHandle {
-    pub location: Location,
+    pub location: TokenLocation,
     pub id: TokenId,
 }
 
@@ -122,7 +122,7 @@ pub struct Retired {
     pub deadline: Option<Time>,
 }
 
-impl State {
+impl RotationState {
     /// Every revocable token that is recorded.
     pub fn handles(&self) -> impl Iterator<Item = &TokenHandle> {
         let live = self.credentials().flat_map(|credential| &credential.handle);
@@ -134,7 +134,7 @@ impl State {
     }
 
     /// Everywhere that a token may yet have to be revoked or looked for, with repeats.
-    pub fn all_locations(&self) -> impl Iterator<Item = &Location> {
+    pub fn all_locations(&self) -> impl Iterator<Item = &TokenLocation> {
         self.locations.iter().chain(self.handles().map(|handle| &handle.location))
     }
 }

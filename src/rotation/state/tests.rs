@@ -12,7 +12,7 @@ fn json(bytes: &[u8]) -> Value {
 #[test]
 fn every_format_opens_whole() {
     for (bytes, ids) in FORMATS.into_iter().zip([&["12", "11", "10"][..], &["10"]]) {
-        let state = State::parse(bytes, "here").unwrap();
+        let state = RotationState::parse(bytes, "here").unwrap();
         assert_eq!(state.handles().map(|handle| handle.id.to_string()).collect::<Vec<_>>(), ids);
         assert!(state.credentials().all(|credential| credential.is_minted() && credential.life().is_some()));
         assert!(!format!("{state:?}").contains("password-"));
@@ -21,26 +21,26 @@ fn every_format_opens_whole() {
 
 #[test]
 fn a_state_is_written_in_the_latest_format_with_nothing_lost() {
-    let [first, second] = FORMATS.map(|bytes| State::parse(bytes, "here").unwrap());
+    let [first, second] = FORMATS.map(|bytes| RotationState::parse(bytes, "here").unwrap());
     assert_eq!(json(&second.to_bytes()), json(FORMATS[1]));
     assert_eq!(json(&first.to_bytes())["version"], 2);
-    assert_eq!(State::parse(&first.to_bytes(), "here"), Ok(first));
+    assert_eq!(RotationState::parse(&first.to_bytes(), "here"), Ok(first));
 }
 
 #[test]
 fn another_clusters_tokens_are_dropped() {
     for bytes in FORMATS {
-        let state = State::parse(bytes, "elsewhere").unwrap();
+        let state = RotationState::parse(bytes, "elsewhere").unwrap();
         assert!(state.all_locations().next().is_none() && state.credentials().next().is_none());
-        assert_eq!(State::clusters_in(bytes), ["here".to_owned()].into());
+        assert_eq!(RotationState::clusters_in(bytes), ["here".to_owned()].into());
     }
 }
 
 #[test]
 fn a_later_format_is_told_from_a_corrupt_one() {
-    assert_eq!(State::parse(br#"{"version": 3, "current": []}"#, "here"), Err(BadState::TooNew(3)));
-    assert_eq!(State::parse(br#"{"version": 1, "current": 5}"#, "here"), Err(BadState::Corrupt));
-    assert_eq!(State::parse(b"{}", "here"), Err(BadState::Corrupt));
+    assert_eq!(RotationState::parse(br#"{"version": 3, "current": []}"#, "here"), Err(BadState::TooNew(3)));
+    assert_eq!(RotationState::parse(br#"{"version": 1, "current": 5}"#, "here"), Err(BadState::Corrupt));
+    assert_eq!(RotationState::parse(b"{}", "here"), Err(BadState::Corrupt));
 }
 
 #[test]
@@ -56,8 +56,8 @@ proptest! {
     fn a_damaged_state_is_refused_or_reads_back(format in 0..2usize, at: prop::sample::Index, byte: u8) {
         let mut damaged = FORMATS[format].to_vec();
         *at.get_mut(&mut damaged) = byte;
-        if let Ok(state) = State::parse(&damaged, "here") {
-            prop_assert_eq!(State::parse(&state.to_bytes(), "here"), Ok(state));
+        if let Ok(state) = RotationState::parse(&damaged, "here") {
+            prop_assert_eq!(RotationState::parse(&state.to_bytes(), "here"), Ok(state));
         }
     }
 }

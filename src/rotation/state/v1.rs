@@ -7,16 +7,16 @@ use serde::Deserialize;
 use super::{Time, TokenHandle};
 use crate::{
     registry::{Logins, RegistryKey},
-    source::{Location, gitlab::Project},
+    source::{TokenLocation, gitlab::GitLabLocation},
 };
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub struct State {
-    issuers: Vec<Arc<Project>>,
-    candidate: Option<Credential>,
-    current: Option<Credential>,
-    retired: Vec<Retired>,
+pub struct StateV1 {
+    issuers: Vec<Arc<GitLabLocation>>,
+    candidate: Option<CredentialV1>,
+    current: Option<CredentialV1>,
+    retired: Vec<RetiredV1>,
     serial: u64,
     rotate: Option<String>,
     unscheduled_at: Option<Time>,
@@ -25,21 +25,21 @@ pub struct State {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Credential {
+struct CredentialV1 {
     serial: u64,
     origin: String,
     logins: Arc<Logins>,
     repositories: Vec<RegistryKey>,
     issued_at: Time,
-    grant: Option<Grant>,
+    grant: Option<TokenV1>,
     lifetime_seconds: Option<i64>,
     superseded: bool,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Retired {
-    grant: Grant,
+struct RetiredV1 {
+    grant: TokenV1,
     serial: Option<u64>,
     replaced_at: Option<Time>,
     deadline: Option<Time>,
@@ -47,22 +47,22 @@ struct Retired {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Grant {
-    issuer: Arc<Project>,
+struct TokenV1 {
+    issuer: Arc<GitLabLocation>,
     id: u64,
     expires_at: Option<Time>,
 }
 
-impl Grant {
+impl TokenV1 {
     fn handle(&self) -> TokenHandle {
-        TokenHandle { location: Location::GitLab(self.issuer.clone()), id: self.id.into() }
+        TokenHandle { location: TokenLocation::GitLab(self.issuer.clone()), id: self.id.into() }
     }
 }
 
-impl From<State> for super::State {
-    fn from(state: State) -> Self {
+impl From<StateV1> for super::RotationState {
+    fn from(state: StateV1) -> Self {
         Self {
-            locations: state.issuers.into_iter().map(Location::GitLab).collect(),
+            locations: state.issuers.into_iter().map(TokenLocation::GitLab).collect(),
             candidate: state.candidate.map(Into::into),
             current: state.current.map(Into::into),
             retired: state.retired.into_iter().map(Into::into).collect(),
@@ -74,9 +74,9 @@ impl From<State> for super::State {
     }
 }
 
-impl From<Credential> for super::Credential {
-    fn from(credential: Credential) -> Self {
-        let handle = credential.grant.as_ref().map(Grant::handle);
+impl From<CredentialV1> for super::Credential {
+    fn from(credential: CredentialV1) -> Self {
+        let handle = credential.grant.as_ref().map(TokenV1::handle);
         Self {
             serial: credential.serial,
             source_key: credential.origin,
@@ -93,8 +93,8 @@ impl From<Credential> for super::Credential {
     }
 }
 
-impl From<Retired> for super::Retired {
-    fn from(Retired { grant, serial, replaced_at, deadline }: Retired) -> Self {
+impl From<RetiredV1> for super::Retired {
+    fn from(RetiredV1 { grant, serial, replaced_at, deadline }: RetiredV1) -> Self {
         Self { handle: Some(grant.handle()), expires_at: grant.expires_at, serial, replaced_at, deadline }
     }
 }

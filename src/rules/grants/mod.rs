@@ -14,7 +14,7 @@ use crate::{
         Failure, Reason, human_duration,
         issuer::{Grant, RegistryIssuer},
     },
-    source::{Ask, Grants},
+    source::{GrantQuery, Grants},
     util::{hash::digest, text::clean},
 };
 
@@ -48,7 +48,7 @@ pub struct Applicant {
 }
 
 impl Grants for Applicant {
-    fn check(&self, ask: &Ask) -> Result<(), Failure> {
+    fn check(&self, ask: &GrantQuery) -> Result<(), Failure> {
         let covers = |grant: &Grant| {
             ask.scopes.iter().all(|scope| grant.scopes.contains(scope))
                 && self.paths(grant).any(|granted| ask.path.is_none_or(|path| is_within(path, &granted)))

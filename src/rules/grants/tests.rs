@@ -25,7 +25,7 @@ fn teams(name: &str, labels: Value) -> Applicant {
 
 fn ask(applicant: &Applicant, path: &str, scopes: &[&str]) -> Result<(), Failure> {
     let scopes: Vec<String> = scopes.iter().map(ToString::to_string).collect();
-    applicant.check(&Ask { path: Some(path), scopes: &scopes, lifetime: None })
+    applicant.check(&GrantQuery { path: Some(path), scopes: &scopes, lifetime: None })
 }
 
 #[test]
@@ -78,7 +78,8 @@ fn one_grant_must_cover_the_path_and_all_the_scopes() {
 #[test]
 fn only_the_operators_namespace_needs_no_grant_and_it_too_keeps_to_the_lifetime() {
     let lasting = |name, hours| {
-        let ask = Ask { path: Some("any/thing"), scopes: &[], lifetime: Some(TimeDelta::hours(hours)) };
+        let ask =
+            GrantQuery { path: Some("any/thing"), scopes: &[], lifetime: Some(TimeDelta::hours(hours)) };
         applicant(json!([]), name, json!({})).check(&ask).map_err(|failure| failure.message)
     };
     assert_eq!(lasting("operator", 24), Ok(()));

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use serde_json::json;
 
 use super::{
-    Identity, Inputs, Minted, Opened, Request, Source, SourceKind,
+    CredentialSource, Inputs, Minted, OpenRequest, Opened, SourceKind, WorkloadIdentity,
     cloud::{self, Setting, is_label},
     exchange::{self, Exchange},
     identity::{AZURE_CLIENT, AZURE_TENANT, Audience},
@@ -32,7 +32,7 @@ const CLIENT: Setting =
 const SCOPE: &str = "https://containerregistry.azure.net/.default";
 
 #[async_trait]
-impl Source for AcrSource {
+impl CredentialSource for AcrSource {
     fn kind(&self) -> SourceKind {
         SourceKind::Expiring
     }
@@ -54,7 +54,7 @@ impl Source for AcrSource {
         "To stop them sooner, remove the identity's role on the registry, and use another identity until then."
     }
 
-    async fn open(&self, request: Request<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {
+    async fn open(&self, request: OpenRequest<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {
         let (registry, entra) = cloud::registry(REGISTRY, &self.registry, entra_host)?;
         let proof = match (&self.service_account_name, &self.client_secret_ref) {
             (Some(name), None) => Proof::Identity(inputs.identity(name).await?),
@@ -109,7 +109,7 @@ struct Acr {
 }
 
 enum Proof {
-    Identity(Identity),
+    Identity(WorkloadIdentity),
     Secret(Token),
 }
 

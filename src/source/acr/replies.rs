@@ -19,18 +19,18 @@ const USERNAME: &str = "00000000-0000-0000-0000-000000000000";
 
 pub fn access_token(reply: &Reply) -> Result<Token, BadReply> {
     #[derive(Deserialize)]
-    struct Body {
+    struct Fields {
         access_token: Password,
     }
-    json::object::<Body>(&reply.body)?.access_token.get()
+    json::object::<Fields>(&reply.body)?.access_token.get()
 }
 
 pub fn refresh_token(reply: &Reply) -> Result<Minted, BadReply> {
     #[derive(Deserialize)]
-    struct Body {
+    struct Fields {
         refresh_token: Password,
     }
-    let password = json::object::<Body>(&reply.body)?.refresh_token.get()?;
+    let password = json::object::<Fields>(&reply.body)?.refresh_token.get()?;
     let expires_at = Some(exchange::jwt_expiry(&password, reply)?);
     Ok(Minted { login: Login { username: USERNAME.to_owned(), password }, id: None, expires_at })
 }

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use self::{endpoints::Endpoints, sigv4::Signer};
 use super::{
-    Identity, Inputs, Minted, Opened, Request, Source, SourceKind,
+    CredentialSource, Inputs, Minted, OpenRequest, Opened, SourceKind, WorkloadIdentity,
     cloud::{self, Setting},
     exchange::{self, Exchange},
     identity::{AWS_ROLE, Audience},
@@ -36,7 +36,7 @@ const TARGET: &str = "AmazonEC2ContainerRegistry_V20150921.GetAuthorizationToken
 const LONGEST_SESSION_NAME: usize = 64;
 
 #[async_trait]
-impl Source for EcrSource {
+impl CredentialSource for EcrSource {
     fn kind(&self) -> SourceKind {
         SourceKind::Expiring
     }
@@ -57,7 +57,7 @@ impl Source for EcrSource {
         "To stop them sooner, take the right to pull from the role or user in IAM, and use another until then."
     }
 
-    async fn open(&self, request: Request<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {
+    async fn open(&self, request: OpenRequest<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {
         let (registry, endpoints) = cloud::registry(REGISTRY, &self.registry, Endpoints::of)?;
         let (principal, revision) = match (&self.service_account_name, self.secret()) {
             (Some(name), None) => {
@@ -74,7 +74,7 @@ impl Source for EcrSource {
                 let secret = stored(inputs, name, "AWS_SECRET_ACCESS_KEY").await?;
                 let revision = digest((id.expose(), secret.expose()));
                 let caller = format!("the access key in Secret {}/{name}", request.id.resource.namespace);
-                (Principal::User(Keys { id, secret, session: None }, caller), revision)
+                (Principal::User(AwsKeys { id, secret, session: None }, caller), revision)
             }
             _ => {
                 let message = "Set exactly one of ecr.serviceAccountName and ecr.accessKeySecretRef.";
@@ -111,17 +111,17 @@ struct Ecr {
 enum Principal {
     Role(Role),
     /// With the words that name it in a message.
-    User(Keys, String),
+    User(AwsKeys, String),
 }
 
 struct Role {
-    identity: Identity,
+    identity: WorkloadIdentity,
     arn: String,
     /// CloudTrail shows it.
     session: String,
 }
 
-pub struct Keys {
+pub struct AwsKeys {
     id: Token,
     secret: Token,
     pub session: Option<Token>,
@@ -138,7 +138,7 @@ impl Exchange for Ecr {
 }
 
 impl Ecr {
-    async fn assume(&self, role: &Role) -> Result<Keys, Failure> {
+    async fn assume(&self, role: &Role) -> Result<AwsKeys, Failure> {
         let (host, assertion) = (&self.endpoints.sts, role.identity.assertion(Audience::Aws).await?);
         let request = cloud::post(host, "/")?.provider("ecr").operation("assume_role").form(&[
             ("Action", "AssumeRoleWithWebIdentity"),
@@ -154,7 +154,7 @@ impl Ecr {
         replies::session(&reply).map_err(|fault| exchange::invalid(host, fault))
     }
 
-    async fn authorize(&self, keys: &Keys, caller: &str) -> Result<Minted, Failure> {
+    async fn authorize(&self, keys: &AwsKeys, caller: &str) -> Result<Minted, Failure> {
         let Endpoints { ecr: host, region, .. } = &self.endpoints;
         let (key_id, secret) = (keys.id.expose(), keys.secret.expose());
         let signer = Signer { key_id, secret, region, service: "ecr", time: Utc::now() };

@@ -3,7 +3,7 @@
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::Deserialize;
 
-use super::Keys;
+use super::AwsKeys;
 use crate::{
     api::{Failure, Reason},
     net::{
@@ -28,27 +28,27 @@ fn xml_fields<const N: usize>(reply: &Reply, names: [&str; N]) -> [Option<String
     })
 }
 
-pub fn session(reply: &Reply) -> Result<Keys, BadReply> {
+pub fn session(reply: &Reply) -> Result<AwsKeys, BadReply> {
     let [id, secret, session] = xml_fields(reply, ["AccessKeyId", "SecretAccessKey", "SessionToken"])
         .map(|text| exchange::password(text.ok_or(BadReply::Foreign)?));
-    Ok(Keys { id: id?, secret: secret?, session: Some(session?) })
+    Ok(AwsKeys { id: id?, secret: secret?, session: Some(session?) })
 }
 
 pub fn authorization(reply: &Reply) -> Result<Minted, BadReply> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
-    struct Body {
-        authorization_data: Bounded<Vec<Entry>, { 32 * 1024 }>,
+    struct Fields {
+        authorization_data: Bounded<Vec<AuthorizationData>, { 32 * 1024 }>,
     }
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
-    struct Entry {
+    struct AuthorizationData {
         authorization_token: String,
         expires_at: f64,
     }
 
     let bad = BadReply::Implausible("token");
-    let entry = json::object::<Body>(&reply.body)?.authorization_data.get("token")?.pop().ok_or(bad)?;
+    let entry = json::object::<Fields>(&reply.body)?.authorization_data.get("token")?.pop().ok_or(bad)?;
     let pair = BASE64_STANDARD.decode(entry.authorization_token).map_err(|_| bad)?;
     let password = str::from_utf8(&pair).ok().and_then(|pair| pair.strip_prefix("AWS:")).ok_or(bad)?;
     Ok(Minted {
@@ -59,12 +59,12 @@ pub fn authorization(reply: &Reply) -> Result<Minted, BadReply> {
 }
 
 /// An error in either of AWS's forms. Its code says what is wrong; its status does not.
-struct Refusal {
+struct AwsError {
     code: String,
     said: String,
 }
 
-impl Refusal {
+impl AwsError {
     /// Fails for a reply that is no verdict on the caller.
     fn of(host: &str, reply: &Reply) -> Result<Self, Failure> {
         let [code, message] = match reply.error_json() {
@@ -84,7 +84,7 @@ impl Refusal {
 }
 
 pub fn sts_failure(host: &str, reply: &Reply, assertion: &Assertion, role: &str) -> Failure {
-    let Refusal { code, said } = match Refusal::of(host, reply) {
+    let AwsError { code, said } = match AwsError::of(host, reply) {
         Ok(refusal) => refusal,
         Err(failure) => return failure,
     };
@@ -107,7 +107,7 @@ pub fn sts_failure(host: &str, reply: &Reply, assertion: &Assertion, role: &str)
 
 /// `caller` names the role, or the access key by its Secret.
 pub fn ecr_failure(host: &str, reply: &Reply, caller: &str) -> Failure {
-    let Refusal { code, said } = match Refusal::of(host, reply) {
+    let AwsError { code, said } = match AwsError::of(host, reply) {
         Ok(refusal) => refusal,
         Err(failure) => return failure,
     };

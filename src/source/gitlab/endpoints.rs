@@ -4,7 +4,7 @@ use crate::{
     api::Failure,
     gitlab::{BaseUrl, Owner, OwnerKind},
     registry::{Endpoint, probe::Protocol},
-    source::Scope,
+    source::MintScope,
 };
 
 /// A project and a Helm channel that nobody has.
@@ -12,11 +12,11 @@ const ABSENT: &str = "regcred-probe";
 
 /// Adds what a token with these scopes is for besides `images`. One that has such a use needs no registry.
 pub fn with_endpoints(
-    images: Result<Scope, Failure>,
+    images: Result<MintScope, Failure>,
     owner: &Owner,
     scopes: &[String],
     gitlab: &BaseUrl,
-) -> Result<Scope, Failure> {
+) -> Result<MintScope, Failure> {
     let has_any = |wanted: &[&str]| scopes.iter().any(|scope| wanted.contains(&scope.as_str()));
     // A group has nothing to fetch, but GitLab judges the log-in before it looks for the project.
     let path = owner.path.as_deref();
@@ -35,8 +35,8 @@ pub fn with_endpoints(
     }
     let reads_images = has_any(&["read_registry", "read_virtual_registry"]);
     match (images, endpoints.first().and_then(Endpoint::key)) {
-        (Ok(scope), key) if reads_images || key.is_none() => Ok(Scope { endpoints, ..scope }),
-        (_, Some(key)) => Ok(Scope { registries: vec![key], endpoints, ..Scope::default() }),
+        (Ok(scope), key) if reads_images || key.is_none() => Ok(MintScope { endpoints, ..scope }),
+        (_, Some(key)) => Ok(MintScope { registries: vec![key], endpoints, ..MintScope::default() }),
         (failed, None) => failed,
     }
 }

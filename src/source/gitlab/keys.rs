@@ -4,7 +4,7 @@ use crate::{
     api::{Failure, Reason},
     gitlab::{BaseUrl, Owner, OwnerKind},
     registry::RegistryKey,
-    source::Scope,
+    source::MintScope,
 };
 
 /// The registries and repositories of a token for `owner`. `chosen` replaces the key of its container
@@ -14,7 +14,7 @@ pub fn keys(
     scopes: &[String],
     chosen: &[RegistryKey],
     proxy: Option<&BaseUrl>,
-) -> Result<Scope, Failure> {
+) -> Result<MintScope, Failure> {
     let reads_registry = scopes.iter().any(|scope| scope == "read_registry");
     let prefix = owner.image_prefix.as_deref().filter(|_| reads_registry);
     let prefix = prefix.and_then(|prefix| RegistryKey::of_prefix(prefix).ok());
@@ -36,7 +36,7 @@ pub fn keys(
         if proxy.is_some() && owner.path.is_none() {
             tracing::warn!(%owner, "its path cannot be read, so the field `registries` must name its dependency proxy");
         }
-        return Ok(Scope { registries, repositories, ..Scope::default() });
+        return Ok(MintScope { registries, repositories, ..MintScope::default() });
     }
     let set_registries = "`registries` to the start of your images' names";
     Err(unknown(match &owner.withheld {

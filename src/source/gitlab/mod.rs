@@ -12,16 +12,16 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use chrono::TimeDelta;
 
-pub use self::project::{Project, origin};
-use self::{permit::Permit, provider::GitLabProvider, revoker::Session};
-use super::{DefaultRotation, Inputs, Issuer, Opened, Request, Source, SourceKind};
+pub use self::project::{GitLabLocation, origin};
+use self::{permit::GrantCheck, provider::GitLabProvider, revoker::GitLabSession};
+use super::{CredentialSource, DefaultRotation, Inputs, Issuer, OpenRequest, Opened, SourceKind};
 use crate::{
     api::{Failure, PathOrId, Reason, SourceId, TokenRef, credential::GitLabSource},
     gitlab::{BaseUrl, Destination, OwnerRef},
 };
 
 #[async_trait]
-impl Source for GitLabSource {
+impl CredentialSource for GitLabSource {
     fn kind(&self) -> SourceKind {
         SourceKind::Revocable
     }
@@ -76,20 +76,20 @@ impl Source for GitLabSource {
         "To be sure, revoke the tokens of exactly that name in GitLab, under Settings > Repository > Deploy tokens."
     }
 
-    async fn open(&self, request: Request<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {
+    async fn open(&self, request: OpenRequest<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {
         let (owner, session, permit) = match (&self.issuer, &self.api_token_secret_ref) {
             (Some(name), _) => {
                 let Issuer { url, grants, revision, api } = inputs.issuer(name).await?;
                 let grants = (!request.ignores_grants).then_some(grants);
-                let permit = Permit { issuer: name.clone(), grants, revision, scopes: scopes(self) };
+                let permit = GrantCheck { issuer: name.clone(), grants, revision, scopes: scopes(self) };
                 // First, so that a namespace without any grant learns nothing more about the issuer.
                 permit.check(None, None)?;
                 let ((url, owner), (token, client)) = (place(self, &url)?, api?);
-                (owner, Session::of_issuer(client, url, token), Some(permit))
+                (owner, GitLabSession::of_issuer(client, url, token), Some(permit))
             }
             (None, Some(reference)) => {
                 let ((url, owner), token) = (place(self, &self.url)?, inputs.token(reference).await?);
-                (owner, Session::new(inputs.client(request.ca_bundle).await?, url, token), None)
+                (owner, GitLabSession::new(inputs.client(request.ca_bundle).await?, url, token), None)
             }
             (None, None) => {
                 return Err(Failure::new(Reason::InvalidSpec, "Set issuer or apiTokenSecretRef."));

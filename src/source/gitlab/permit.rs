@@ -7,13 +7,13 @@ use chrono::TimeDelta;
 use crate::{
     api::{Failure, Reason},
     gitlab::{Owner, OwnerRef},
-    source::{Access, Ask, Grants},
+    source::{GrantQuery, GrantedAccess, Grants},
 };
 
 /// No grant covers it.
 const UNKNOWN_PATH: &str = "";
 
-pub struct Permit {
+pub struct GrantCheck {
     pub issuer: String,
     /// Absent in a [search for tokens](crate::source::Request::ignores_grants).
     pub grants: Option<Arc<dyn Grants>>,
@@ -21,7 +21,7 @@ pub struct Permit {
     pub scopes: Vec<String>,
 }
 
-impl Permit {
+impl GrantCheck {
     /// Runs `look_up` for what the spec `names`, and judges the path that GitLab reports. Outside the grants,
     /// a project that exists and one that does not get the same answer.
     pub async fn look_up(
@@ -29,7 +29,7 @@ impl Permit {
         names: &OwnerRef,
         was_found_before: bool,
         look_up: impl Future<Output = Result<Owner, Failure>>,
-    ) -> Result<(Owner, Access), Failure> {
+    ) -> Result<(Owner, GrantedAccess), Failure> {
         let typed_path = names.id().is_none().then(|| names.to_string());
         let as_typed = self.check(Some(typed_path.as_deref().unwrap_or(UNKNOWN_PATH)), None);
         // One that was found before may have been renamed along with its grant.
@@ -44,7 +44,7 @@ impl Permit {
         };
         let path = owner.path.clone().unwrap_or_else(|| UNKNOWN_PATH.to_owned());
         self.check(Some(&path), None)?;
-        Ok((owner, Access { issuer: self.issuer.clone(), path, scopes: self.scopes.clone() }))
+        Ok((owner, GrantedAccess { issuer: self.issuer.clone(), path, scopes: self.scopes.clone() }))
     }
 
     /// The advice to store another API token is not for those who use an issuer's.
@@ -57,6 +57,8 @@ impl Permit {
     }
 
     pub fn check(&self, path: Option<&str>, lifetime: Option<TimeDelta>) -> Result<(), Failure> {
-        self.grants.iter().try_for_each(|grants| grants.check(&Ask { path, scopes: &self.scopes, lifetime }))
+        self.grants
+            .iter()
+            .try_for_each(|grants| grants.check(&GrantQuery { path, scopes: &self.scopes, lifetime }))
     }
 }

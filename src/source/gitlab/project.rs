@@ -9,11 +9,11 @@ use std::{
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use super::Session;
+use super::GitLabSession;
 use crate::{
     api::{CaBundleRef, Failure, Reason, SourceId, TokenRef, names},
     gitlab::{BaseUrl, OwnerId},
-    source::{Access, Inputs, Location, Locator, Retry, RevokeError, Revoker, TokenId},
+    source::{GrantedAccess, Inputs, Locator, Retry, RevokeError, Revoker, TokenId, TokenLocation},
     util::{hash::fingerprint, token::Token},
 };
 
@@ -22,7 +22,7 @@ const NAME_LIMIT: usize = 255;
 /// State Secrets store this as it is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Project {
+pub struct GitLabLocation {
     pub(super) url: BaseUrl,
     pub(super) owner: OwnerId,
     pub(super) cluster: String,
@@ -33,7 +33,7 @@ pub struct Project {
     pub(super) api_token_fingerprint: String,
     pub(super) ca_bundle_ref: Option<CaBundleRef>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) access: Option<Access>,
+    pub(super) access: Option<GrantedAccess>,
 }
 
 /// What a rotation stores beside the new API token, to show that this GitLab made it. Secrets hold it, so
@@ -57,11 +57,11 @@ pub(super) fn token_prefix(cluster: &str) -> String {
     format!("regcred:{cluster}:")
 }
 
-impl Project {
+impl GitLabLocation {
     /// The only way from a location to its ids, which on any other GitLab are someone else's.
-    pub(super) fn at<'a>(location: &'a Location, url: &BaseUrl) -> Result<&'a Self, Failure> {
+    pub(super) fn at<'a>(location: &'a TokenLocation, url: &BaseUrl) -> Result<&'a Self, Failure> {
         match location {
-            Location::GitLab(project) if project.url == *url => Ok(project),
+            TokenLocation::GitLab(project) if project.url == *url => Ok(project),
             other => Err(other.is_not_at(url)),
         }
     }
@@ -86,19 +86,19 @@ impl Project {
     }
 
     /// An issuer that is missing may come back, but its token never goes to an address that it has left.
-    async fn issuers_session(&self, inputs: &mut dyn Inputs) -> Result<Session, RevokeError> {
+    async fn issuers_session(&self, inputs: &mut dyn Inputs) -> Result<GitLabSession, RevokeError> {
         let name = self.access.as_ref().map_or("", |access| &access.issuer);
         let issuer = inputs.issuer(name).await?;
         if BaseUrl::parse(&issuer.url)? != self.url {
             return Err(self.api_token_is_gone(&format!("RegistryIssuer {name}")));
         }
         let (token, client) = issuer.api?;
-        Ok(Session::of_issuer(client, self.url.clone(), token))
+        Ok(GitLabSession::of_issuer(client, self.url.clone(), token))
     }
 }
 
 #[async_trait]
-impl Locator for Project {
+impl Locator for GitLabLocation {
     fn place(&self) -> u64 {
         BuildHasherDefault::<DefaultHasher>::default().hash_one((&self.url, self.owner))
     }
@@ -111,7 +111,7 @@ impl Locator for Project {
         &self.api_token_fingerprint
     }
 
-    fn access(&self) -> Option<&Access> {
+    fn access(&self) -> Option<&GrantedAccess> {
         self.access.as_ref()
     }
 
@@ -145,11 +145,11 @@ impl Locator for Project {
             Ok(client) => client,
             Err(_) => inputs.client(None).await?,
         };
-        Ok(Arc::new(Session::new(client, self.url.clone(), token)))
+        Ok(Arc::new(GitLabSession::new(client, self.url.clone(), token)))
     }
 }
 
-impl fmt::Display for Project {
+impl fmt::Display for GitLabLocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} at {}", self.owner, self.url)
     }
@@ -159,14 +159,14 @@ impl fmt::Display for Project {
 mod tests {
     use crate::{
         api::{ResourceKey, SourceId},
-        source::Location,
+        source::TokenLocation,
     };
 
     /// Tokens that earlier releases minted are found only while this stays the same.
     #[test]
     fn token_names_keep_their_spelling_and_fit_gitlab() {
         let of = |name: &str, source| {
-            Location::sample(1).token_name(&SourceId::new(&ResourceKey::new("shop", name), source))
+            TokenLocation::sample(1).token_name(&SourceId::new(&ResourceKey::new("shop", name), source))
         };
         assert_eq!(of("gitlab", Some("cart")), "regcred:here:shop/gitlab/cart");
         let name = |name: &str| of(name, None);

@@ -5,17 +5,17 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use chrono::TimeDelta;
 
-use super::{Permit, Project, Session, endpoints::with_endpoints, keys::keys};
+use super::{GitLabLocation, GitLabSession, GrantCheck, endpoints::with_endpoints, keys::keys};
 use crate::{
     api::{CaBundleRef, Failure, Reason, SourceId, TokenRef},
     gitlab::{CreateError, Owner, OwnerRef},
     registry::{Login, RegistryKey},
-    source::{Access, Location, MintError, Minted, Provider, Revoker, Scope},
+    source::{GrantedAccess, MintError, MintScope, Minted, Provider, Revoker, TokenLocation},
     util::hash::digest,
 };
 
 pub struct GitLabProvider {
-    pub session: Arc<Session>,
+    pub session: Arc<GitLabSession>,
     pub owner: OwnerRef,
     pub scopes: Vec<String>,
     pub dependency_proxy: bool,
@@ -25,7 +25,7 @@ pub struct GitLabProvider {
     pub id: SourceId,
     /// It has either this or a `permit`.
     pub api_token: Option<TokenRef>,
-    pub permit: Option<Permit>,
+    pub permit: Option<GrantCheck>,
     pub ca_bundle: Option<CaBundleRef>,
 }
 
@@ -35,12 +35,12 @@ impl Provider for GitLabProvider {
         digest((self.session.fingerprint(), self.permit.as_ref().map(|permit| permit.revision)))
     }
 
-    async fn resolve(&self, previous: Option<&Location>) -> Result<Scope, Failure> {
+    async fn resolve(&self, previous: Option<&TokenLocation>) -> Result<MintScope, Failure> {
         let ((owner, access), url) = (self.find_owner(previous).await?, self.session.api.base());
         let images = keys(&owner, &self.scopes, &self.registries, self.dependency_proxy.then_some(url));
         let scope =
             if self.is_for_pods { images } else { with_endpoints(images, &owner, &self.scopes, url) }?;
-        let project = Project {
+        let project = GitLabLocation {
             url: url.clone(),
             owner: owner.id,
             cluster: self.cluster.clone(),
@@ -49,10 +49,10 @@ impl Provider for GitLabProvider {
             ca_bundle_ref: self.ca_bundle.clone(),
             access,
         };
-        Ok(Scope { location: Some(Location::GitLab(project.into())), ..scope })
+        Ok(MintScope { location: Some(TokenLocation::GitLab(project.into())), ..scope })
     }
 
-    async fn mint(&self, scope: &Scope, lifetime: TimeDelta) -> Result<Minted, MintError> {
+    async fn mint(&self, scope: &MintScope, lifetime: TimeDelta) -> Result<Minted, MintError> {
         let unresolved = || Failure::new(Reason::Progressing, "The project has not been looked up yet.");
         let location = scope.location.as_ref().ok_or_else(unresolved)?;
         if let Some(permit) = &self.permit {
@@ -60,7 +60,12 @@ impl Provider for GitLabProvider {
         }
         let (api, name) = (&self.session.api, location.token_name(&self.id));
         let created = api
-            .create_deploy_token(Project::at(location, api.base())?.owner, &name, &self.scopes, lifetime)
+            .create_deploy_token(
+                GitLabLocation::at(location, api.base())?.owner,
+                &name,
+                &self.scopes,
+                lifetime,
+            )
             .await;
         let created = created.map_err(|CreateError { failure, maybe_created }| MintError {
             failure: self.permit.iter().fold(failure, |failure, permit| permit.explain(failure)),
@@ -83,10 +88,13 @@ impl Provider for GitLabProvider {
 }
 
 impl GitLabProvider {
-    async fn find_owner(&self, previous: Option<&Location>) -> Result<(Owner, Option<Access>), Failure> {
+    async fn find_owner(
+        &self,
+        previous: Option<&TokenLocation>,
+    ) -> Result<(Owner, Option<GrantedAccess>), Failure> {
         let api = &self.session.api;
         // An issuer's url can change under a spec that stays the same.
-        let known = previous.and_then(|location| Some(Project::at(location, api.base()).ok()?.owner));
+        let known = previous.and_then(|location| Some(GitLabLocation::at(location, api.base()).ok()?.owner));
         let look_up = Box::pin(api.owner(&self.owner, known));
         let (owner, access) = match &self.permit {
             Some(permit) => {

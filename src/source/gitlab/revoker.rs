@@ -3,22 +3,22 @@
 use async_trait::async_trait;
 use chrono::{DateTime, Utc};
 
-use super::{Project, project::token_prefix};
+use super::{GitLabLocation, project::token_prefix};
 use crate::{
     gitlab::{BaseUrl, GitLab},
     net::Client,
-    source::{Listed, Listing, Location, RevokeError, Revoker, TokenId},
+    source::{ListedToken, Listing, RevokeError, Revoker, TokenId, TokenLocation},
     util::{hash::fingerprint, token::Token},
 };
 
 /// One GitLab with one API token.
-pub struct Session {
+pub struct GitLabSession {
     pub api: GitLab,
     fingerprint: String,
     is_issuers: bool,
 }
 
-impl Session {
+impl GitLabSession {
     pub fn new(client: Client, url: BaseUrl, token: Token) -> Self {
         let fingerprint = fingerprint(token.expose().as_bytes());
         Self { fingerprint, api: GitLab::new(client, url, token), is_issuers: false }
@@ -38,39 +38,40 @@ impl Session {
 }
 
 #[async_trait]
-impl Revoker for Session {
-    fn reaches(&self, location: &Location) -> bool {
+impl Revoker for GitLabSession {
+    fn reaches(&self, location: &TokenLocation) -> bool {
         // A tenant could make calls with its own API token fail, and so put off a withdrawal.
-        Project::at(location, self.api.base()).is_ok() && (self.is_issuers || location.access().is_none())
+        GitLabLocation::at(location, self.api.base()).is_ok()
+            && (self.is_issuers || location.access().is_none())
     }
 
     fn fingerprint(&self) -> &str {
         &self.fingerprint
     }
 
-    async fn list(&self, location: &Location, only: Option<&str>) -> Result<Listing, RevokeError> {
-        let project = Project::at(location, self.api.base())?;
+    async fn list(&self, location: &TokenLocation, only: Option<&str>) -> Result<Listing, RevokeError> {
+        let project = GitLabLocation::at(location, self.api.base())?;
         let prefix = token_prefix(&project.cluster);
         let is_wanted = |name: &str| only.map_or(name.starts_with(&prefix), |only| name == only);
         let tokens = self.api.deploy_tokens(project.owner, is_wanted).await;
         let listed = tokens.map_err(RevokeError::classify)?.into_iter().map(|(name, token)| {
             let expires_at = token.expires_at.map(|expiry| self.by_our_clock(expiry));
-            (name, Listed { id: token.id.into(), expires_at })
+            (name, ListedToken { id: token.id.into(), expires_at })
         });
         Ok(Listing(listed.collect()))
     }
 
-    async fn revoke(&self, location: &Location, id: &TokenId) -> Result<(), RevokeError> {
+    async fn revoke(&self, location: &TokenLocation, id: &TokenId) -> Result<(), RevokeError> {
         // GitLab's ids are numbers, so it holds no token with any other.
         let Some(id) = id.number() else { return Ok(()) };
         self.api
-            .delete_deploy_token(Project::at(location, self.api.base())?.owner, id)
+            .delete_deploy_token(GitLabLocation::at(location, self.api.base())?.owner, id)
             .await
             .map_err(RevokeError::classify)
     }
 
-    async fn path(&self, location: &Location) -> Result<Option<String>, RevokeError> {
-        let owner = Project::at(location, self.api.base())?.owner.into();
+    async fn path(&self, location: &TokenLocation) -> Result<Option<String>, RevokeError> {
+        let owner = GitLabLocation::at(location, self.api.base())?.owner.into();
         Ok(self.api.owner(&owner, None).await.map_err(RevokeError::classify)?.path)
     }
 }

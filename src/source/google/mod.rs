@@ -14,7 +14,7 @@ use self::{
     replies::{AccessToken, IAM, STS},
 };
 use super::{
-    Identity, Inputs, Minted, Opened, Request, Source, SourceKind,
+    CredentialSource, Inputs, Minted, OpenRequest, Opened, SourceKind, WorkloadIdentity,
     cloud::{self, Setting},
     exchange::{self, Exchange},
     identity::{Assertion, GOOGLE_ACCOUNT},
@@ -36,7 +36,7 @@ const IMPERSONATE: Setting = Setting {
 };
 
 #[async_trait]
-impl Source for GoogleSource {
+impl CredentialSource for GoogleSource {
     fn kind(&self) -> SourceKind {
         SourceKind::Expiring
     }
@@ -62,7 +62,7 @@ impl Source for GoogleSource {
         "To stop them sooner, take the identity's roles away in IAM until then."
     }
 
-    async fn open(&self, request: Request<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {
+    async fn open(&self, request: OpenRequest<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {
         let (registry, ()) =
             cloud::registry(REGISTRY, &self.registry, |host| names::is_registry(host).then_some(()))?;
         let pool = Pool::of(self)?;
@@ -76,7 +76,7 @@ impl Source for GoogleSource {
 
 struct Google {
     client: Client,
-    identity: Identity,
+    identity: WorkloadIdentity,
     pool: Pool,
     impersonate: Option<String>,
 }

@@ -26,11 +26,11 @@ pub struct AccessToken {
 
 pub fn federated(reply: &Reply, sent: DateTime<Utc>) -> Result<AccessToken, BadReply> {
     #[derive(Deserialize)]
-    struct Body {
+    struct Fields {
         access_token: Password,
         expires_in: Bounded<i64, 20>,
     }
-    let Body { access_token, expires_in } = json::object(&reply.body)?;
+    let Fields { access_token, expires_in } = json::object(&reply.body)?;
     let expires_at = exchange::expires_in(expires_in.get("expiry")?, sent)?;
     Ok(AccessToken { token: access_token.get()?, expires_at })
 }
@@ -38,11 +38,11 @@ pub fn federated(reply: &Reply, sent: DateTime<Utc>) -> Result<AccessToken, BadR
 pub fn impersonated(reply: &Reply) -> Result<AccessToken, BadReply> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
-    struct Body {
+    struct Fields {
         access_token: Password,
         expire_time: Bounded<Timestamp, 64>,
     }
-    let Body { access_token, expire_time } = json::object(&reply.body)?;
+    let Fields { access_token, expire_time } = json::object(&reply.body)?;
     let seconds = DateTime::from(expire_time.get("expiry")?).timestamp();
     Ok(AccessToken { token: access_token.get()?, expires_at: exchange::expires_at(seconds as f64, reply)? })
 }

@@ -5,9 +5,9 @@ use serde_json::json;
 use url::Url;
 
 use super::{
-    Project,
+    HarborLocation,
     project::short_name,
-    refusal::{self, Operation},
+    refusal::{self, HarborCall},
     replies::{self, Robot},
 };
 use crate::{
@@ -41,15 +41,15 @@ impl Harbor {
     }
 
     pub async fn project_id(&self, name: &str) -> Result<u64, Failure> {
-        let request = self.request(Method::GET, self.route(&["projects", name]), Operation::GetProject);
+        let request = self.request(Method::GET, self.route(&["projects", name]), HarborCall::GetProject);
         // Without the header, a name of digits is taken for an id.
         let reply = self.http.send(request.header("x-is-resource-name", "true")).await?;
-        self.read(&reply, Operation::GetProject, name, replies::project_id)
+        self.read(&reply, HarborCall::GetProject, name, replies::project_id)
     }
 
     pub async fn create_robot(
         &self,
-        project: &Project,
+        project: &HarborLocation,
         name: &str,
         description: &str,
         days: i64,
@@ -59,7 +59,8 @@ impl Harbor {
             "name": name, "description": description, "level": "project", "duration": days,
             "permissions": [{"kind": "project", "namespace": project.name, "access": pull}],
         });
-        let request = self.request(Method::POST, self.route(&["robots"]), Operation::CreateRobot).json(&body);
+        let request =
+            self.request(Method::POST, self.route(&["robots"]), HarborCall::CreateRobot).json(&body);
         let unanswered =
             |error: net::Error| MintError { failure: error.failure, maybe_created: error.maybe_sent };
         let reply = self.http.send(request).await.map_err(unanswered)?;
@@ -70,13 +71,13 @@ impl Harbor {
         };
         // A crash or a gateway's timeout can come after the commit.
         let maybe_created = !reply.status.is_client_error() && !reply.status.is_redirection();
-        self.read(&reply, Operation::CreateRobot, &project.name, parse)
+        self.read(&reply, HarborCall::CreateRobot, &project.name, parse)
             .map_err(|failure| MintError { failure, maybe_created })
     }
 
     /// The robots with `part` in their names, expired and deactivated ones too. Each page starts after the
     /// last id of the one before, since numbered pages skip rows while robots are being deleted.
-    pub async fn robots(&self, project: &Project, part: &str) -> Result<Vec<Robot>, Failure> {
+    pub async fn robots(&self, project: &HarborLocation, part: &str) -> Result<Vec<Robot>, Failure> {
         let mut robots: Vec<Robot> = Vec::new();
         for _ in 0..MAX_PAGES {
             let first = robots.last().map_or(0, |last| last.id + 1);
@@ -87,8 +88,8 @@ impl Harbor {
                 ("sort", "id"),
                 ("page_size", &PAGE_SIZE.to_string()),
             ]);
-            let reply = self.http.send(self.request(Method::GET, url, Operation::ListRobots)).await?;
-            let page = self.read(&reply, Operation::ListRobots, &project.name, |reply| {
+            let reply = self.http.send(self.request(Method::GET, url, HarborCall::ListRobots)).await?;
+            let page = self.read(&reply, HarborCall::ListRobots, &project.name, |reply| {
                 Some(replies::robots(reply)?)
                     .filter(|page| page.len() <= PAGE_SIZE)
                     .ok_or(BadReply::Implausible("number of rows"))
@@ -107,9 +108,9 @@ impl Harbor {
     }
 
     /// Succeeds only if the robot is known to be gone.
-    pub async fn delete_robot(&self, project: &Project, id: u64) -> Result<(), Failure> {
+    pub async fn delete_robot(&self, project: &HarborLocation, id: u64) -> Result<(), Failure> {
         let request =
-            self.request(Method::DELETE, self.route(&["robots", &id.to_string()]), Operation::DeleteRobot);
+            self.request(Method::DELETE, self.route(&["robots", &id.to_string()]), HarborCall::DeleteRobot);
         let reply = self.http.send(request).await?;
         if reply.status == StatusCode::NOT_FOUND && refusal::code(&reply).as_deref() == Some("NOT_FOUND") {
             return Ok(());
@@ -117,14 +118,14 @@ impl Harbor {
         // A sign-in page answers 200 too.
         let is_empty =
             |reply: &Reply| reply.body.trim_ascii().is_empty().then_some(()).ok_or(BadReply::Foreign);
-        self.read(&reply, Operation::DeleteRobot, &project.name, is_empty)
+        self.read(&reply, HarborCall::DeleteRobot, &project.name, is_empty)
     }
 
     fn route(&self, segments: &[&str]) -> Url {
         self.url.route(&[&["api", "v2.0"], segments].concat())
     }
 
-    fn request(&self, method: Method, url: Url, operation: Operation) -> Request {
+    fn request(&self, method: Method, url: Url, operation: HarborCall) -> Request {
         let Login { username, password } = &self.parent;
         Request::new(method, url).provider("harbor").operation(operation.name()).basic(username, password)
     }
@@ -132,7 +133,7 @@ impl Harbor {
     fn read<T>(
         &self,
         reply: &Reply,
-        operation: Operation,
+        operation: HarborCall,
         project: &str,
         parse: impl FnOnce(&Reply) -> Result<T, BadReply>,
     ) -> Result<T, Failure> {

@@ -11,16 +11,18 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use chrono::TimeDelta;
 
-pub use self::project::Project;
+pub use self::project::HarborLocation;
 use self::{client::Harbor, provider::HarborProvider};
-use super::{DefaultRotation, Inputs, Opened, Request, ServiceUrl, Source, SourceKind, exchange};
+use super::{
+    CredentialSource, DefaultRotation, Inputs, OpenRequest, Opened, ServiceUrl, SourceKind, exchange,
+};
 use crate::{
     api::{Failure, Reason, SourceId, harbor::HarborSource},
-    registry::{Login, docker_config::Stored},
+    registry::{Login, docker_config::StoredLogins},
 };
 
 #[async_trait]
-impl Source for HarborSource {
+impl CredentialSource for HarborSource {
     fn kind(&self) -> SourceKind {
         SourceKind::Revocable
     }
@@ -50,7 +52,7 @@ impl Source for HarborSource {
         "To be sure, delete the robots that have that name, with any ending, in Harbor, under the project's Robot Accounts."
     }
 
-    async fn open(&self, request: Request<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {
+    async fn open(&self, request: OpenRequest<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {
         let url = ServiceUrl::parse(&self.url)?;
         let scope = exchange::scope(url.key(&self.project)?, request.registries);
         let parent = parent(inputs, &self.robot_secret_ref.name, &url).await?;
@@ -69,8 +71,10 @@ impl Source for HarborSource {
 async fn parent(inputs: &mut dyn Inputs, secret: &str, url: &ServiceUrl) -> Result<Login, Failure> {
     let (stored, host) = (inputs.stored_logins(secret).await?, url.host());
     let login = match &*stored {
-        Stored::Bare(login) => Some(login),
-        Stored::Config(logins) => logins.iter().find(|(key, _)| key.host() == host).map(|(_, login)| login),
+        StoredLogins::Bare(login) => Some(login),
+        StoredLogins::Config(logins) => {
+            logins.iter().find(|(key, _)| key.host() == host).map(|(_, login)| login)
+        }
     };
     login.cloned().ok_or_else(|| {
         let message =

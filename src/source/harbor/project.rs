@@ -15,14 +15,14 @@ use serde::{Deserialize, Serialize};
 use super::{Harbor, client, parent};
 use crate::{
     api::{CaBundleRef, Failure, Reason, SourceId, harbor::RobotSecretRef},
-    source::{Inputs, Location, Locator, Retry, RevokeError, Revoker, ServiceUrl, TokenId},
+    source::{Inputs, Locator, Retry, RevokeError, Revoker, ServiceUrl, TokenId, TokenLocation},
     util::hash::fingerprint,
 };
 
 /// State Secrets store this as it is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Project {
+pub struct HarborLocation {
     pub(super) url: ServiceUrl,
     /// A project that is deleted and made anew has another.
     pub(super) id: u64,
@@ -34,11 +34,11 @@ pub struct Project {
     pub(super) ca_bundle_ref: Option<CaBundleRef>,
 }
 
-impl Project {
+impl HarborLocation {
     /// The only way from a location to its id, which on any other Harbor is someone else's.
-    pub(super) fn at<'a>(location: &'a Location, url: &ServiceUrl) -> Result<&'a Self, Failure> {
+    pub(super) fn at<'a>(location: &'a TokenLocation, url: &ServiceUrl) -> Result<&'a Self, Failure> {
         match location {
-            Location::Harbor(project) if project.url == *url => Ok(project),
+            TokenLocation::Harbor(project) if project.url == *url => Ok(project),
             other => Err(other.is_not_at(url)),
         }
     }
@@ -84,7 +84,7 @@ pub(super) fn short_name(username: &str) -> &str {
 }
 
 #[async_trait]
-impl Locator for Project {
+impl Locator for HarborLocation {
     fn place(&self) -> u64 {
         BuildHasherDefault::<DefaultHasher>::default().hash_one(("harbor", &self.url, self.id))
     }
@@ -130,7 +130,7 @@ impl Locator for Project {
     }
 }
 
-impl fmt::Display for Project {
+impl fmt::Display for HarborLocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "project {} ({}) at {}", self.name, self.id, self.url)
     }
@@ -150,9 +150,9 @@ mod tests {
             "provider": "harbor", "url": "https://harbor.test", "id": 7, "name": "shop", "cluster": "here",
             "robotSecretRef": {"name": "harbor"}, "robotFingerprint": "original", "caBundleRef": null,
         });
-        let location: Location = serde_json::from_value(stored.clone()).unwrap();
+        let location: TokenLocation = serde_json::from_value(stored.clone()).unwrap();
         assert_eq!(serde_json::to_value(&location).unwrap(), stored);
-        let at = |url| Project::at(&location, &ServiceUrl::parse(url).unwrap());
+        let at = |url| HarborLocation::at(&location, &ServiceUrl::parse(url).unwrap());
         assert!(at("other.test").is_err());
         let (project, name) = (
             at("harbor.test").unwrap(),
@@ -163,7 +163,7 @@ mod tests {
         for prefix in ["robot$shop+", "bot+shop+"] {
             assert_eq!(project.owner_of(&format!("{prefix}{}", new_robot_name(&name))), Some(&*name));
         }
-        let cloned = Project { cluster: "there".into(), ..project.clone() };
+        let cloned = HarborLocation { cluster: "there".into(), ..project.clone() };
         assert_eq!(cloned.owner_of(&new_robot_name(&name)), None);
         for foreign in [format!("my-{name}-00000000"), format!("{name}-copy"), name.clone(), "regcred".into()]
         {

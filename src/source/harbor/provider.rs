@@ -6,14 +6,17 @@ use async_trait::async_trait;
 use chrono::TimeDelta;
 
 use super::{
-    Harbor, Project,
+    Harbor, HarborLocation,
     project::{new_robot_name, short_name},
     replies::Robot,
 };
 use crate::{
     api::{CaBundleRef, Failure, Reason, SourceId, harbor::HarborSource},
     registry::Login,
-    source::{Listed, Listing, Location, MintError, Minted, Provider, RevokeError, Revoker, Scope, TokenId},
+    source::{
+        ListedToken, Listing, MintError, MintScope, Minted, Provider, RevokeError, Revoker, TokenId,
+        TokenLocation,
+    },
     util::hash::digest,
 };
 
@@ -21,7 +24,7 @@ pub struct HarborProvider {
     pub harbor: Arc<Harbor>,
     pub source: HarborSource,
     /// Without its location.
-    pub scope: Scope,
+    pub scope: MintScope,
     pub cluster: String,
     pub id: SourceId,
     pub ca_bundle: Option<CaBundleRef>,
@@ -34,8 +37,8 @@ impl Provider for HarborProvider {
     }
 
     /// A project cannot be renamed, so its name is all there is to go by.
-    async fn resolve(&self, _: Option<&Location>) -> Result<Scope, Failure> {
-        let project = Project {
+    async fn resolve(&self, _: Option<&TokenLocation>) -> Result<MintScope, Failure> {
+        let project = HarborLocation {
             url: self.harbor.url.clone(),
             id: self.harbor.project_id(&self.source.project).await?,
             name: self.source.project.clone(),
@@ -44,17 +47,22 @@ impl Provider for HarborProvider {
             robot_fingerprint: self.harbor.fingerprint.clone(),
             ca_bundle_ref: self.ca_bundle.clone(),
         };
-        Ok(Scope { location: Some(Location::Harbor(project.into())), ..self.scope.clone() })
+        Ok(MintScope { location: Some(TokenLocation::Harbor(project.into())), ..self.scope.clone() })
     }
 
-    async fn mint(&self, scope: &Scope, lifetime: TimeDelta) -> Result<Minted, MintError> {
+    async fn mint(&self, scope: &MintScope, lifetime: TimeDelta) -> Result<Minted, MintError> {
         let unresolved = || Failure::new(Reason::Progressing, "The project has not been looked up yet.");
         let location = scope.location.as_ref().ok_or_else(unresolved)?;
         let name = new_robot_name(&location.token_name(&self.id));
         let description = format!("Made by regcred for {} in cluster {}", self.id, self.cluster);
         let (Robot { name: username, expires_at, .. }, password) = self
             .harbor
-            .create_robot(Project::at(location, &self.harbor.url)?, &name, &description, whole_days(lifetime))
+            .create_robot(
+                HarborLocation::at(location, &self.harbor.url)?,
+                &name,
+                &description,
+                whole_days(lifetime),
+            )
             .await?;
         Ok(Minted { id: Some(username.as_str().into()), expires_at, login: Login { username, password } })
     }
@@ -75,29 +83,29 @@ fn whole_days(lifetime: TimeDelta) -> i64 {
 
 #[async_trait]
 impl Revoker for Harbor {
-    fn reaches(&self, location: &Location) -> bool {
-        Project::at(location, &self.url).is_ok()
+    fn reaches(&self, location: &TokenLocation) -> bool {
+        HarborLocation::at(location, &self.url).is_ok()
     }
 
     fn fingerprint(&self) -> &str {
         &self.fingerprint
     }
 
-    async fn list(&self, location: &Location, only: Option<&str>) -> Result<Listing, RevokeError> {
-        let project = Project::at(location, &self.url)?;
+    async fn list(&self, location: &TokenLocation, only: Option<&str>) -> Result<Listing, RevokeError> {
+        let project = HarborLocation::at(location, &self.url)?;
         let prefix = project.robot_prefix();
         let robots = self.robots(project, only.unwrap_or(&prefix)).await.map_err(RevokeError::classify)?;
         let listed = robots.iter().filter_map(|Robot { name, expires_at, .. }| {
             Some((
                 digest(project.owner_of(name)?),
-                Listed { id: name.as_str().into(), expires_at: *expires_at },
+                ListedToken { id: name.as_str().into(), expires_at: *expires_at },
             ))
         });
         Ok(Listing(listed.collect()))
     }
 
-    async fn revoke(&self, location: &Location, id: &TokenId) -> Result<(), RevokeError> {
-        let (project, username) = (Project::at(location, &self.url)?, id.to_string());
+    async fn revoke(&self, location: &TokenLocation, id: &TokenId) -> Result<(), RevokeError> {
+        let (project, username) = (HarborLocation::at(location, &self.url)?, id.to_string());
         let name = short_name(&username);
         let robots = self.robots(project, name).await.map_err(RevokeError::classify)?;
         if let Some(robot) = robots.iter().find(|robot| short_name(&robot.name) == name) {

@@ -7,14 +7,14 @@ use crate::{
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Operation {
+pub enum HarborCall {
     GetProject,
     CreateRobot,
     ListRobots,
     DeleteRobot,
 }
 
-impl Operation {
+impl HarborCall {
     /// For the metrics.
     pub fn name(self) -> &'static str {
         match self {
@@ -41,7 +41,7 @@ pub fn code(reply: &Reply) -> Option<String> {
     Some(reply.quote(reply.error_json()?.pointer("/errors/0/code")?.as_str()?))
 }
 
-pub fn explain(host: &str, operation: Operation, project: &str, reply: &Reply) -> Failure {
+pub fn explain(host: &str, operation: HarborCall, project: &str, reply: &Reply) -> Failure {
     if let Some(failure) = exchange::unavailable(Service::Harbor, host, reply) {
         return failure;
     }
@@ -107,7 +107,7 @@ mod tests {
             (500, error("UNKNOWN", "internal server error"), Unreachable, "tried again"),
         ] {
             let failure =
-                explain("harbor.test", Operation::CreateRobot, "shop", &Reply::sample(status, &body));
+                explain("harbor.test", HarborCall::CreateRobot, "shop", &Reply::sample(status, &body));
             assert!(failure.reason == reason && failure.message.contains(cure), "{body}: {failure:?}");
         }
     }

@@ -15,7 +15,7 @@ use crate::{
     cli::common::origins::{Opening, Origins},
     registry::{Logins, RegistryKey},
     rules::{credential::CachedCredential, settings::Settings, template::Template},
-    source::{self, Ask, Opened, Request},
+    source::{self, GrantQuery, OpenRequest, Opened},
 };
 
 pub struct Judge<'a> {
@@ -77,11 +77,14 @@ impl Judge<'_> {
         if let Some((issuer, gitlab)) = source.issuer().zip(spec.source.gitlab.as_ref()) {
             let (grants, _) = self.origins.issuer(&key.namespace, issuer).await?;
             let schedule = Settings::schedule(spec, is_tenant, Some(grants.longest_lifetime()))?;
-            let ask =
-                Ask { path: gitlab_path(spec), scopes: &gitlab.scopes, lifetime: Some(schedule.lifetime) };
+            let ask = GrantQuery {
+                path: gitlab_path(spec),
+                scopes: &gitlab.scopes,
+                lifetime: Some(schedule.lifetime),
+            };
             grants.check(&ask)?;
         }
-        self.origins.open(source, spec, Request::new("", id, spec, &registries)).await
+        self.origins.open(source, spec, OpenRequest::new("", id, spec, &registries)).await
     }
 
     fn report(&mut self, key: &ResourceKey, spec: &SourceSpec, failure: Failure) {

@@ -13,7 +13,7 @@ use crate::{
     rotation::{
         Snapshot,
         merge::{Entry, Merger, Part},
-        state::{STATE_KEY, State, state_names},
+        state::{RotationState, STATE_KEY, state_names},
     },
     rules::credential::CachedCredential,
     util::data::Data,
@@ -62,6 +62,6 @@ async fn current_entry(cluster: &Cluster, source: &SourceId) -> Result<Option<En
     let mut secret =
         call(Api::<Secret>::namespaced(cluster.client.clone(), &cluster.namespace).get_opt(&name)).await?;
     let data = secret.as_mut().map(Data::of_secret).unwrap_or_default();
-    let state = data.get(STATE_KEY).and_then(|bytes| State::parse(bytes, &cluster.id).ok());
+    let state = data.get(STATE_KEY).and_then(|bytes| RotationState::parse(bytes, &cluster.id).ok());
     Ok(state.and_then(|state| state.current).filter(|it| !it.is_expired(Utc::now())).map(|it| Entry::of(&it)))
 }
