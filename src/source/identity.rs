@@ -6,13 +6,13 @@
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use async_trait::async_trait;
+use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec};
 use serde::Deserialize;
-use serde_json::json;
 use url::Url;
 
 use crate::{
     api::{Failure, Reason, ResourceKey, names},
-    net::{self, json},
+    net,
     util::{data::Data, hash::digest, jwt, text::clean, token::Token},
 };
 
@@ -76,7 +76,7 @@ pub enum Audience<'a> {
 
 impl Audience<'_> {
     /// The API server's minimum, except that Google's token dies with the one that it was exchanged for.
-    fn life_in_seconds(self) -> u32 {
+    fn life_in_seconds(self) -> i64 {
         if matches!(self, Self::GoogleProvider(_) | Self::Gke(_)) { 3600 } else { 600 }
     }
 }
@@ -96,9 +96,12 @@ impl fmt::Display for Audience<'_> {
 /// The API server, as the operator or the command line reaches it.
 #[async_trait]
 pub trait TokenApi: Send + Sync {
-    /// Sends a TokenRequest for `account`, and returns the reply's body.
-    async fn request(&self, account: &ResourceKey, request: http::Request<Vec<u8>>)
-    -> Result<Token, Failure>;
+    /// Calls kube's `create_token_request`. The reply holds a token, so it must not be logged.
+    async fn create_token(
+        &self,
+        account: &ResourceKey,
+        request: &TokenRequest,
+    ) -> Result<TokenRequest, Failure>;
 }
 
 /// An allowed ServiceAccount, and the means to get its tokens.
@@ -125,17 +128,17 @@ impl WorkloadIdentity {
 
     pub async fn assertion(&self, audience: Audience<'_>) -> Result<Assertion, Failure> {
         let key = &self.account.key;
-        let unusable = || {
+        let spec = TokenRequestSpec {
+            audiences: vec![audience.to_string()],
+            expiration_seconds: Some(audience.life_in_seconds()),
+            bound_object_ref: None,
+        };
+        let reply = self.api.create_token(key, &TokenRequest { spec, ..TokenRequest::default() }).await?;
+        reply.status.and_then(|status| Assertion::new(Token::new(status.token), audience)).ok_or_else(|| {
             let message =
                 format!("The API server gave no usable token for ServiceAccount {key}. Check its log.");
             Failure::new(Reason::InvalidReply, message)
-        };
-        let spec =
-            json!({"audiences": [audience.to_string()], "expirationSeconds": audience.life_in_seconds()});
-        let path = format!("/api/v1/namespaces/{}/serviceaccounts/{}/token", key.namespace, key.name);
-        let request = http::Request::post(path).header("content-type", "application/json");
-        let request = request.body(json!({"spec": spec}).to_string().into()).map_err(|_| unusable())?;
-        Assertion::read(&self.api.request(key, request).await?, audience).ok_or_else(unusable)
+        })
     }
 }
 
@@ -148,22 +151,13 @@ pub struct Assertion {
 }
 
 impl Assertion {
-    fn read(reply: &Token, audience: Audience<'_>) -> Option<Self> {
-        #[derive(Deserialize)]
-        struct Granted {
-            status: Status,
-        }
-        #[derive(Deserialize)]
-        struct Status {
-            token: String,
-        }
+    fn new(token: Token, audience: Audience<'_>) -> Option<Self> {
         #[derive(Deserialize)]
         struct Claims {
             iss: String,
             sub: String,
         }
 
-        let token = Token::new(json::object::<Granted>(reply.expose().as_bytes()).ok()?.status.token);
         let Claims { iss, sub } = jwt::claims(&token)?;
         Some(Self {
             token,

@@ -8,10 +8,14 @@ use std::{
 use anyhow::Context;
 use async_trait::async_trait;
 use k8s_openapi::api::{
+    authentication::v1::TokenRequest,
     coordination::v1::Lease,
     core::v1::{ConfigMap, Namespace, Secret, ServiceAccount},
 };
-use kube::{ResourceExt, api::ObjectMeta};
+use kube::{
+    Api, ResourceExt,
+    api::{ObjectMeta, PostParams},
+};
 
 use super::{
     connection::Connection,
@@ -205,12 +209,13 @@ struct CallersTokenApi(kube::Client);
 
 #[async_trait]
 impl TokenApi for CallersTokenApi {
-    async fn request(
+    async fn create_token(
         &self,
         account: &ResourceKey,
-        request: http::Request<Vec<u8>>,
-    ) -> Result<Token, Failure> {
-        self.0.request_text(request).await.map(Token::new).map_err(|error| {
+        request: &TokenRequest,
+    ) -> Result<TokenRequest, Failure> {
+        let accounts = Api::<ServiceAccount>::namespaced(self.0.clone(), &account.namespace);
+        accounts.create_token_request(&account.name, &PostParams::default(), request).await.map_err(|error| {
             let reason = if has_code(&error, 403) { Reason::Forbidden } else { Reason::Unreachable };
             Failure::new(
                 reason,

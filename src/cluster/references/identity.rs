@@ -3,31 +3,34 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use k8s_openapi::api::{authentication::v1::TokenRequest, core::v1::ServiceAccount};
+use kube::{Api, api::PostParams};
 
 use super::{Kind, fetch};
 use crate::{
     api::{Failure, Reason, ResourceKey},
     cluster::{ApiError, LeaderClient},
     source::identity::{Account, TokenApi},
-    util::token::Token,
 };
 
 pub struct LeaderTokenApi(pub Arc<LeaderClient>);
 
 #[async_trait]
 impl TokenApi for LeaderTokenApi {
-    async fn request(
+    async fn create_token(
         &self,
         account: &ResourceKey,
-        request: http::Request<Vec<u8>>,
-    ) -> Result<Token, Failure> {
+        request: &TokenRequest,
+    ) -> Result<TokenRequest, Failure> {
         let LeaderClient { cluster, limiters, .. } = &*self.0;
         let failed = |error| failure(account, &error);
         // Consent is read again, so that a watch that lags cannot prolong it.
         let annotations = fetch(cluster, limiters, Kind::ServiceAccount, account).await.map_err(failed)?;
         Account::allow(account, annotations.as_ref(), account.namespace == cluster.namespace)?;
-        let send = self.0.write(cluster.client.request_text(request));
-        limiters.tokens.run(&account.namespace, send).await.map(Token::new).map_err(failed)
+        let accounts = Api::<ServiceAccount>::namespaced(cluster.client.clone(), &account.namespace);
+        let params = PostParams::default();
+        let send = self.0.write(accounts.create_token_request(&account.name, &params, request));
+        limiters.tokens.run(&account.namespace, send).await.map_err(failed)
     }
 }
 
