@@ -10,42 +10,44 @@ use crate::api::ResourceKey;
 
 /// Objects by namespace and name. The namespace of a cluster-scoped object is empty.
 pub struct Cache<T> {
-    contents: RwLock<Contents<T>>,
+    contents: RwLock<Objects<T>>,
     subscribers: Mutex<Vec<ChangeSender>>,
     filled: watch::Sender<bool>,
     /// The API server has said that it lacks this kind of object, or that we may not list it.
     pub(super) refused: watch::Sender<bool>,
 }
 
-struct Contents<T> {
-    entries: BTreeMap<ResourceKey, Entry<T>>,
+struct Objects<T> {
+    entries: BTreeMap<ResourceKey, Cached<T>>,
     /// The newest resourceVersion that the watch has brought.
     watched: u64,
     /// Counts the lists. One that ends removes what it did not meet, so no second copy is needed.
     list: u32,
 }
 
-impl<T> Contents<T> {
+impl<T> Objects<T> {
     /// Notes how far the watch has come, and returns the version that is known of the object.
     fn watch(&mut self, key: &ResourceKey, version: u64) -> u64 {
         self.watched = self.watched.max(version);
         self.entries.get(key).map_or(0, |entry| entry.version)
     }
 
-    /// The keys of one namespace share its name.
+    /// The keys of one namespace share one allocation of its name, which saves memory.
     fn insert(&mut self, mut key: ResourceKey, version: u64, value: T) {
         if let Some((before, _)) = self.entries.range(..=&key).next_back()
             && before.namespace == key.namespace
         {
             key.namespace = before.namespace.clone();
         }
-        self.entries.insert(key, Entry { version, list: self.list, value: value.into() });
+        self.entries.insert(key, Cached { version, list: self.list, is_listed: false, value: value.into() });
     }
 }
 
-struct Entry<T> {
+struct Cached<T> {
     version: u64,
+    /// The list during or after which it was last seen, and whether that list had it.
     list: u32,
+    is_listed: bool,
     value: Arc<T>,
 }
 
@@ -57,7 +59,7 @@ fn ordinal(version: Option<&str>) -> u64 {
 impl<T> Default for Cache<T> {
     fn default() -> Self {
         Self {
-            contents: RwLock::new(Contents { entries: BTreeMap::new(), watched: 0, list: 0 }),
+            contents: RwLock::new(Objects { entries: BTreeMap::new(), watched: 0, list: 0 }),
             subscribers: Mutex::default(),
             filled: watch::Sender::new(false),
             refused: watch::Sender::new(false),
@@ -89,6 +91,10 @@ impl<T> Cache<T> {
         self.contents.read().entries.iter().filter_map(|(key, entry)| pick(key, &entry.value)).collect()
     }
 
+    pub fn keys(&self) -> Vec<ResourceKey> {
+        self.collect(|key, _| Some(key.clone()))
+    }
+
     /// The key of each object that the watch adds, changes or removes from now on.
     pub fn changes(&self) -> Changes {
         let (sender, receiver) = Changes::channel();
@@ -113,26 +119,33 @@ impl<T> Cache<T> {
     /// Takes in the reply to a write or a live read, so that the next decision does not depend on how
     /// far the watch lags. Subscribers hear neither of it nor of its echo.
     pub fn assume(&self, key: ResourceKey, version: Option<&str>, value: T) {
-        self.assume_if_newer(key, version, value);
+        self.assume_with(key, version, false, || value);
     }
 
     /// Like [`Self::assume`], for an object that may have changed in ways that subscribers care about.
     pub fn assume_and_notify(&self, key: ResourceKey, version: Option<&str>, value: T) {
-        if self.assume_if_newer(key.clone(), version, value) {
-            self.announce(&key);
-        }
+        self.assume_with(key, version, true, || value);
     }
 
-    fn assume_if_newer(&self, key: ResourceKey, version: Option<&str>, value: T) -> bool {
+    /// `value` is called only for news, and must not use this cache.
+    pub(super) fn assume_with(
+        &self,
+        key: ResourceKey,
+        version: Option<&str>,
+        notify: bool,
+        value: impl FnOnce() -> T,
+    ) {
         let version = ordinal(version);
         let mut contents = self.contents.write();
-        // Otherwise the watch has told of this already, and perhaps of a deletion since.
+        // The watch has reported every version up to `watched`, and perhaps a deletion after this one.
         let is_news = version > contents.watched
             && contents.entries.get(&key).is_none_or(|known| known.version < version);
-        if is_news {
-            contents.insert(key, version, value);
+        if is_news && notify {
+            self.announce(&key);
         }
-        is_news
+        if is_news {
+            contents.insert(key, version, value());
+        }
     }
 
     /// Drops an object that is known to have left the watch, unless it was replaced after `seen` was read.
@@ -149,48 +162,61 @@ impl<T> Cache<T> {
         contents.watched = 0;
     }
 
-    /// Here and in [`Self::changed`], `read` is called only for news, and may use this cache.
-    pub(super) fn listed(&self, key: ResourceKey, version: Option<&str>, read: impl FnOnce() -> Option<T>) {
+    /// Here and in [`Self::changed`], `read` is called only for news, and may use this cache. These methods return
+    /// what they have removed.
+    pub(super) fn listed(
+        &self,
+        key: ResourceKey,
+        version: Option<&str>,
+        read: impl FnOnce() -> Option<T>,
+    ) -> Option<Arc<T>> {
         let version = ordinal(version);
-        self.take_if_news(key, version, read, |contents, key| match contents.entries.get_mut(key) {
-            Some(known) if version != 0 && known.version == version => {
-                known.list = contents.list;
-                false
-            }
-            Some(written_since) => written_since.list != contents.list || written_since.version <= version,
-            None => true,
+        let removed = self.take_if_news(key.clone(), version, read, |contents, key| {
+            contents.entries.get(key).is_none_or(|known| {
+                let is_written_since = known.list == contents.list && known.version > version;
+                !is_written_since && (version == 0 || known.version != version)
+            })
         });
+        let contents = &mut *self.contents.write();
+        if let Some(entry) = contents.entries.get_mut(&key) {
+            (entry.list, entry.is_listed) = (contents.list, true);
+        }
+        removed
     }
 
-    pub(super) fn end_list(&self) {
-        let mut contents = self.contents.write();
-        let list = contents.list;
-        let listed = std::mem::take(&mut contents.entries).into_iter().filter(|(key, entry)| {
-            if entry.list != list {
-                self.announce(key);
-            }
-            entry.list == list
-        });
-        // Keys that arrive in order leave a tree's nodes half empty. Building it anew fills them.
-        contents.entries = listed.collect();
+    /// Removes what the list lacked, but for the objects that were written after it was taken, at `version`.
+    pub(super) fn end_list(&self, version: Option<&str>) -> Vec<Arc<T>> {
+        let Objects { entries, watched, list } = &mut *self.contents.write();
+        *watched = ordinal(version);
+        let is_gone = |_: &ResourceKey, it: &mut Cached<T>| {
+            it.list != *list || !(it.is_listed || it.version > *watched)
+        };
+        let gone = entries.extract_if(.., is_gone).inspect(|(key, _)| self.announce(key));
+        let gone = gone.map(|(_, entry)| entry.value).collect();
         self.filled.send_replace(true);
+        gone
     }
 
-    pub(super) fn changed(&self, key: ResourceKey, version: Option<&str>, read: impl FnOnce() -> Option<T>) {
+    pub(super) fn changed(
+        &self,
+        key: ResourceKey,
+        version: Option<&str>,
+        read: impl FnOnce() -> Option<T>,
+    ) -> Option<Arc<T>> {
         let version = ordinal(version);
         self.take_if_news(key, version, read, |contents, key| {
             version > contents.watch(key, version) || version == 0
-        });
+        })
     }
 
-    pub(super) fn deleted(&self, key: ResourceKey, version: Option<&str>) {
+    pub(super) fn deleted(&self, key: ResourceKey, version: Option<&str>) -> Option<Arc<T>> {
         let version = ordinal(version);
         self.take_if_news(
             key,
             version,
             || None,
             |contents, key| version >= contents.watch(key, version) || version == 0,
-        );
+        )
     }
 
     /// Asks twice, since a reply may be assumed while `read` runs outside the lock.
@@ -199,21 +225,20 @@ impl<T> Cache<T> {
         key: ResourceKey,
         version: u64,
         read: impl FnOnce() -> Option<T>,
-        is_news: impl Fn(&mut Contents<T>, &ResourceKey) -> bool,
-    ) {
+        is_news: impl Fn(&mut Objects<T>, &ResourceKey) -> bool,
+    ) -> Option<Arc<T>> {
         if !is_news(&mut self.contents.write(), &key) {
-            return;
+            return None;
         }
         let value = read();
         let mut contents = self.contents.write();
         if !is_news(&mut contents, &key) {
-            return;
+            return None;
         }
         self.announce(&key);
-        match value {
-            Some(value) => contents.insert(key, version, value),
-            None => _ = contents.entries.remove(&key),
-        }
+        let Some(value) = value else { return Some(contents.entries.remove(&key)?.value) };
+        contents.insert(key, version, value);
+        None
     }
 
     /// Called under the write lock, so a subscriber that reads at once waits for the change.
@@ -249,7 +274,7 @@ mod tests {
         cache.changed(key(), Some("7"), || panic!("the echo was read"));
         cache.begin_list();
         cache.listed(key(), Some("7"), || panic!("the listed object was read"));
-        cache.end_list();
+        cache.end_list(Some("7"));
         assert_eq!(cache.get(&key()).as_deref(), Some(&"written"));
     }
 
@@ -273,6 +298,17 @@ mod tests {
     }
 
     #[test]
+    fn a_reply_from_before_a_list_does_not_bring_back_what_that_list_lacks() {
+        let (cache, later) = (Cache::default(), ResourceKey::new("shop", "later"));
+        cache.begin_list();
+        cache.assume(key(), Some("7"), "deleted before the list");
+        cache.assume(later.clone(), Some("10"), "created after the list");
+        cache.end_list(Some("9"));
+        cache.assume(key(), Some("8"), "deleted before the list");
+        assert_eq!(cache.keys(), [later]);
+    }
+
+    #[test]
     fn a_new_list_wins_even_if_it_is_older_and_reports_only_differences() {
         let cache = Cache::default();
         let (same, deleted) = (ResourceKey::new("shop", "same"), ResourceKey::new("shop", "deleted"));
@@ -283,7 +319,7 @@ mod tests {
         cache.begin_list();
         cache.listed(key(), Some("3"), || Some("restored"));
         cache.listed(same, Some("2"), || Some("same"));
-        cache.end_list();
+        cache.end_list(Some("3"));
         assert_eq!(cache.collect(|_, value| Some(**value)), ["restored", "same"]);
         assert_eq!(std::iter::from_fn(|| changes.try_recv().ok()).collect::<Vec<_>>(), [key(), deleted]);
     }

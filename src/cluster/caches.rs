@@ -3,35 +3,46 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use k8s_openapi::api::core::v1::{Namespace, Secret, ServiceAccount};
-use kube::api::ListParams;
+use kube::runtime::watcher::Config;
 
-use super::{Cache, Cluster, WatchConfig};
+use super::{Cache, Cluster, ResourceStore};
 use crate::{
-    api::{ResourceKey, names, runner::RunnerCredential},
+    api::{RegistryCredential, ResourceKey, issuer::RegistryIssuer, names, runner::RunnerCredential},
     rules::{
         credential::CachedCredential,
         grants::CachedIssuer,
         objects::{CachedAccount, CachedNamespace},
         ownership::{self, ReservedNames},
+        runner::CachedRunner,
         secret::CachedSecret,
         targeting::ProtectedNamespaces,
     },
 };
 
-#[derive(Default)]
 pub struct Caches {
-    pub resources: Cache<CachedCredential>,
+    pub resources: ResourceStore<RegistryCredential, CachedCredential>,
+    pub issuers: ResourceStore<RegistryIssuer, CachedIssuer>,
+    pub runners: ResourceStore<RunnerCredential, CachedRunner>,
     pub namespaces: Cache<CachedNamespace>,
     pub accounts: Cache<CachedAccount>,
     /// Only those with the managed label.
     pub secrets: Cache<CachedSecret>,
-    pub issuers: Arc<Cache<CachedIssuer>>,
-    /// Of each RunnerCredential, its [`runner_secrets`](ownership::runner_secrets).
-    pub runners: Cache<Vec<String>>,
     pub protected: ProtectedNamespaces,
 }
 
 impl Caches {
+    pub fn new(operator_namespace: Arc<str>, protected: ProtectedNamespaces) -> Self {
+        Self {
+            resources: ResourceStore::new(move |it| CachedCredential::new(it, operator_namespace.clone())),
+            issuers: ResourceStore::new(CachedIssuer::new),
+            runners: ResourceStore::new(CachedRunner::new),
+            namespaces: Cache::default(),
+            accounts: Cache::default(),
+            secrets: Cache::default(),
+            protected,
+        }
+    }
+
     pub fn namespace(&self, name: &str) -> Option<Arc<CachedNamespace>> {
         self.namespaces.get(&ResourceKey::new("", name))
     }
@@ -44,10 +55,8 @@ impl Caches {
     pub fn sources_in(&self, namespace: &str) -> BTreeSet<String> {
         let (resources, runners) = (self.resources.within(namespace), self.runners.within(namespace));
         let sources = resources.iter().flat_map(|(_, credential)| ownership::sources(&credential.resource));
-        sources
-            .map(str::to_owned)
-            .chain(runners.iter().flat_map(|(_, names)| names.iter().cloned()))
-            .collect()
+        let of_runners = runners.iter().flat_map(|(_, runner)| ownership::runner_secrets(&runner.resource));
+        sources.chain(of_runners).map(str::to_owned).collect()
     }
 
     pub fn reserved_names(&self) -> ReservedNames {
@@ -67,22 +76,17 @@ impl Caches {
     }
 
     /// Keeps them up to date, for ever.
-    pub async fn follow(&self, cluster: &Cluster) {
-        let all = ListParams::default;
-        let managed = all().labels(&format!("{}=true", names::MANAGED));
-        let credential = |resource| Some(CachedCredential::new(resource, cluster.namespace.clone()));
+    pub async fn reflect(&self, cluster: &Cluster) {
+        let (all, managed) = (Config::default, Config::default().labels(&format!("{}=true", names::MANAGED)));
         let namespace = |namespace: Namespace| Some(CachedNamespace::new(&namespace, &self.protected));
-        let runner = |it: RunnerCredential| Some(ownership::runner_secrets(&it).map(str::to_owned).collect());
+        let account = |account: ServiceAccount| Some(CachedAccount::from(&account).abridge());
         tokio::join!(
-            self.issuers
-                .follow(WatchConfig::everywhere(cluster, all().limit(100)), |it| Some(CachedIssuer::new(it))),
-            self.runners.follow(WatchConfig::everywhere(cluster, all()), runner),
-            self.resources.follow(WatchConfig::everywhere(cluster, all().limit(100)), credential),
-            self.namespaces.follow(WatchConfig::everywhere(cluster, all()), namespace),
-            self.accounts.follow(WatchConfig::everywhere(cluster, all()), |a: ServiceAccount| Some(
-                CachedAccount::from(&a).abridge()
-            )),
-            self.secrets.follow(WatchConfig::everywhere(cluster, managed), |s: Secret| Some(s.into())),
+            self.resources.reflect(cluster),
+            self.issuers.reflect(cluster),
+            self.runners.reflect(cluster),
+            self.namespaces.reflect(cluster, None, all(), namespace),
+            self.accounts.reflect(cluster, None, all(), account),
+            self.secrets.reflect(cluster, None, managed, |secret: Secret| Some(secret.into())),
         );
     }
 }

@@ -8,18 +8,25 @@ use crate::util::{text::clean, token::Token};
 
 /// Longer than an admission webhook's default timeout, so that its refusal is what gets reported.
 const DEADLINE: Duration = Duration::from_secs(12);
+const NO_ANSWER: &str = "the API server did not answer in time";
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct ApiError {
     /// The HTTP status, if there was an answer.
     pub code: Option<u16>,
     pub message: String,
+    /// The `reason` of the API server's Status, such as `AlreadyExists`.
+    pub reason: Box<str>,
+    /// The resource that the Status is about, which need not be the one in the request.
+    pub kind: Box<str>,
+    /// The `reason` of each of its causes, such as `NamespaceTerminating`.
+    pub causes: Box<[String]>,
 }
 
 impl ApiError {
-    pub(super) fn unanswered(message: &str) -> Self {
-        Self { code: None, message: message.to_owned() }
+    pub fn unanswered(message: &str) -> Self {
+        Self { message: message.to_owned(), ..Self::default() }
     }
 
     pub(super) fn held_back(namespace: &str) -> Self {
@@ -37,9 +44,18 @@ impl ApiError {
         self.code == Some(404)
     }
 
-    /// The object exists already, or has changed since it was read.
+    pub fn has_cause(&self, reason: &str) -> bool {
+        self.causes.iter().any(|cause| cause == reason)
+    }
+
+    /// The API server cannot go on from a watch's resourceVersion, which is too old or lies in the future.
+    pub fn has_lost_its_place(&self) -> bool {
+        self.code == Some(410) || self.has_cause("ResourceVersionTooLarge")
+    }
+
+    /// The object exists already, or has changed since it was read. Admission's conflict over a quota is neither.
     pub fn is_conflict(&self) -> bool {
-        self.code == Some(409) && !self.message.contains("resourcequotas")
+        self.code == Some(409) && &*self.kind != "resourcequotas"
     }
 
     /// The API server understood and said no, so an immediate retry is useless.
@@ -50,19 +66,36 @@ impl ApiError {
 
 impl From<kube::Error> for ApiError {
     fn from(error: kube::Error) -> Self {
-        let (code, message) = match error {
-            kube::Error::Api(status) => (Some(status.code), status.message),
+        let message = match error {
+            kube::Error::Api(status) => {
+                let details = status.details.as_ref();
+                let causes = details.iter().flat_map(|details| &details.causes).take(8);
+                return Self {
+                    code: Some(status.code),
+                    message: clean(&blank_encoded(&status.message), 400),
+                    reason: clean(&status.reason, 64).into(),
+                    kind: clean(details.map_or("", |details| &details.kind), 64).into(),
+                    causes: causes.map(|cause| clean(&cause.reason, 64)).collect(),
+                };
+            }
             // serde's message would quote the value, which may be a Secret's.
-            kube::Error::SerdeError(_) => (None, "the API server's reply could not be read".to_owned()),
-            other => (None, format!("the API server could not be reached ({})", root_cause(&other))),
+            kube::Error::SerdeError(_) => "the API server's reply could not be read".to_owned(),
+            kube::Error::Service(error)
+                if error.is::<tower::timeout::error::Elapsed>() || error.is::<Elapsed>() =>
+            {
+                NO_ANSWER.to_owned()
+            }
+            // One of our own layers refused to send the request.
+            kube::Error::Service(error) if error.is::<Self>() => error.to_string(),
+            other => format!("the API server could not be reached ({})", root_cause(&other)),
         };
-        Self { code, message: clean(&blank_encoded(&message), 400) }
+        Self::unanswered(&clean(&blank_encoded(&message), 400))
     }
 }
 
 impl From<Elapsed> for ApiError {
     fn from(_: Elapsed) -> Self {
-        Self::unanswered("the API server did not answer in time")
+        Self::unanswered(NO_ANSWER)
     }
 }
 

@@ -3,18 +3,19 @@
 use std::{collections::HashMap, sync::Arc};
 
 use k8s_openapi::{
-    api::{core::v1::ObjectReference, events::v1::Event},
+    api::{core::v1::ObjectReference, events::v1},
     apimachinery::pkg::apis::meta::v1::MicroTime,
     jiff::Timestamp,
 };
-use kube::{Api, api::ObjectMeta};
+use kube::{
+    Api,
+    api::{ObjectMeta, PostParams},
+    runtime::events::{Event, EventType, Recorder, Reporter},
+};
 use parking_lot::Mutex;
 
-use super::{LeaderClient, fence::Fence, limiter::Limiter};
-use crate::{
-    api::{Condition, ConditionStatus, names},
-    util::task,
-};
+use super::{ApiError, Limiter};
+use crate::api::{Condition, ConditionStatus, names};
 
 /// While fewer Events than this wait to be sent, anyone may add one.
 const OPEN_QUEUE: usize = 256;
@@ -23,16 +24,11 @@ const NAMESPACE_SHARE: usize = 8;
 const LONGEST_QUEUE: usize = 1024;
 /// The API server refuses a longer note.
 const NOTE_BYTES: usize = 1024;
+/// The room for an object's name in that of its Event, to which `Recorder` adds 17 characters.
+const LONGEST_NAME: usize = 253 - 17;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Severity {
-    Normal,
-    Warning,
-}
-
-pub(super) struct EventRecorder {
+pub(super) struct EventSender {
     client: kube::Client,
-    fence: Arc<Fence>,
     limiter: Limiter,
     backlog: Mutex<Backlog>,
 }
@@ -63,16 +59,16 @@ impl Backlog {
     }
 }
 
-impl EventRecorder {
-    pub fn new(client: kube::Client, fence: Arc<Fence>) -> Self {
-        Self { client, fence, limiter: Limiter::new(4, 8), backlog: Mutex::default() }
+impl EventSender {
+    pub fn new(client: kube::Client) -> Self {
+        Self { client, limiter: Limiter::new(4, 8), backlog: Mutex::default() }
     }
 
     /// Also logs it, since a terminating namespace takes no Events.
     pub fn record(
         self: &Arc<Self>,
         regarding: ObjectReference,
-        severity: Severity,
+        severity: EventType,
         reason: &str,
         note: &str,
     ) {
@@ -81,38 +77,50 @@ impl EventRecorder {
         let name = regarding.name.as_deref().unwrap_or_default();
         let (kind, object) = (regarding.kind.as_deref(), format!("{namespace}/{name}"));
         match severity {
-            Severity::Normal => tracing::info!(kind, object, reason, "{note}"),
-            Severity::Warning => tracing::warn!(kind, object, reason, "{note}"),
+            EventType::Normal => tracing::info!(kind, object, reason, "{note}"),
+            EventType::Warning => tracing::warn!(kind, object, reason, "{note}"),
         }
         if !self.backlog.lock().admit(&namespace) {
             return;
         }
-        let prefix = name[..name.floor_char_boundary(50)].trim_end_matches(['.', '-']);
         let event = Event {
-            metadata: ObjectMeta {
-                name: Some(format!("{prefix}.{:016x}", fastrand::u64(..))),
-                ..ObjectMeta::default()
-            },
-            action: Some("Reconcile".to_owned()),
-            event_time: Some(MicroTime(Timestamp::now())),
+            type_: severity,
+            reason: reason.to_owned(),
             note: Some(note[..note.floor_char_boundary(NOTE_BYTES)].to_owned()),
-            reason: Some(reason.to_owned()),
-            regarding: Some(regarding),
-            reporting_controller: Some(names::FIELD_MANAGER.to_owned()),
-            reporting_instance: Some(names::FIELD_MANAGER.to_owned()),
-            type_: Some(format!("{severity:?}")),
-            ..Event::default()
+            action: "Reconcile".to_owned(),
+            secondary: None,
         };
-        let recorder = self.clone();
-        tokio::spawn(task::boxed(async move {
-            let api = Api::<Event>::namespaced(recorder.client.clone(), &namespace);
-            let params = LeaderClient::post_params();
-            let create = recorder.fence.write(api.create(&params, &event));
-            if let Err(error) = recorder.limiter.run(&namespace, create).await {
+        let sender = self.clone();
+        tokio::spawn(async move {
+            if let Err(error) =
+                sender.limiter.run(&namespace, sender.send(&namespace, event, regarding)).await
+            {
                 tracing::debug!(object, %error, "an Event was not recorded");
             }
-            recorder.backlog.lock().finish(namespace);
-        }));
+            sender.backlog.lock().finish(namespace);
+        });
+    }
+
+    async fn send(&self, namespace: &str, event: Event, regarding: ObjectReference) -> Result<(), ApiError> {
+        let reporter = Reporter { controller: names::FIELD_MANAGER.to_owned(), instance: None };
+        if regarding.name.as_ref().is_none_or(|name| name.len() <= LONGEST_NAME) {
+            // A recorder that is kept folds repeats into a series, and drops their notes.
+            return Ok(Recorder::new(self.client.clone(), reporter).publish(&event, &regarding).await?);
+        }
+        let event = v1::Event {
+            metadata: ObjectMeta { generate_name: Some("regcred-".to_owned()), ..ObjectMeta::default() },
+            action: Some(event.action),
+            event_time: Some(MicroTime(Timestamp::now())),
+            note: event.note,
+            reason: Some(event.reason),
+            regarding: Some(regarding),
+            reporting_instance: Some(reporter.controller.clone()),
+            reporting_controller: Some(reporter.controller),
+            type_: Some(format!("{:?}", event.type_)),
+            ..v1::Event::default()
+        };
+        Api::namespaced(self.client.clone(), namespace).create(&PostParams::default(), &event).await?;
+        Ok(())
     }
 }
 
@@ -123,13 +131,13 @@ pub(super) fn transitions<'a>(
     old: &[Condition],
     new: &'a [Condition],
     has_only_gitlab_tokens: bool,
-) -> Vec<(Severity, &'a str, &'a str)> {
+) -> Vec<(EventType, &'a str, &'a str)> {
     let is_tokens_news = |it: &Condition| has_only_gitlab_tokens && it.reason == "ApiTokenRejected";
     let is_fault = |condition: &Condition| {
         condition.status != ConditionStatus::True
             && !matches!(&*condition.reason, "Progressing" | "Disabled" | "Suspended")
     };
-    let mut events: Vec<(Severity, &str, &str)> = Vec::new();
+    let mut events: Vec<(EventType, &str, &str)> = Vec::new();
     for condition in new.iter().filter(|c| !matches!(&*c.type_, "Reconciling" | "Stalled" | "ApiTokenFresh"))
     {
         let before = old.iter().find(|before| before.type_ == condition.type_);
@@ -139,13 +147,13 @@ pub(super) fn transitions<'a>(
             continue;
         }
         let (severity, reason) = if is_fault(condition) {
-            (Severity::Warning, &condition.reason)
+            (EventType::Warning, &condition.reason)
         } else if condition.reason == "Suspended" {
-            (Severity::Normal, &condition.reason)
+            (EventType::Normal, &condition.reason)
         } else if condition.status == ConditionStatus::True
             && (condition.type_ == "Ready" || before.is_some_and(|it| is_fault(it) && !is_tokens_news(it)))
         {
-            (Severity::Normal, &condition.type_)
+            (EventType::Normal, &condition.type_)
         } else {
             continue;
         };

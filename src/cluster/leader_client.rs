@@ -2,34 +2,52 @@
 
 use std::sync::Arc;
 
+use chrono::{DateTime, Utc};
 use k8s_openapi::api::core::v1::ObjectReference;
-use kube::api::{PatchParams, PostParams};
+use kube::{
+    Client,
+    api::{PatchParams, PostParams},
+    runtime::events::EventType,
+};
+use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
 use super::{
-    ApiError, Cluster, MetadataWatch, Severity, events::EventRecorder, fence::Fence, lease::LeaseGuard,
+    ApiError, Cluster, MetadataWatch, client, events::EventSender, fence::Fence, lease::LeaseGuard,
     limiter::Limiters, references::ReferenceCache, shutdown::ShutdownLatch,
 };
 use crate::api::{Failure, names};
 
 pub struct LeaderClient {
     pub cluster: Arc<Cluster>,
+    /// Refuses to write once another replica may be leading.
+    pub client: Client,
+    /// The same, behind [`Limiters::status`].
+    pub(super) status_client: Client,
     pub fence: Arc<Fence>,
     pub limiters: Arc<Limiters>,
+    pub led_since: DateTime<Utc>,
+    /// The work that a clean stop waits for: see [`Self::postpone_stop`].
+    pub unfinished: TaskTracker,
     pub shutdown: ShutdownLatch,
     pub secret_watch: Arc<MetadataWatch>,
     pub config_map_watch: Arc<MetadataWatch>,
     /// Fed from the cache of ServiceAccounts.
     pub account_watch: Arc<MetadataWatch>,
     pub(super) references: ReferenceCache,
-    events: Arc<EventRecorder>,
+    events: Arc<EventSender>,
 }
 
 impl LeaderClient {
     pub fn new(cluster: Arc<Cluster>, lease: LeaseGuard) -> Self {
-        let fence = Arc::new(Fence::new(lease));
+        let (fence, limiters) = (Arc::new(Fence::new(lease)), Arc::<Limiters>::default());
+        let client = client::fenced(cluster.client.clone(), fence.clone());
         Self {
-            events: Arc::new(EventRecorder::new(cluster.client.clone(), fence.clone())),
-            limiters: Arc::default(),
+            events: Arc::new(EventSender::new(client.clone())),
+            status_client: client::limited(client.clone(), limiters.clone()),
+            client,
+            limiters,
+            led_since: Utc::now(),
+            unfinished: TaskTracker::new(),
             shutdown: ShutdownLatch::default(),
             secret_watch: Arc::default(),
             config_map_watch: Arc::default(),
@@ -45,13 +63,22 @@ impl LeaderClient {
         self.fence.check()
     }
 
+    /// Keep the result from creating a token until that token is recorded, and a clean stop waits for it. Once a
+    /// stop has begun, this never returns.
+    pub async fn postpone_stop(&self) -> TaskTrackerToken {
+        if self.unfinished.is_closed() {
+            std::future::pending::<()>().await;
+        }
+        self.unfinished.token()
+    }
+
     /// Sends a write, under a deadline, if this replica still leads.
     pub async fn write<T>(&self, request: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
         self.fence.write(request).await
     }
 
     /// Logs what happened, and records it as an Event in the background.
-    pub fn event(&self, regarding: ObjectReference, severity: Severity, reason: &str, note: &str) {
+    pub fn event(&self, regarding: ObjectReference, severity: EventType, reason: &str, note: &str) {
         self.events.record(regarding, severity, reason, note);
     }
 

@@ -84,7 +84,7 @@ impl MetadataWatch {
 
     pub async fn follow<K: Resource<DynamicType = ()>>(&self, cluster: &Cluster, labels: Option<&str>) {
         let params = ListParams { label_selector: labels.map(str::to_owned), ..ListParams::default() };
-        let collection = Collection::new::<K>(&cluster.client, None, params).metadata_only();
+        let collection = Collection::new::<K>(&cluster.stream_client, None, params).metadata_only();
         let (mut backoff, mut rewound) = (WatchBackoff::default(), cluster.rewound.listen());
         loop {
             tokio::select! {

@@ -1,9 +1,13 @@
 //! What every controller needs from the cluster: caches, leadership, Events, health and metrics.
 
+// Until every controller is on kube-runtime.
+#![allow(dead_code, unused_imports)]
+
 mod cache;
 mod caches;
 mod call;
 mod changes;
+mod client;
 mod collection;
 mod events;
 mod fence;
@@ -15,15 +19,19 @@ pub mod lease;
 mod limiter;
 mod metadata_watch;
 pub mod metrics;
+mod queue;
 mod raw;
 pub mod references;
 mod resource;
 mod serving;
 mod shutdown;
 pub mod socket;
+mod store;
 mod supervisor;
 mod trigger;
 mod watch;
+mod watch_client;
+mod watch_config;
 
 use std::sync::Arc;
 
@@ -31,26 +39,33 @@ pub use cache::Cache;
 pub use caches::Caches;
 pub use call::{ApiError, call, ignore_not_found};
 pub use changes::{ChangeSender, Changes};
+pub use client::with_deadline;
 pub use collection::{Collection, WatchBackoff};
-pub use events::Severity;
 pub use health::Health;
+pub use kube::runtime::events::EventType as Severity;
 pub use leader_client::LeaderClient;
 pub use limiter::{Limiter, Limiters};
 pub use metadata_watch::{MetadataWatch, Subscription};
 pub use metrics::Metrics;
+pub use queue::{Queue, QueueRunner, sleep_until, wait_for};
 pub use raw::Raw;
 pub use references::{CaBundle, References};
-pub use resource::{Custom, FINALIZER_DEADLINE, Namespaced, has_finalizer, utc};
+pub use resource::{Custom, FINALIZER_DEADLINE, Namespaced, ReconcileError, has_finalizer, utc};
 pub use serving::{ServingResource, serving};
 pub use shutdown::ShutdownLatch;
+pub use store::{ResourceStore, object_ref};
 pub use supervisor::supervise;
-pub use trigger::{Listener, Trigger, sleep_until};
-pub use watch::WatchConfig;
+pub use trigger::{Listener, Trigger};
+pub use watch::{WATCH_SECONDS, list, watch};
+pub use watch_client::WatchClient;
+pub use watch_config::WatchConfig;
 
 /// One replica's view of the cluster. Controllers write through a [`LeaderClient`].
 pub struct Cluster {
-    /// Wrap each request in [`call`]: the client has no deadline of its own.
+    /// Each of its requests has a deadline.
     pub client: kube::Client,
+    /// For [`watch`] and [`list`], which bound their requests themselves.
+    pub stream_client: kube::Client,
     /// The operator's namespace.
     pub namespace: Arc<str>,
     /// Tells this cluster's tokens from those of others in the same GitLab project.
@@ -58,5 +73,6 @@ pub struct Cluster {
     pub health: Health,
     pub metrics: Arc<Metrics>,
     /// Notified when etcd went back in time, which no watch reports.
+    pub etcd_restores: tokio::sync::watch::Sender<()>,
     pub rewound: Trigger,
 }

@@ -3,10 +3,10 @@
 //! Most of what a watch brings is known already: the echo of our own write, or a second list. And one
 //! object that cannot be read must not end the watch for all others.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, collections::BTreeMap};
 
 use kube::{
-    Resource,
+    Api, Client, Resource,
     api::{ApiResource, ObjectMeta},
     core::DynamicResourceScope,
 };
@@ -14,8 +14,9 @@ use serde::{
     Deserialize, Deserializer,
     de::{DeserializeOwned, Error},
 };
-use serde_json::value::RawValue;
+use serde_json::value::{RawValue, to_raw_value};
 
+use super::ApiError;
 use crate::api::{RegistryCredential, ResourceKey};
 
 #[derive(Clone)]
@@ -26,6 +27,23 @@ pub struct Raw {
 }
 
 impl Raw {
+    /// For the objects of kind `K` in one namespace, or in all.
+    pub fn api<K: Resource<DynamicType = ()>>(client: Client, namespace: Option<&str>) -> Api<Self> {
+        let kind = ApiResource::erase::<K>(&());
+        match namespace.filter(|namespace| !namespace.is_empty()) {
+            Some(namespace) => Api::namespaced_with(client, namespace, &kind),
+            None => Api::all_with(client, &kind),
+        }
+    }
+
+    pub fn key(&self) -> ResourceKey {
+        ResourceKey::of(self)
+    }
+
+    pub fn version(&self) -> Option<&str> {
+        self.metadata.resource_version.as_deref()
+    }
+
     /// In bytes of JSON.
     pub fn size(&self) -> usize {
         self.json.get().len()
@@ -42,7 +60,29 @@ impl Raw {
                 tracing::error!(kind, %object, "an object cannot be read, so it counts as absent");
             }
         };
-        serde_json::from_str(self.json.get()).inspect_err(report).ok()
+        let object = serde_json::from_str(self.json.get());
+        let object = object.or_else(|error| serde_json::from_str(&self.without_field_times().ok_or(error)?));
+        object.inspect_err(report).ok()
+    }
+
+    /// The same as a result, for a reply that has to be read.
+    pub fn parse<K: Resource<DynamicType = ()> + DeserializeOwned>(&self) -> Result<K, ApiError> {
+        self.read().ok_or_else(|| ApiError::unanswered("the API server's reply could not be read"))
+    }
+
+    /// The JSON without the times in `managedFields`. Whoever can write an object can set those, also to dates that
+    /// k8s-openapi cannot represent, such as 9999-12-31.
+    fn without_field_times(&self) -> Option<String> {
+        type Fields<'a> = BTreeMap<String, &'a RawValue>;
+        let mut object: Fields = serde_json::from_str(self.json.get()).ok()?;
+        let mut metadata: Fields = serde_json::from_str(object.get("metadata")?.get()).ok()?;
+        let mut managers: Vec<Fields> = serde_json::from_str(metadata.get("managedFields")?.get()).ok()?;
+        managers.iter_mut().for_each(|manager| _ = manager.remove("time"));
+        let managers = to_raw_value(&managers).ok()?;
+        metadata.insert("managedFields".to_owned(), &managers);
+        let metadata = to_raw_value(&metadata).ok()?;
+        object.insert("metadata".to_owned(), &metadata);
+        serde_json::to_string(&object).ok()
     }
 }
 
@@ -50,18 +90,18 @@ impl<'de> Deserialize<'de> for Raw {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Deserialize)]
         struct Head {
-            metadata: Identity,
+            metadata: Names,
         }
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
-        struct Identity {
+        struct Names {
             namespace: Option<String>,
             name: Option<String>,
             resource_version: Option<String>,
         }
 
         let json = Box::<RawValue>::deserialize(deserializer)?;
-        let Head { metadata: Identity { namespace, name, resource_version } } =
+        let Head { metadata: Names { namespace, name, resource_version } } =
             serde_json::from_str(json.get()).map_err(|_| D::Error::custom("an object lacks metadata"))?;
         Ok(Self { metadata: ObjectMeta { namespace, name, resource_version, ..ObjectMeta::default() }, json })
     }
@@ -124,6 +164,17 @@ mod tests {
         assert_eq!(ResourceKey::of(&raw), ResourceKey::new("shop", "a"));
         assert_eq!(raw.meta().resource_version.as_deref(), Some("7"));
         assert!(raw.read::<RegistryCredential>().is_none());
+    }
+
+    #[test]
+    fn a_time_in_managed_fields_cannot_make_an_object_unreadable() {
+        for time in ["9999-12-31T23:59:59Z", "10000-01-01T11:00:00Z", "-0001-12-31T12:00:00Z"] {
+            let raw = added(&format!(
+                r#"{{"metadata": {{"name": "a", "managedFields": [{{"manager": "team", "time": "{time}"}}]}}}}"#
+            ));
+            let managers = raw.read::<Secret>().unwrap().metadata.managed_fields.unwrap();
+            assert_eq!(managers[0].manager.as_deref(), Some("team"));
+        }
     }
 
     #[test]

@@ -65,7 +65,7 @@ async fn report(shared: Arc<Shared>, key: ResourceKey, trigger: Trigger) {
     let metrics = leader.cluster.metrics.resource(KIND, &key);
     while let Some(issuer) = shared.caches.issuers.get(&key) {
         listener.clear();
-        let issuer = &issuer.resource;
+        let issuer = &*issuer.resource;
         let status = status(issuer, &shared.facts(issuer, &key.name), Utc::now());
         set_gauges(&metrics, &status);
         let is_stored = issuer.status.as_ref() == Some(&status)

@@ -41,7 +41,7 @@ impl Controllers {
             let mut tasks = self.start(&leader);
             let last_mints = tokio::select! {
                 () = leader.fence.lease_lost() => None,
-                () = stopping.notified() => Some(tokio::time::timeout(LAST_MINT, leader.shutdown.drain()).await),
+                () = stopping.notified() => Some({ leader.unfinished.close(); tokio::time::timeout(LAST_MINT, async { tokio::join!(leader.shutdown.drain(), leader.unfinished.wait()) }).await }),
                 _ = tasks.join_next() => bail!("a controller ended"),
             };
             leader.fence.close();
@@ -71,15 +71,8 @@ impl Controllers {
         let (net, prober) = (self.net.clone(), self.prober.clone());
         let reports = issuer::run(leader.clone(), caches.clone(), channels.clone());
         tasks.spawn(after_metadata_watch(leader.clone(), reports));
-        let credentials = credential::run(
-            leader.clone(),
-            caches.clone(),
-            caches.issuers.clone(),
-            channels.clone(),
-            news.credential,
-            net,
-            prober,
-        );
+        let credentials =
+            credential::run(leader.clone(), caches.clone(), channels.clone(), news.credential, net, prober);
         tasks.spawn(after_metadata_watch(leader.clone(), delivery));
         tasks.spawn(after_metadata_watch(leader.clone(), credentials));
         tasks.spawn(stuck_pods::run(leader.clone(), caches.clone(), channels.clone()));

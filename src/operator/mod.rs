@@ -7,6 +7,7 @@ mod watchdog;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
+use ::http::{HeaderValue, header::USER_AGENT};
 use anyhow::{Context, bail};
 use kube::Client;
 use leader::Controllers;
@@ -18,7 +19,9 @@ use url::Url;
 
 use crate::{
     api::names,
-    cluster::{Caches, Cluster, Health, Metrics, Trigger, call, id::default_id, lease::Election},
+    cluster::{
+        Caches, Cluster, Health, Metrics, Trigger, call, id::default_id, lease::Election, with_deadline,
+    },
     controller::delivery::FirstCopies,
     net::{Net, Policy},
     registry::Prober,
@@ -56,23 +59,29 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
 
     // Each call is retried by what made it, which knows whether that is safe.
     options.kube.default_retry = false;
+    // The API server names a field manager after the user agent, where a request gives none.
+    let user_agent = concat!("regcred/", env!("CARGO_PKG_VERSION"));
+    options.kube.headers.push((USER_AGENT, HeaderValue::from_static(user_agent)));
     let connect =
         || Client::try_from(options.kube.clone()).context("the Kubernetes configuration is unusable");
-    let client = connect()?;
+    let stream_client = connect()?;
+    let client = with_deadline(stream_client.clone());
     let election_client = {
         // A client sends its requests from the runtime that it was made in.
         let _entered = watchdog.enter();
         connect()?
     };
-    let caches = Arc::new(Caches { protected: options.protected.clone(), ..Caches::default() });
+    let namespace: Arc<str> = options.namespace.clone().unwrap_or_else(own_namespace).into();
+    let caches = Arc::new(Caches::new(namespace.clone(), options.protected.clone()));
     let start = async {
-        let namespace = options.namespace.clone().unwrap_or_else(own_namespace).into();
         let id = match options.cluster_id.clone() {
             Some(id) => id,
             None => cluster_id(&client).await,
         };
         let cluster = Arc::new(Cluster {
             client,
+            stream_client,
+            etcd_restores: Default::default(),
             namespace,
             id,
             health: health.clone(),
@@ -82,7 +91,7 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
         let version = env!("CARGO_PKG_VERSION");
         tracing::info!(version, namespace = &*cluster.namespace, cluster_id = cluster.id, "starting");
         let (watched, of) = (caches.clone(), cluster.clone());
-        tasks.spawn(async move { watched.follow(&of).await });
+        tasks.spawn(async move { watched.reflect(&of).await });
         caches.filled().await;
         if let Some(addr) = options.webhook_addr {
             let copies = Box::new(FirstCopies::new(cluster.clone(), caches.clone()));

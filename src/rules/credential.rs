@@ -2,11 +2,9 @@
 
 use std::{sync::Arc, time::Duration};
 
-use kube::ResourceExt;
-
-use super::{applied::AppliedKeys, targeting::Targeting, template};
+use super::{CachedResource, applied::AppliedKeys, targeting::Targeting, template};
 use crate::{
-    api::{RegistryCredential, names},
+    api::RegistryCredential,
     registry::{ImageSet, RegistryKey},
     source,
     util::hash::digest,
@@ -15,7 +13,7 @@ use crate::{
 /// A resource, with its selections prepared.
 pub struct CachedCredential {
     /// Without its selections, which can take megabytes in the form in which they are written.
-    pub resource: RegistryCredential,
+    pub resource: Arc<RegistryCredential>,
     pub targeting: Targeting,
     /// The digest of each source's [`source::key`].
     pub source_keys: Arc<[u64]>,
@@ -29,11 +27,20 @@ pub struct CachedCredential {
     pub release_after: Option<Duration>,
 }
 
+impl CachedResource for CachedCredential {
+    type Resource = RegistryCredential;
+
+    fn resource(&self) -> &RegistryCredential {
+        &self.resource
+    }
+
+    fn share(&mut self, resource: Arc<RegistryCredential>) {
+        self.resource = resource;
+    }
+}
+
 impl CachedCredential {
     pub fn new(mut resource: RegistryCredential, operator_namespace: Arc<str>) -> Self {
-        resource.metadata.managed_fields = None;
-        resource.metadata.labels = None;
-        resource.annotations_mut().retain(|key, _| key == names::ROTATE);
         let is_for_pods = resource.spec.target.secret.is_for_pods();
         let registries = resource.status.iter().filter(|_| is_for_pods).flat_map(|status| &status.registries);
         let registries = registries.filter_map(|key| RegistryKey::as_typed(key).ok()).collect();
@@ -52,7 +59,7 @@ impl CachedCredential {
             applied,
             source_keys,
             registries,
-            resource,
+            resource: resource.into(),
         }
     }
 

@@ -12,8 +12,19 @@ pub mod labels;
 pub mod objects;
 pub mod ownership;
 pub mod retention;
+pub mod runner;
 pub mod runner_secret;
 pub mod secret;
 pub mod settings;
 pub mod targeting;
 pub mod template;
+
+/// What is cached of one of regcred's own resources: the resource, and whatever is worked out from it.
+pub trait CachedResource {
+    type Resource;
+
+    fn resource(&self) -> &Self::Resource;
+
+    /// Takes an equal resource in the place of its own, so that one copy serves both holders.
+    fn share(&mut self, resource: std::sync::Arc<Self::Resource>);
+}

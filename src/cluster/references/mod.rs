@@ -26,7 +26,7 @@ use self::{
     object::{Kind, Part, Reader, ReferencedObject, Value},
     retention::Retention,
 };
-use super::{ApiError, Cluster, LeaderClient, Subscription, Trigger, limiter::Limiters};
+use super::{ApiError, Cluster, LeaderClient, Subscription, limiter::Limiters};
 use crate::{
     api::{CaBundleRef, Failure, ResourceKey, TokenRef},
     registry::docker_config::StoredLogins,
@@ -58,7 +58,7 @@ struct Reference {
     reader: Arc<Reader>,
 }
 
-/// Reads from one resource's own namespace, and notifies its trigger when something that it read changes.
+/// Reads from one resource's own namespace, and calls `on_change` when something that it read changes.
 pub struct References {
     leader: Arc<LeaderClient>,
     namespace: Arc<str>,
@@ -68,8 +68,12 @@ pub struct References {
 }
 
 impl References {
-    pub fn new(leader: Arc<LeaderClient>, namespace: Arc<str>, trigger: Trigger) -> Self {
-        Self { leader, namespace, reader: Reader::new(trigger), in_use: Vec::new() }
+    pub fn new(
+        leader: Arc<LeaderClient>,
+        namespace: Arc<str>,
+        on_change: impl Fn() + Send + Sync + 'static,
+    ) -> Self {
+        Self { leader, namespace, reader: Reader::new(on_change), in_use: Vec::new() }
     }
 
     /// While this stays the same, reading again would give what it gave since this was last asked.

@@ -89,17 +89,17 @@ impl Value {
 /// A resource, to be told when a value that it uses changes.
 pub struct Reader {
     pub revision: AtomicU64,
-    trigger: Trigger,
+    on_change: Box<dyn Fn() + Send + Sync>,
 }
 
 impl Reader {
-    pub fn new(trigger: Trigger) -> Arc<Self> {
-        Arc::new(Self { revision: AtomicU64::new(0), trigger })
+    pub fn new(on_change: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
+        Arc::new(Self { revision: AtomicU64::new(0), on_change: Box::new(on_change) })
     }
 
     fn notify(&self) {
         self.revision.fetch_add(1, Ordering::AcqRel);
-        self.trigger.notify();
+        (self.on_change)();
     }
 }
 

@@ -27,7 +27,7 @@ impl Fixture {
     }
 
     fn reader(&self, key: &str) -> Arc<Reader> {
-        let reader = Reader::new(Trigger::default());
+        let reader = Reader::new(|| ());
         self.object.add_reader(&Part::Token(key.to_owned()), &reader);
         reader
     }

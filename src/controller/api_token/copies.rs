@@ -28,7 +28,7 @@ pub async fn obstacle(shared: &Shared, home: &str, token: &Token) -> Result<Opti
     let mut copied = BTreeMap::<Arc<str>, BTreeSet<String>>::new();
     for cached in shared.caches.resources.collect(|_, cached| Some(cached.clone())) {
         for secret in source::copied_secrets(&cached.resource.spec) {
-            let namespace = ResourceKey::of(&cached.resource).namespace;
+            let namespace = ResourceKey::of(&*cached.resource).namespace;
             copied.entry(namespace).or_default().insert(secret.to_owned());
         }
     }
@@ -61,7 +61,8 @@ async fn holder(
     secrets: &BTreeSet<String>,
     token: &Token,
 ) -> Result<Option<String>, Failure> {
-    let mut references = References::new(shared.leader.clone(), namespace.clone(), Trigger::default());
+    let mut references =
+        References::new(shared.leader.clone(), namespace.clone(), Trigger::default().callback());
     for name in secrets {
         match references.stored_logins(name).await {
             Ok(stored) if stored.has_password(token) => return Ok(Some(name.clone())),

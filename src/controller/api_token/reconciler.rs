@@ -50,7 +50,7 @@ pub struct Reconciler<'a> {
 impl<'a> Reconciler<'a> {
     pub fn new(shared: &'a Shared, token: &'a Arc<UsedToken>) -> Self {
         let (leader, at, trigger) = (&shared.leader, &token.key, token.trigger.clone());
-        let references = References::new(leader.clone(), at.secret.namespace.clone(), trigger.clone());
+        let references = References::new(leader.clone(), at.secret.namespace.clone(), trigger.callback());
         Self {
             planner: Planner::default(),
             reporter: Reporter::new(shared, token),

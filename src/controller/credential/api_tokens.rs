@@ -46,7 +46,7 @@ pub fn doubt_issuers(shared: &Shared, resource: &RegistryCredential, overview: &
             matches!(it.reason, Reason::ApiTokenRejected | Reason::Unreachable | Reason::UntrustedCertificate)
         })?;
         let name = source::of(&resource.spec.source_named(source.name.as_deref())?)?.issuer()?;
-        let issuer = shared.issuers.get(&ResourceKey::new("", name))?;
+        let issuer = shared.caches.issuers.get(&ResourceKey::new("", name))?;
         TokenUse::of_issuer(&issuer.resource, &shared.leader.cluster.namespace)
     });
     doubted.for_each(|used| shared.channels.api_tokens.doubt(&used));

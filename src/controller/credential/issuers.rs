@@ -25,8 +25,11 @@ pub struct Issuers {
 
 impl Issuers {
     pub fn new(shared: Arc<Shared>, namespace: Arc<str>, trigger: Trigger) -> Self {
-        let references =
-            References::new(shared.leader.clone(), shared.leader.cluster.namespace.clone(), trigger);
+        let references = References::new(
+            shared.leader.clone(),
+            shared.leader.cluster.namespace.clone(),
+            trigger.callback(),
+        );
         Self { shared, namespace, references }
     }
 
@@ -36,7 +39,7 @@ impl Issuers {
     }
 
     pub async fn open(&mut self, name: &str) -> Result<Issuer, Failure> {
-        if tokio::time::timeout(LISTING_TAKES, self.shared.issuers.filled()).await.is_err() {
+        if tokio::time::timeout(LISTING_TAKES, self.shared.caches.issuers.filled()).await.is_err() {
             let message = "The operator cannot list RegistryIssuers. Install their CRD and its rights, which come \
                            with its manifests.";
             return Err(Failure::new(Reason::IssuerNotFound, message));
@@ -71,7 +74,11 @@ impl Issuers {
 pub fn applicant(shared: &Shared, namespace: &Arc<str>, issuer: &str) -> Result<Applicant, Failure> {
     let unseen = || Failure::new(Reason::Progressing, "The resource's namespace has not been seen yet.");
     Ok(Applicant {
-        issuer: shared.issuers.get(&ResourceKey::new("", issuer)).ok_or_else(|| Issuer::not_found(issuer))?,
+        issuer: shared
+            .caches
+            .issuers
+            .get(&ResourceKey::new("", issuer))
+            .ok_or_else(|| Issuer::not_found(issuer))?,
         name: namespace.clone(),
         namespace: shared.caches.namespace(namespace).ok_or_else(unseen)?,
         is_operators: *namespace == shared.leader.cluster.namespace,

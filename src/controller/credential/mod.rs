@@ -45,7 +45,6 @@ use crate::{
     net::Net,
     registry::Prober,
     rotation::state,
-    rules::grants::CachedIssuer,
 };
 
 const KIND: &str = "RegistryCredential";
@@ -54,7 +53,6 @@ const KIND: &str = "RegistryCredential";
 struct Shared {
     leader: Arc<LeaderClient>,
     caches: Arc<Caches>,
-    issuers: Arc<Cache<CachedIssuer>>,
     channels: Arc<Channels>,
     net: Net,
     prober: Prober,
@@ -69,7 +67,6 @@ struct Shared {
 pub async fn run(
     leader: Arc<LeaderClient>,
     caches: Arc<Caches>,
-    issuers: Arc<Cache<CachedIssuer>>,
     channels: Arc<Channels>,
     results: Changes,
     net: Net,
@@ -89,7 +86,6 @@ pub async fn run(
             states: states.clone(),
             listings: Listings::default(),
             caches,
-            issuers,
             channels,
             net,
             prober,
@@ -130,9 +126,9 @@ async fn serve_all(shared: &Arc<Shared>, results: Changes, states: Changes) {
 /// The resources whose grants may have changed. Any of them may hold an issuer's token from an earlier spec.
 fn regranted(shared: &Shared) -> impl Stream<Item = ResourceKey> {
     let mut revisions = HashMap::new();
-    let by_issuer = shared.issuers.changes().flat_map(move |issuer| {
+    let by_issuer = shared.caches.issuers.changes().flat_map(move |issuer| {
         // A write to its status changes no grant.
-        let revision = shared.issuers.get(&issuer).map(|issuer| issuer.revision());
+        let revision = shared.caches.issuers.get(&issuer).map(|issuer| issuer.revision());
         let before = match revision {
             Some(revision) => revisions.insert(issuer, revision),
             None => revisions.remove(&issuer),

@@ -75,7 +75,7 @@ impl Reconciler {
     ) -> Self {
         let namespace = &id.resource.namespace;
         let inputs = CachedInputs {
-            references: References::new(shared.leader.clone(), namespace.clone(), trigger.clone()),
+            references: References::new(shared.leader.clone(), namespace.clone(), trigger.callback()),
             issuers: Issuers::new(shared.clone(), namespace.clone(), trigger.clone()),
             net: shared.net.clone(),
         };
@@ -184,7 +184,7 @@ impl Reconciler {
                 "The state Secret was corrupt. A new token is minted, and the old ones are retired as usual.";
             self.warn("StateReset", note);
         }
-        let resource = self.cached.as_ref().map(|cached| &cached.resource);
+        let resource = self.cached.as_ref().map(|cached| &*cached.resource);
         let (state, sweep_since) = match loaded {
             Loaded::Found(state) => (*state, self.shared.led_since),
             Loaded::Absent | Loaded::Corrupt => (fresh_state(resource), Utc::now()),
@@ -245,7 +245,7 @@ impl Reconciler {
                 ..unserved(failure)
             },
         };
-        let is_guarded = self.is_established || desired.ending || has_finalizer(&cached.resource);
+        let is_guarded = self.is_established || desired.ending || has_finalizer(&*cached.resource);
         self.is_established |= is_guarded && self.is_admitted;
         (self.cached, self.is_gone, self.retain) = (Some(cached), false, desired.retain);
         is_guarded.then_some(match &self.unreadable {

@@ -71,18 +71,18 @@ impl StatusWriter {
 
     /// Makes at most one write, and returns when to look again.
     async fn report(&mut self, cached: &CachedCredential, input: &StatusInput) -> Option<Time> {
-        let (leader, resource, now) = (self.shared.leader.clone(), &cached.resource, Utc::now());
+        let (leader, resource, now) = (self.shared.leader.clone(), &*cached.resource, Utc::now());
         let _activity = leader.cluster.health.activity("a resource's status");
         let (overview, delivery) =
             (input.overview.as_deref(), self.shared.channels.deliveries.get(&self.key));
         let (mut events, mut revoked) = (Vec::new(), None);
         let written = match finalizer::next_step(resource, input.cleaned_up, self.shared.led_since, now) {
-            FinalizerStep::Add => leader.set_finalizer(resource, true).await,
-            FinalizerStep::Remove => leader.set_finalizer(resource, false).await,
+            FinalizerStep::Add => self.set_finalizer(resource, true).await,
+            FinalizerStep::Remove => self.set_finalizer(resource, false).await,
             FinalizerStep::GiveUp => {
                 let note = finalizer::leftovers(overview, delivery.as_deref());
                 events.push(("CleanupIncomplete".to_owned(), note));
-                leader.set_finalizer(resource, false).await
+                self.set_finalizer(resource, false).await
             }
             FinalizerStep::Wait(deadline) => {
                 match self.next_status(cached, overview, delivery.as_deref(), now) {
@@ -107,6 +107,15 @@ impl StatusWriter {
             leader.event(resource.object_ref(&()), Severity::Normal, "Revoked", &note);
         }
         self.take_reply(written).await
+    }
+
+    async fn set_finalizer(
+        &self,
+        resource: &RegistryCredential,
+        present: bool,
+    ) -> Result<RegistryCredential, ApiError> {
+        let live = self.shared.leader.refresh(&self.shared.caches.resources, resource).await?;
+        self.shared.leader.set_finalizer(live.as_ref().unwrap_or(resource), present).await
     }
 
     fn next_status(
@@ -171,9 +180,7 @@ impl StatusWriter {
         let latest =
             latest.filter(|r| r.deleted_at().is_none() || r.metadata.finalizers.iter().flatten().count() > 0);
         let Some(latest) = latest else { return Some(Utc::now() + wait.max(WATCH_CATCHES_UP)) };
-        let version = latest.metadata.resource_version.clone();
-        let cached = CachedCredential::new(latest, leader.cluster.namespace.clone());
-        caches.resources.assume_and_notify(self.key.clone(), version.as_deref(), cached);
+        caches.resources.assume(latest);
         Some(Utc::now() + wait)
     }
 }

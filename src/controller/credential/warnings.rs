@@ -21,7 +21,7 @@ pub fn token_may_push(cached: &CachedCredential) -> Option<ObjectProblem> {
             source.describe()
         );
         ObjectProblem {
-            object: format!("RegistryCredential {}", ResourceKey::of(&cached.resource)),
+            object: format!("RegistryCredential {}", ResourceKey::of(&*cached.resource)),
             failure: Failure::new(Reason::TokenMayPush, message),
         }
     })

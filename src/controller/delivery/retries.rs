@@ -257,7 +257,7 @@ mod tests {
     #[test]
     fn a_refusal_is_reported_at_once_and_a_timeout_the_second_time() {
         let reported_after = |code| {
-            let (mut retries, error) = (RetryTracker::default(), ApiError { code, message: String::new() });
+            let (mut retries, error) = (RetryTracker::default(), ApiError { code, ..ApiError::default() });
             (1..9).find(|_| {
                 retries.failed(&appending("a"), site(), &error, Instant::now());
                 retries.problem(&appending("a")).is_some()

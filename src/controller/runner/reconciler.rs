@@ -82,7 +82,7 @@ impl RunnerReconciler {
     fn new(resource: RunnerResource, trigger: Trigger) -> Self {
         let (leader, key) = (&resource.context.leader, &resource.key);
         Self {
-            references: References::new(leader.clone(), key.namespace.clone(), trigger.clone()),
+            references: References::new(leader.clone(), key.namespace.clone(), trigger.callback()),
             secrets: SecretReader::new(&resource.latest, trigger),
             registrations: Registrations::new(&resource),
             token: TokenState::new(&resource.latest),

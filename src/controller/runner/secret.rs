@@ -99,7 +99,8 @@ mod tests {
 
     #[test]
     fn a_refusal_that_quotes_the_token_does_not_show_it() {
-        let error = ApiError { code: Some(403), message: "denied: acme-glrt-abc".to_owned() };
+        let error =
+            ApiError { code: Some(403), message: "denied: acme-glrt-abc".to_owned(), ..ApiError::default() };
         let token = Token::new("acme-glrt-abc");
         let failure = fill_failed(&ResourceKey::new("ci", "runner"), "runner", error, &token);
         assert!(failure.message.contains("denied: [hidden]."), "{failure}");

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use chrono::TimeDelta;
 
-use super::{objects::CachedNamespace, targeting::Matcher};
+use super::{CachedResource, objects::CachedNamespace, targeting::Matcher};
 use crate::{
     api::{
         Failure, Reason, human_duration,
@@ -20,16 +20,27 @@ use crate::{
 
 /// An issuer, with the selections of its grants prepared.
 pub struct CachedIssuer {
-    pub resource: RegistryIssuer,
+    pub resource: Arc<RegistryIssuer>,
     /// By grant.
     selections: Vec<Matcher>,
 }
 
+impl CachedResource for CachedIssuer {
+    type Resource = RegistryIssuer;
+
+    fn resource(&self) -> &RegistryIssuer {
+        &self.resource
+    }
+
+    fn share(&mut self, resource: Arc<RegistryIssuer>) {
+        self.resource = resource;
+    }
+}
+
 impl CachedIssuer {
-    pub fn new(mut resource: RegistryIssuer) -> Self {
-        resource.metadata.managed_fields = None;
+    pub fn new(resource: RegistryIssuer) -> Self {
         let selections = resource.spec.grants.iter().map(|grant| Matcher::new(&grant.namespaces)).collect();
-        Self { resource, selections }
+        Self { resource: resource.into(), selections }
     }
 
     /// Changes with its spec.

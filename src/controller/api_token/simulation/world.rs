@@ -38,7 +38,7 @@ pub fn index(token: &Token) -> usize {
 }
 
 pub fn api_error(code: Option<u16>) -> ApiError {
-    ApiError { code, message: "no".into() }
+    ApiError { code, message: "no".into(), ..ApiError::default() }
 }
 
 impl World {

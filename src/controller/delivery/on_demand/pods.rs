@@ -192,7 +192,7 @@ impl PodTracker {
 
     fn pods_in(&self, namespace: Option<&str>) -> Collection {
         let params = ListParams::default().fields(UNFINISHED);
-        Collection::new::<Pod>(&self.shared.leader.cluster.client, namespace, params)
+        Collection::new::<Pod>(&self.shared.leader.cluster.stream_client, namespace, params)
     }
 
     fn release_after(&self, key: &ResourceKey) -> Duration {

@@ -186,7 +186,8 @@ impl Writer<'_> {
     /// A conflict, if the Secret is no longer the version that was planned for.
     async fn content_of(&self, key: &ResourceKey, copy: &CachedSecret) -> Result<SecretContent, ApiError> {
         let (live, content) = CachedSecret::with_content(call(self.api::<Secret>().get(&key.name)).await?);
-        let changed = || ApiError { code: Some(409), message: "it keeps changing".to_owned() };
+        let changed =
+            || ApiError { code: Some(409), message: "it keeps changing".to_owned(), ..ApiError::default() };
         (live.version == copy.version).then_some(content).ok_or_else(changed)
     }
 

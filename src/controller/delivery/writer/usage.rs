@@ -39,7 +39,8 @@ impl Writer<'_> {
 
     async fn a_pod_names(&self, secret: &str) -> Result<bool, ApiError> {
         let params = ListParams::default().fields("status.phase!=Succeeded,status.phase!=Failed").limit(50);
-        let pods = Collection::new::<Pod>(&self.shared.leader.cluster.client, Some(self.namespace), params);
+        let pods =
+            Collection::new::<Pod>(&self.shared.leader.cluster.stream_client, Some(self.namespace), params);
         let (found, mut any) = (Notify::new(), false);
         let list = pods.list(|raw| {
             let names =

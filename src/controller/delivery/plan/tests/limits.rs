@@ -238,7 +238,7 @@ async fn a_copy_that_cannot_be_stripped_still_gets_the_next_credential() {
     let first = plan(&before, &state, now).await;
     let [strip] = &first.changes[..] else { panic!("the renewal did not wait for the first try") };
     let site = WriteSite { namespace: "shop", resources: Vec::new(), avoidable: false };
-    state.retries.failed(strip, site, &ApiError { code: Some(403), message: String::new() }, now);
+    state.retries.failed(strip, site, &ApiError { code: Some(403), ..ApiError::default() }, now);
 
     let second = plan(&before, &state, now).await;
     let [_, renewal @ Change { operation: Operation::Update(desired, _), .. }] = &second.changes[..] else {
