@@ -1,5 +1,8 @@
 //! Watches break, go mute, expire or lag, and the operator never falls asleep.
 
+use std::time::Instant;
+
+use testbed::ApiProxy;
 use testbed::prelude::*;
 
 use super::rig::{Rig, calm, restless};
@@ -8,6 +11,8 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::own(every_connection_is_cut_twenty_times),
         Scenario::own(mute_watches_are_reopened_while_rotation_goes_on),
+        Scenario::own(watches_that_end_at_once_back_off_and_resume),
+        Scenario::own(a_throttled_watch_waits_as_long_as_it_is_told_and_resumes),
         Scenario::own(after_a_410_the_gap_is_made_up),
         Scenario::own(lagging_watches_cause_no_second_mint),
     ]
@@ -61,10 +66,53 @@ async fn mute_watches_are_reopened_while_rotation_goes_on(w: World) -> Result<()
     rig.is_sound().await
 }
 
+/// The lists of the kinds that are watched, since then.
+fn lists_since(proxy: &ApiProxy, since: Instant) -> usize {
+    let is_watched =
+        |resource: &str| ["namespaces", "serviceaccounts", "registrycredentials"].contains(&resource);
+    proxy.count(|it| it.verb == "list" && is_watched(&it.resource) && it.at > since)
+}
+
+/// When the watch of namespaces was opened, since then.
+fn openings_since(proxy: &ApiProxy, since: Instant) -> Vec<Instant> {
+    let watches = proxy.requests().into_iter().filter(|it| it.verb == "watch" && it.resource == "namespaces");
+    watches.map(|it| it.at).filter(|at| *at > since).collect()
+}
+
+async fn watches_that_end_at_once_back_off_and_resume(w: World) -> Result<()> {
+    let operator = w.start_operator().await?;
+    let (rig, proxy, since) = (Rig::new(&w, calm()).await?, operator.proxy(), Instant::now());
+    let fault = proxy.inject(|it| it.verb == "watch", Fault::EndAtOnce);
+    proxy.cut();
+    let openings = eventually("the watch is opened a seventh time", async || {
+        Some(openings_since(proxy, since)).filter(|openings| openings.len() >= 7).context("not yet")
+    })
+    .await?;
+    ensure!(openings[6] - openings[5] > secs(2), "the pause has not grown: {openings:?}");
+
+    drop(fault);
+    every_watch_works(&w, &rig, async || Ok(())).await?;
+    ensure!(lists_since(proxy, since) == 0);
+    rig.is_sound().await
+}
+
+async fn a_throttled_watch_waits_as_long_as_it_is_told_and_resumes(w: World) -> Result<()> {
+    let operator = w.start_operator().await?;
+    let (rig, proxy, since) = (Rig::new(&w, calm()).await?, operator.proxy(), Instant::now());
+    let _fault =
+        proxy.inject_once(|it| it.verb == "watch" && it.resource == "namespaces", Fault::Throttle(secs(8)));
+    proxy.cut();
+    every_watch_works(&w, &rig, async || Ok(())).await?;
+    let openings = openings_since(proxy, since);
+    ensure!(openings.len() >= 2 && openings[1] - openings[0] >= secs(8), "it did not wait: {openings:?}");
+    ensure!(lists_since(proxy, since) == 0);
+    rig.is_sound().await
+}
+
 async fn after_a_410_the_gap_is_made_up(w: World) -> Result<()> {
     let operator = w.start_operator().await?;
     let rig = Rig::new(&w, calm()).await?;
-    let (proxy, stalled) = (operator.proxy(), std::time::Instant::now());
+    let (proxy, stalled) = (operator.proxy(), Instant::now());
     proxy.stall_watches();
     let expire = async || {
         proxy.expire_watches();

@@ -16,8 +16,10 @@ use tokio::task::JoinHandle;
 use crate::Site;
 use crate::wait::{PATIENCE, secs};
 
-/// The operator gives up a request, or a silent watch, within this time.
+/// The operator gives up a request within this time.
 const GIVEN_UP: Duration = secs(30);
+/// And reopens a silent watch within this one.
+const SILENCE_NOTICED: Duration = secs(65);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
@@ -25,6 +27,10 @@ pub enum Fault {
     Refuse(u16),
     /// The API server carries the request out, but the answer is this status.
     CommitThen(u16),
+    /// Answers 429, with a `Retry-After` of this time.
+    Throttle(Duration),
+    /// Answers 200 with nothing, as a watch that ends at once.
+    EndAtOnce,
     Delay(Duration),
     /// Neither passes the request on nor answers it, ever.
     Hang,
@@ -150,7 +156,7 @@ impl ApiProxy {
 
     /// The watches that are open now stay open, and say nothing more.
     pub fn stall_watches(&self) {
-        self.shared.upset("", GIVEN_UP);
+        self.shared.upset("", SILENCE_NOTICED);
         self.shared.blows.send_modify(|blows| blows.stalls += 1);
     }
 
@@ -187,7 +193,7 @@ impl Shared {
         let index = rules.iter().position(applies)?;
         let lasts = match rules[index].effect {
             Effect::Fault(Fault::Refuse(_) | Fault::CommitThen(_)) => Duration::ZERO,
-            Effect::Fault(Fault::Delay(delay)) => delay,
+            Effect::Fault(Fault::Delay(delay) | Fault::Throttle(delay)) => delay,
             _ => GIVEN_UP,
         };
         self.upset(&request.namespace, lasts);

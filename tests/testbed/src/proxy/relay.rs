@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use axum::body::{Body, Bytes};
 use axum::response::{IntoResponse, Response};
 use http::StatusCode;
-use http::header::{CONTENT_TYPE, HOST};
+use http::header::{CONTENT_TYPE, HOST, RETRY_AFTER};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use serde_json::{Value, json};
@@ -50,6 +50,14 @@ async fn relay(shared: Arc<Shared>, request: http::Request<Incoming>) -> Result<
         Some(Effect::Fault(Fault::Refuse(code))) => {
             record(*code);
             return refusal(*code);
+        }
+        Some(Effect::Fault(Fault::Throttle(wait))) => {
+            record(429);
+            return Ok(([(RETRY_AFTER, wait.as_secs())], refusal(429)?).into_response());
+        }
+        Some(Effect::Fault(Fault::EndAtOnce)) => {
+            record(200);
+            return Ok(StatusCode::OK.into_response());
         }
         Some(Effect::Fault(Fault::Hang)) => std::future::pending().await,
         Some(Effect::Fault(Fault::Delay(delay))) => tokio::time::sleep(*delay).await,
