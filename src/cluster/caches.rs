@@ -79,7 +79,7 @@ impl Caches {
     pub async fn reflect(&self, cluster: &Cluster) {
         let (all, managed) = (Config::default, Config::default().labels(&format!("{}=true", names::MANAGED)));
         let namespace = |namespace: Namespace| Some(CachedNamespace::new(&namespace, &self.protected));
-        let account = |account: ServiceAccount| Some(CachedAccount::from(&account).abridge());
+        let account = |account: ServiceAccount| Some(CachedAccount::from(&account));
         tokio::join!(
             self.resources.reflect(cluster),
             self.issuers.reflect(cluster),

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
+use tokio::task::coop::consume_budget;
+
 use super::Caches;
 use crate::{
     api::ResourceKey,
@@ -12,7 +14,6 @@ use crate::{
         secret::CachedSecret,
         targeting::{Contents, Reach},
     },
-    util::pacer::Pacer,
 };
 
 /// A resource that targets a namespace.
@@ -28,7 +29,6 @@ pub async fn serving(
     operator_namespace: &str,
     namespace: &str,
     cached: &CachedNamespace,
-    pacer: &mut Pacer,
 ) -> Vec<ServingResource> {
     let resources: Vec<(ResourceKey, Arc<CachedCredential>)> = if cached.consent.is_some() {
         caches.resources.collect(|key, credential| {
@@ -44,7 +44,7 @@ pub async fn serving(
     };
     let (mut serving, has_runner) = (Vec::new(), caches.has_runner(namespace));
     for (key, credential) in resources {
-        pacer.tick().await;
+        consume_budget().await;
         let resource = ServingResource { key, credential };
         let has_copy =
             caches.secrets.get(&resource.secret_in(namespace)).is_some_and(|it| resource.owns(&it));

@@ -1,4 +1,7 @@
-//! Labels, and the selectors that are held against them, both as digests.
+//! Labels and label selectors, with their text replaced by digests.
+//!
+//! kube's `Selector` keeps the text. A tenant may list 16,384 values in each selector of each of its resources,
+//! which takes 1.7 MB as text and 130 kB here.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +10,7 @@ use crate::{
         names,
         selection::{Operator, Selector},
     },
-    util::hash::digest,
+    util::{hash::digest, string_list::StringList},
 };
 
 /// Whether a namespace, ServiceAccount or pod with these labels asks regcred to keep out.
@@ -26,8 +29,16 @@ impl Labels {
         Self(pairs)
     }
 
-    pub fn count(&self) -> usize {
-        self.0.len()
+    /// The values as text, for [`Self::value_in`].
+    pub fn values_of(labels: &BTreeMap<String, String>) -> StringList {
+        let mut pairs: Vec<_> = labels.iter().map(|(key, value)| (digest(key), value.as_str())).collect();
+        pairs.sort_unstable();
+        pairs.into_iter().map(|(_, value)| value).collect()
+    }
+
+    /// The text of one label's value. `values` must have been made from the same map as these labels.
+    pub fn value_in<'a>(&self, values: &'a StringList, key: &str) -> Option<&'a str> {
+        values.iter().nth(self.position(digest(key))?)
     }
 
     fn position(&self, key: u64) -> Option<usize> {
@@ -36,36 +47,6 @@ impl Labels {
 
     fn get(&self, key: u64) -> Option<u64> {
         self.position(key).map(|index| self.0[index].1)
-    }
-}
-
-/// The values of a namespace's [`Labels`] as text, for the paths of grants. All are kept, since a missing one
-/// would withdraw a grant. They are packed, so they never take more room than they do in the namespace itself.
-#[derive(Debug, Default)]
-pub struct LabelValues {
-    text: Box<str>,
-    /// Where each value ends, in the order of the [`Labels`].
-    ends: Box<[u32]>,
-}
-
-impl LabelValues {
-    pub fn of(labels: &BTreeMap<String, String>) -> Self {
-        let mut values: Vec<_> = labels.iter().map(|(key, value)| (digest(key), value)).collect();
-        values.sort_unstable();
-        let mut text = String::new();
-        let append = |(_, value): (u64, &String)| {
-            text.push_str(value);
-            u32::try_from(text.len()).unwrap_or(u32::MAX)
-        };
-        let ends = values.into_iter().map(append).collect();
-        Self { text: text.into(), ends }
-    }
-
-    /// `labels` must have been made from the same map.
-    pub(super) fn get(&self, labels: &Labels, key: &str) -> Option<&str> {
-        let index = labels.position(digest(key))?;
-        let end = |index: usize| usize::try_from(*self.ends.get(index)?).ok();
-        self.text.get(index.checked_sub(1).map_or(Some(0), end)?..end(index)?)
     }
 }
 
@@ -94,8 +75,8 @@ impl LabelSelector {
         Self(equal.chain(others).collect())
     }
 
-    pub fn tests(&self) -> usize {
-        self.0.len()
+    pub fn selects_all(&self) -> bool {
+        self.0.is_empty()
     }
 
     pub fn selects(&self, labels: &Labels) -> bool {
@@ -138,14 +119,12 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn every_value_reads_back_and_takes_four_bytes_besides_its_own(
+        fn every_value_reads_back(
             map in prop::collection::btree_map("[a-z]{1,4}", "\\PC{0,8}", 0..400),
         ) {
-            let (labels, values) = (Labels::of(&map), LabelValues::of(&map));
-            prop_assert!(map.iter().all(|(key, value)| values.get(&labels, key) == Some(value)));
-            prop_assert_eq!(values.get(&labels, "absent"), None);
-            let bytes: usize = map.values().map(|value| value.len() + 4).sum();
-            prop_assert_eq!(values.text.len() + size_of_val(&*values.ends), bytes);
+            let (labels, values) = (Labels::of(&map), Labels::values_of(&map));
+            prop_assert!(map.iter().all(|(key, value)| labels.value_in(&values, key) == Some(value)));
+            prop_assert_eq!(labels.value_in(&values, "absent"), None);
         }
     }
 }

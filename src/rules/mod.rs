@@ -1,5 +1,7 @@
 //! The pure rules that say which resource means which object, and the facts about objects that they go by.
 
+pub mod account_edit;
+pub mod adoption;
 pub mod applied;
 pub mod consent;
 pub mod credential;
@@ -15,6 +17,7 @@ pub mod retention;
 pub mod runner;
 pub mod runner_secret;
 pub mod secret;
+pub mod secret_patch;
 pub mod settings;
 pub mod targeting;
 pub mod template;

@@ -5,23 +5,22 @@ use kube::{api::ObjectMeta, core::ResourceExt};
 
 use super::{
     consent::{Accepts, Consent},
-    labels::{LabelValues, Labels, opts_out},
+    labels::{Labels, opts_out},
     targeting::ProtectedNamespaces,
 };
-use crate::{api::names, util::hash::digest};
+use crate::{
+    api::names,
+    util::{hash::digest, string_list::StringList},
+};
 
-/// The most that the cache keeps of one ServiceAccount: labels, and bytes for each of its two lists.
-const ACCOUNT_LABELS: usize = 64;
-const ACCOUNT_LIST_BYTES: usize = 2048;
-/// What a name in a list takes up besides its characters.
-const BYTES_PER_NAME: usize = 24;
 /// AKS puts this label on the namespaces of its add-ons.
 const MANAGED_BY_AKS: &str = "kubernetes.azure.com/managedby";
 
 #[derive(Debug, Default)]
 pub struct CachedNamespace {
     pub labels: Labels,
-    pub label_values: LabelValues,
+    /// For the paths of grants. All are kept, since a missing one would withdraw a grant.
+    pub label_values: StringList,
     pub consent: Option<Box<Consent>>,
     pub opts_out: bool,
     /// By `--protected-namespaces`.
@@ -34,7 +33,7 @@ impl CachedNamespace {
     pub fn new(namespace: &Namespace, protected: &ProtectedNamespaces) -> Self {
         Self {
             labels: Labels::of(namespace.labels()),
-            label_values: LabelValues::of(namespace.labels()),
+            label_values: Labels::values_of(namespace.labels()),
             consent: Consent::of(namespace.annotations()).map(Box::new),
             opts_out: opts_out(namespace.labels()),
             protected: protected.contains(&namespace.name_any()),
@@ -44,7 +43,7 @@ impl CachedNamespace {
     }
 
     pub fn label(&self, key: &str) -> Option<&str> {
-        self.label_values.get(&self.labels, key)
+        self.labels.value_in(&self.label_values, key)
     }
 
     /// What this namespace, called `name`, accepts from a resource in the namespace `home`.
@@ -64,14 +63,12 @@ pub struct CachedAccount {
     pub identity: u64,
     pub version: Box<str>,
     pub labels: Labels,
-    pub pull_secrets: Box<[Box<str>]>,
+    pub pull_secrets: StringList,
     /// The names that regcred put on the list.
-    pub added: Box<[Box<str>]>,
+    pub added: StringList,
     /// Admission rejects a pod that names a pull Secret which this account does not.
     pub enforces_mountable_secrets: bool,
     pub opts_out: bool,
-    /// Labels or names are missing, so whoever needs them all must read the account.
-    pub abridged: bool,
     /// The field manager most likely to have undone our write.
     pub other_manager: Option<Box<str>>,
 }
@@ -84,57 +81,23 @@ impl From<&ServiceAccount> for CachedAccount {
             identity: digest(&account.metadata.uid),
             version: account.metadata.resource_version.as_deref().unwrap_or_default().into(),
             labels: Labels::of(account.labels()),
-            pull_secrets: account
-                .image_pull_secrets
-                .iter()
-                .flatten()
-                .map(|s| s.name.as_str().into())
-                .collect(),
-            added: added.map(Into::into).collect(),
+            pull_secrets: account.image_pull_secrets.iter().flatten().map(|s| s.name.as_str()).collect(),
+            added: added.collect(),
             // The spellings that Go's ParseBool takes for true.
             enforces_mountable_secrets: matches!(
                 annotation("kubernetes.io/enforce-mountable-secrets"),
                 "1" | "t" | "T" | "true" | "True" | "TRUE"
             ),
             opts_out: opts_out(account.labels()),
-            abridged: false,
             other_manager: other_manager(&account.metadata, "f:imagePullSecrets"),
         }
     }
 }
 
 impl CachedAccount {
-    /// What the cache keeps. Of an overlong list that is the end, where regcred's own names are.
-    pub fn abridge(&self) -> Self {
-        let labels = Some(&self.labels).filter(|labels| labels.count() <= ACCOUNT_LABELS);
-        let (pull_secrets, added) = (end_of(&self.pull_secrets), end_of(&self.added));
-        Self {
-            abridged: labels.is_none()
-                || pull_secrets.len() + added.len() < self.pull_secrets.len() + self.added.len(),
-            labels: labels.cloned().unwrap_or_default(),
-            pull_secrets,
-            added,
-            version: self.version.clone(),
-            other_manager: self.other_manager.clone(),
-            ..*self
-        }
-    }
-
     pub fn lists(&self, secret: &str) -> bool {
-        self.pull_secrets.iter().any(|name| &**name == secret)
+        self.pull_secrets.contains(secret)
     }
-}
-
-fn end_of(list: &[Box<str>]) -> Box<[Box<str>]> {
-    let (mut kept, mut room) = (Vec::new(), ACCOUNT_LIST_BYTES);
-    for name in list.iter().rev() {
-        if let Some(left) = room.checked_sub(name.len() + BYTES_PER_NAME) {
-            kept.push(name.clone());
-            room = left;
-        }
-    }
-    kept.reverse();
-    kept.into()
 }
 
 /// The other manager that owns `field`, or else the one that wrote last: removing a field leaves no owner.
@@ -159,14 +122,11 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn what_is_cached_of_added_names_is_small_or_whole(added in "([a-c]{0,300}[, ]{1,3}){0,20}") {
+        fn added_names_are_read_without_blanks(added in "([a-c]{0,300}[, ]{1,3}){0,20}") {
             let annotations = Some([(names::ADDED.to_owned(), added)].into());
             let metadata = ObjectMeta { annotations, ..ObjectMeta::default() };
             let whole = CachedAccount::from(&ServiceAccount { metadata, ..ServiceAccount::default() });
-            prop_assert!(whole.added.iter().all(|name| !name.is_empty() && name.trim() == &**name));
-            let cached = whole.abridge();
-            prop_assert!(cached.added.concat().len() <= ACCOUNT_LIST_BYTES);
-            prop_assert_eq!(cached.abridged, cached.added != whole.added);
+            prop_assert!(whole.added.iter().all(|name| !name.is_empty() && name.trim() == name));
         }
     }
 }

@@ -159,18 +159,7 @@ impl Targeting {
     pub fn selects_any_account(&self) -> bool {
         let Matcher { names, selector, .. } = &self.accounts;
         names.as_ref().is_none_or(|names| names.globs.split(',').any(|glob| glob == "*"))
-            && selector.as_ref().is_none_or(|selector| selector.tests() == 0)
-    }
-
-    pub fn selects_accounts_by_label(&self) -> bool {
-        self.accounts.selector.is_some()
-    }
-
-    /// Roughly the most steps that [`Self::selects_account`] takes.
-    pub fn account_cost(&self) -> usize {
-        let Matcher { names, selector, exclude } = &self.accounts;
-        let globs: usize = names.iter().chain([exclude]).map(|names| names.globs.len()).sum();
-        1 + globs + selector.as_ref().map_or(0, LabelSelector::tests)
+            && selector.as_ref().is_none_or(LabelSelector::selects_all)
     }
 
     fn needs_consent(&self, namespace: &str) -> bool {

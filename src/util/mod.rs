@@ -8,6 +8,7 @@ pub mod jwt;
 pub mod pacer;
 pub mod pruned_map;
 pub mod recent_writes;
+pub mod string_list;
 pub mod succession;
 pub mod task;
 pub mod text;

@@ -21,6 +21,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::{
     sync::Semaphore,
+    task::coop::consume_budget,
     time::{timeout, timeout_at},
 };
 
@@ -34,7 +35,6 @@ use crate::{
         secret::CachedSecret,
         targeting::Contents,
     },
-    util::pacer::Pacer,
 };
 
 /// For all the requests that one pod causes, well within the webhook's timeout.
@@ -117,7 +117,6 @@ impl Injector {
         let lookup = &Lookup { injector: self, namespace: &account_key.namespace, deadline };
         let Some(cached) = lookup.namespace().await? else { return Ok(Vec::new()) };
 
-        let mut pacer = Pacer::start();
         let (images, named) = (&pod.images(), pod.pull_secrets());
         // A resource may serve the namespace only by a copy, which can go while this pod waits.
         let without_copy = Contents { has_runner: self.caches.has_runner(namespace), has_copy: false };
@@ -129,8 +128,8 @@ impl Injector {
         };
         // Narrowed first, so that a pod which needs nothing never waits for its account to be read.
         let mut resources = Vec::new();
-        for resource in serving(&self.caches, operator_namespace, namespace, &cached, &mut pacer).await {
-            pacer.tick().await;
+        for resource in serving(&self.caches, operator_namespace, namespace, &cached).await {
+            consume_budget().await;
             if (!named.contains(resource.secret()) || lacks_copy(&resource))
                 && resource.credential.covers(images)
             {
@@ -140,12 +139,12 @@ impl Injector {
         if resources.is_empty() {
             return Ok(Vec::new());
         }
-        let Some(account) = &lookup.account(&account_key, &resources).await? else { return Ok(Vec::new()) };
+        let Some(account) = &lookup.account(&account_key).await? else { return Ok(Vec::new()) };
 
         let new_pod = NewPod { operator_namespace, namespace, account_name, account, images };
         let mut needed = Vec::new();
         for resource in &resources {
-            pacer.tick().await;
+            consume_budget().await;
             let is_added = !named.contains(resource.secret()) && new_pod.gets_secret_of(&resource.credential);
             let is_made =
                 lacks_copy(resource) && resource.credential.targeting.selects_account(account_name, account);
@@ -175,16 +174,8 @@ impl Lookup<'_> {
         Ok(live.map(|live| Arc::new(CachedNamespace::new(&live, &self.injector.caches.protected))))
     }
 
-    async fn account(
-        &self,
-        key: &ResourceKey,
-        resources: &[ServingResource],
-    ) -> Result<Option<Arc<CachedAccount>>, Unread> {
-        let needs_labels = || resources.iter().any(|it| it.credential.targeting.selects_accounts_by_label());
-        let is_enough = |account: &Arc<CachedAccount>| {
-            !account.abridged || !(account.enforces_mountable_secrets || needs_labels())
-        };
-        if let Some(cached) = self.injector.caches.accounts.get(key).filter(is_enough) {
+    async fn account(&self, key: &ResourceKey) -> Result<Option<Arc<CachedAccount>>, Unread> {
+        if let Some(cached) = self.injector.caches.accounts.get(key) {
             return Ok(Some(cached));
         }
         let live =

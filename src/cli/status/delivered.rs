@@ -49,10 +49,10 @@ pub async fn find(connection: &Connection, own: &[Resource]) -> Vec<Delivered> {
         // The role `view` reads no Secrets, but each ServiceAccount says which names regcred gave it.
         let accounts =
             list(&connection.scoped::<ServiceAccount>(), &ListParams::default()).await.unwrap_or_default();
-        for name in accounts.iter().flat_map(|account| CachedAccount::from(account).added) {
-            if own.iter().all(|resource| resource.secret_name() != &*name) {
-                found
-                    .insert(name.to_string(), Delivered { secret_name: name.into(), ..Delivered::default() });
+        let added: Vec<_> = accounts.iter().map(|account| CachedAccount::from(account).added).collect();
+        for name in added.iter().flat_map(|names| names.iter()) {
+            if own.iter().all(|resource| resource.secret_name() != name) {
+                found.insert(name.to_owned(), Delivered { secret_name: name.into(), ..Delivered::default() });
             }
         }
     }

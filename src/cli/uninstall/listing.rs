@@ -68,8 +68,7 @@ fn in_cluster(inventory: &Inventory) -> Vec<String> {
     lines.add("adoption", ", by giving the adopted Secret its own entries back", adopted);
     lines.add("runner Secret", "", runner_secrets(inventory, false));
     let accounts = inventory.accounts.iter();
-    let accounts =
-        accounts.filter(|(key, facts)| !super::release::names_to_remove(key, facts, &kept).is_empty());
+    let accounts = accounts.filter(|(key, facts)| super::release::loses_a_name(key, facts, &kept));
     lines.add("reference", " in the imagePullSecrets of ServiceAccounts", accounts.map(|(key, _)| key));
     let states = (!inventory.records.is_empty()).then(|| count(inventory.records.len(), "state Secret"));
     let own = inventory.own.iter().map(|object| format!("{} {}", object.kind, object.name));

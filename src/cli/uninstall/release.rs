@@ -17,9 +17,13 @@ use crate::{
         progress::Progress,
         resource::{Kind, Resource},
     },
-    controller::delivery::{Release, release_account, release_secret},
     rotation::state::state_names,
-    rules::{objects::CachedAccount, runner_secret::RunnerSecret},
+    rules::{
+        account_edit::release_account,
+        objects::CachedAccount,
+        runner_secret::RunnerSecret,
+        secret_patch::{Release, release_secret},
+    },
 };
 
 const ATTEMPTS: usize = 5;
@@ -120,18 +124,9 @@ pub fn has_our_finalizer(resource: &Resource) -> bool {
     resource.metadata.finalizers.iter().flatten().any(|finalizer| finalizer == names::FINALIZER)
 }
 
-/// Of the names that regcred added to a ServiceAccount, those whose Secrets do not stay.
-pub fn names_to_remove(
-    key: &ResourceKey,
-    account: &CachedAccount,
-    kept: &BTreeSet<&ResourceKey>,
-) -> Box<[Box<str>]> {
-    account
-        .added
-        .iter()
-        .filter(|name| !kept.contains(&ResourceKey::new(&key.namespace, name)))
-        .cloned()
-        .collect()
+/// Whether regcred added a name to the ServiceAccount whose Secret does not stay.
+pub fn loses_a_name(key: &ResourceKey, account: &CachedAccount, kept: &BTreeSet<&ResourceKey>) -> bool {
+    account.added.iter().any(|name| !kept.contains(&ResourceKey::new(&key.namespace, name)))
 }
 
 async fn let_go_account(
@@ -142,11 +137,7 @@ async fn let_go_account(
     let api = connection.within::<ServiceAccount>(&key.namespace);
     despite_conflicts(async || {
         let account = CachedAccount::from(&api.get(&key.name).await?);
-        let going = names_to_remove(key, &account, kept);
-        let patch = match going.is_empty() {
-            true => release_account(&account, true),
-            false => release_account(&CachedAccount { added: going, ..account }, false),
-        };
+        let patch = release_account(&account, |name| kept.contains(&ResourceKey::new(&key.namespace, name)));
         let Some(patch) = patch else { return Ok(()) };
         api.patch(&key.name, &connection::patch_params(), &Patch::Merge(patch)).await.map(drop)
     })

@@ -17,9 +17,9 @@ use crate::{
         progress::Progress,
         resource::{Kind, Resource},
     },
-    controller::delivery::displaced_logins,
     net::{Client, Net},
     registry::{Login, ProbeTarget, Prober, RegistryKey, Verdict},
+    rules::adoption::displaced_logins,
     util::hash::digest,
 };
 

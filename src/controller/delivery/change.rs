@@ -2,12 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{
-    account::{AccountEdit, AccountRules},
-    secret::DesiredSecret,
-};
+use super::secret::DesiredSecret;
 use crate::{
-    rules::{objects::CachedAccount, retention::Parting, secret::CachedSecret},
+    rules::{account_edit::AccountEdit, objects::CachedAccount, retention::Parting, secret::CachedSecret},
     util::hash::digest,
 };
 
@@ -41,8 +38,6 @@ pub enum Operation<'a> {
     /// Release it unless a pod names it.
     ReleaseIfUnused(Arc<CachedSecret>),
     EditAccount(AccountEdit, Arc<CachedAccount>),
-    /// Read an account that is cached only in part, and edit it if the rules ask for that.
-    ReviewAccount(Arc<AccountRules<'a>>, Arc<CachedAccount>),
 }
 
 /// What a change is for, the least urgent first.
@@ -61,7 +56,7 @@ impl<'a> Change<'a> {
     }
 
     pub fn is_for_account(&self) -> bool {
-        matches!(self.operation, Operation::EditAccount(..) | Operation::ReviewAccount(..))
+        matches!(self.operation, Operation::EditAccount(..))
     }
 
     /// Reading changes nothing, and a tenant must not keep its place in a namespace by suspending. An account is
@@ -95,7 +90,7 @@ impl<'a> Change<'a> {
             Strip(_) => "strip",
             Read | Compare(..) => "read",
             ReleaseIfUnused(_) => "check use",
-            EditAccount(..) | ReviewAccount(..) => "account",
+            EditAccount(..) => "account",
         };
         digest((kind, &self.name))
     }
@@ -116,7 +111,6 @@ impl<'a> Change<'a> {
                 ))
             }
             EditAccount(edit, account) => digest((edit, account.identity)),
-            ReviewAccount(rules, account) => digest((rules.digest, account.identity)),
             Read | Release { .. } | ReleaseIfUnused(_) | Withdraw(_) | Strip(_) | Reclaim(_) => {
                 digest(std::mem::discriminant(&self.operation))
             }
@@ -131,10 +125,7 @@ impl<'a> Change<'a> {
             Strip(_) => Purpose::Refresh,
             Read | Create(_) | Update(..) | Recreate(..) | Compare(..) | Reclaim(_) => Purpose::Provide,
             EditAccount(edit, _) if !edit.append.is_empty() => Purpose::Provide,
-            ReviewAccount(rules, _) if rules.adds_names() => Purpose::Provide,
-            EditAccount(..) | ReviewAccount(..) | Release { .. } | ReleaseIfUnused(_) | Withdraw(_) => {
-                Purpose::CleanUp
-            }
+            EditAccount(..) | Release { .. } | ReleaseIfUnused(_) | Withdraw(_) => Purpose::CleanUp,
         }
     }
 
@@ -148,7 +139,7 @@ impl<'a> Change<'a> {
             | Withdraw(copy)
             | Strip(copy)
             | Reclaim(copy) => copy.other_manager.as_deref(),
-            EditAccount(_, account) | ReviewAccount(_, account) => account.other_manager.as_deref(),
+            EditAccount(_, account) => account.other_manager.as_deref(),
             Read | Compare(..) | Create(_) | ReleaseIfUnused(_) => None,
         }
     }

@@ -30,7 +30,7 @@ use super::{
 };
 use crate::{
     api::ResourceKey,
-    cluster::{Caches, Changes, LeaderClient, Limiter},
+    cluster::{Caches, Changes, LeaderClient},
     controller::channels::Channels,
     util::task,
 };
@@ -41,7 +41,6 @@ const ADMISSION_HEAD_START: Duration = Duration::from_millis(5);
 /// While syncs are running. The end of the last one is reported at once.
 const REPORT_EVERY: Duration = Duration::from_millis(20);
 const TIDY_EVERY: Duration = Duration::from_secs(30);
-const LARGE_ACCOUNTS_AT_ONCE: usize = 4;
 
 struct Dispatcher {
     shared: Arc<Shared>,
@@ -82,9 +81,8 @@ pub async fn run(
         caches.issuers.changes().map(|_| leader.cluster.namespace.clone()).boxed(),
     ]);
     let (mut accounts, mut secrets) = (caches.accounts.changes(), caches.secrets.changes());
-    let large_accounts = Limiter::new(1, LARGE_ACCOUNTS_AT_ONCE);
     let mut dispatcher = Dispatcher {
-        shared: Arc::new(Shared { leader: leader.clone(), caches: caches.clone(), wake, large_accounts }),
+        shared: Arc::new(Shared { leader: leader.clone(), caches: caches.clone(), wake }),
         channels,
         specs: SpecIndex::default(),
         queue: WorkQueue::new(concurrency),

@@ -4,8 +4,6 @@
 //! and [`progress`] sums the results into one report for each resource. [`on_demand`] narrows a selection to
 //! the namespaces whose pods need it.
 
-mod account;
-mod adoption;
 mod change;
 mod dispatcher;
 #[cfg(test)]
@@ -27,14 +25,11 @@ mod writer;
 
 use std::sync::Arc;
 
-pub use account::release_account;
-pub use adoption::displaced_logins;
 pub use dispatcher::run;
 pub use on_demand::FirstCopies;
-pub use secret::{Release, release_secret};
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::cluster::{Caches, LeaderClient, Limiter};
+use crate::cluster::{Caches, LeaderClient};
 
 /// What every sync uses.
 struct Shared {
@@ -42,6 +37,4 @@ struct Shared {
     caches: Arc<Caches>,
     /// Asks for a sync of a namespace.
     wake: UnboundedSender<Arc<str>>,
-    /// For the requests about accounts that are too large to cache, each of which takes megabytes.
-    large_accounts: Limiter,
 }

@@ -93,9 +93,6 @@ pub async fn conclude(
             problem: presence.obstacle.clone().map(|obstacle| (obstacle, Purpose::Provide)),
         })
         .collect();
-    if plan.cut_short {
-        outcomes.iter_mut().for_each(|outcome| outcome.waits_for(Purpose::Provide));
-    }
     let (mut wakes, mut failing, mut pacer) = (Vec::from_iter(plan.wake_at), false, Pacer::start());
     for change in &plan.changes {
         pacer.tick().await;

@@ -211,13 +211,13 @@ impl WriteSite<'_> {
 mod tests {
     use super::*;
     use crate::{
-        controller::delivery::{account::AccountEdit, change::Operation},
-        rules::objects::CachedAccount,
+        controller::delivery::change::Operation,
+        rules::{account_edit::AccountEdit, objects::CachedAccount},
     };
 
     fn appending(secret: &str) -> Change<'static> {
         let account = CachedAccount { other_manager: Some("argocd".into()), ..CachedAccount::default() };
-        let edit = AccountEdit { append: vec![secret.into()], ..AccountEdit::default() };
+        let edit = AccountEdit { append: [secret].into_iter().collect(), ..AccountEdit::default() };
         Change {
             name: "default".into(),
             specs: Vec::new(),

@@ -1,12 +1,11 @@
 //! The content of one pull Secret, and the requests that give it that content. Pure.
 
-use std::{collections::BTreeSet, sync::LazyLock};
+use std::sync::LazyLock;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{adoption, spec::DeliverySpec};
+use super::spec::DeliverySpec;
 use crate::{
     api::{
         ResourceKey, names,
@@ -14,26 +13,14 @@ use crate::{
     },
     controller::channels::Bundle,
     rules::{
+        adoption,
         applied::{AppliedKeys, DataDigest},
         credential::CachedCredential,
-        retention::{self, Parting},
         secret::{CachedSecret, SecretContent},
+        secret_patch::{LAST_APPLIED, SecretJson, unmarking},
     },
     util::{data::Data, token::Token},
 };
-
-/// The JSON of a request, in a type that cannot print the credential in it.
-#[derive(Serialize)]
-pub struct Body(Value);
-
-impl std::fmt::Debug for Body {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Body(..)")
-    }
-}
-
-/// kubectl keeps there all that was applied to a Secret, passwords included.
-const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 /// What a copy should hold.
 #[derive(Clone, Copy)]
@@ -143,26 +130,26 @@ impl<'a> DesiredSecret<'a> {
             || copy.data.keys != self.bundle.data_digest.keys
     }
 
-    pub fn create(&self, name: &str) -> Body {
+    pub fn create(&self, name: &str) -> SecretJson {
         let mut secret = self.fields(None, &Data::default());
         secret["apiVersion"] = "v1".into();
         secret["kind"] = "Secret".into();
         secret["type"] = self.target().type_.as_str().into();
         secret["metadata"]["name"] = name.into();
-        Body(secret)
+        SecretJson(secret)
     }
 
     /// A merge patch, which leaves others' labels, annotations and keys alone.
-    pub fn update(&self, copy: &CachedSecret, content: &SecretContent) -> Body {
+    pub fn update(&self, copy: &CachedSecret, content: &SecretContent) -> SecretJson {
         if self.has_the_metadata_of(copy) {
-            return Body(
+            return SecretJson(
                 json!({"metadata": {"resourceVersion": copy.version}, "data": self.unshared_data(&content.data)}),
             );
         }
         if self.leaves_extras {
             let mut patch = self.fields(Some(copy), &content.data);
             patch["metadata"]["resourceVersion"] = json!(copy.version);
-            return Body(patch);
+            return SecretJson(patch);
         }
         let mut patch = unmarking(copy, &content.applied);
         for key in content.applied.data.difference(&self.bundle.data.pending) {
@@ -172,7 +159,7 @@ impl<'a> DesiredSecret<'a> {
             patch["metadata"]["annotations"][LAST_APPLIED] = Value::Null;
         }
         overlay(&mut patch, self.fields(Some(copy), &content.data));
-        Body(patch)
+        SecretJson(patch)
     }
 
     fn target(&self) -> &'a SecretTarget {
@@ -247,77 +234,10 @@ impl<'a> DesiredSecret<'a> {
             .collect()
     }
 
-    fn merge(&self, copy: Option<&CachedSecret>, data: &Data) -> adoption::Merged {
+    fn merge(&self, copy: Option<&CachedSecret>, data: &Data) -> adoption::SharedConfig {
         let made_by_us = copy.is_some_and(|copy| copy.owner.is_some() && !copy.adopted);
         adoption::merge(data, &self.bundle.logins, &self.bundle.reservations, made_by_us)
     }
-}
-
-/// How regcred lets go of a Secret.
-pub enum Release {
-    /// Under the Secret's resourceVersion.
-    Delete,
-    /// A merge patch.
-    Patch(Body),
-}
-
-/// A Secret that stays loses its marks, and the log-ins that ours displaced. `content` matters only if the Secret is
-/// shared or stays.
-pub fn release_secret(copy: &CachedSecret, content: &SecretContent, parting: Parting) -> Release {
-    let retain = parting.stays();
-    let original = if copy.shared { adoption::original(&content.data) } else { None };
-    if original.is_none() && !retain {
-        return Release::Delete;
-    }
-    let mut patch =
-        if retain { unmarking(copy, &AppliedKeys::default()) } else { unmarking(copy, &content.applied) };
-    let Some(original) = original else {
-        // All of it is the resource's own, which may therefore take it back. An adoption record stays for that.
-        let owner = copy.owner.as_ref().filter(|_| parting == Parting::Retain);
-        let mark = owner.map(|owner| retention::mark(owner, &content.data));
-        patch["metadata"]["annotations"][names::RETAINED_FROM] = mark.into();
-        return Release::Patch(Body(patch));
-    };
-    patch["data"][names::ADOPTION_KEY] = Value::Null;
-    if retain {
-        patch["metadata"]["annotations"][LAST_APPLIED] = Value::Null;
-    } else {
-        patch["data"][names::PULL_SECRET_KEY] = STANDARD.encode(original).into();
-    }
-    Release::Patch(Body(patch))
-}
-
-/// A patch that makes a retained Secret a copy again.
-pub fn reclaim_secret(retained: &CachedSecret) -> Body {
-    let owner = retained.retained_from.as_ref().map(ToString::to_string);
-    Body(json!({"metadata": {
-        "resourceVersion": retained.version,
-        "labels": {names::MANAGED: "true"},
-        "annotations": {names::OWNER: owner, names::RETAINED_FROM: null},
-    }}))
-}
-
-/// A patch that removes the labels, annotations and keys that the copy's resource asked for.
-pub fn strip_secret(copy: &CachedSecret, SecretContent { applied, .. }: &SecretContent) -> Body {
-    let metadata = json!({
-        "resourceVersion": copy.version,
-        "labels": nulls(&applied.labels, &[]),
-        "annotations": nulls(&applied.annotations, &[names::APPLIED]),
-    });
-    Body(json!({"metadata": metadata, "data": nulls(&applied.data, &[])}))
-}
-
-fn nulls(asked: &BTreeSet<String>, own: &[&str]) -> Value {
-    asked.iter().map(String::as_str).chain(own.iter().copied()).map(|key| (key, Value::Null)).collect()
-}
-
-/// A patch that removes regcred's marks, and what it has `applied` at a resource's request.
-fn unmarking(copy: &CachedSecret, applied: &AppliedKeys) -> Value {
-    json!({"metadata": {
-        "resourceVersion": copy.version,
-        "labels": nulls(&applied.labels, &[names::MANAGED]),
-        "annotations": nulls(&applied.annotations, &[names::OWNER, names::ADOPTED, names::APPLIED, names::RETAINED_FROM]),
-    }})
 }
 
 fn overlay(base: &mut Value, top: Value) {
@@ -339,7 +259,7 @@ mod tests {
     /// The patch that takes a copy to the next password, after `change` was made to the copy.
     fn rotation(secret: Value, change: Value) -> Value {
         let spec = |passwords| rotated("a", json!({"target": {"secret": secret}}), None, passwords);
-        let Body(mut copy) = DesiredSecret::of(&spec(&["old"])).unwrap().create("a");
+        let SecretJson(mut copy) = DesiredSecret::of(&spec(&["old"])).unwrap().create("a");
         overlay(&mut copy, json!({"metadata": {"resourceVersion": "7"}}));
         overlay(&mut copy, change);
         let (copy, content) = CachedSecret::with_content(serde_json::from_value::<Secret>(copy).unwrap());

@@ -20,9 +20,6 @@ pub struct NamespaceState {
     /// Digests of the name and owner of each copy that was found genuine: under a former name, or in a
     /// protected namespace.
     pub former_copies: HashSet<u64>,
-    /// The [stamps](super::account::AccountRules::stamp) of accounts that were found right, where finding
-    /// that out again would be costly.
-    pub settled_accounts: HashSet<u64>,
 }
 
 /// A Secret that was read past the cache, which holds only those with our label.
@@ -58,7 +55,6 @@ impl NamespaceState {
         !(self.retries.is_empty()
             && self.live_reads.is_empty()
             && self.comparisons.is_empty()
-            && self.former_copies.is_empty()
-            && self.settled_accounts.is_empty())
+            && self.former_copies.is_empty())
     }
 }

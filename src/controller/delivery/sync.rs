@@ -153,7 +153,6 @@ impl NamespaceState {
     /// Remembers what the plan found out, and starts the waits that come before a first try.
     pub(super) fn take_in(&mut self, plan: &mut NamespacePlan, now: Instant) {
         self.former_copies = take(&mut plan.former_copies);
-        self.settled_accounts = take(&mut plan.settled_accounts);
         for change in &plan.changes {
             self.retries.notice(change);
             match &change.operation {

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokio::task::coop::consume_budget;
+
 use super::{
     cause::{PodContext, StuckPod},
     pending::PendingPod,
@@ -9,7 +11,6 @@ use super::{
 use crate::{
     api::ResourceKey,
     cluster::{Caches, serving},
-    util::pacer::Pacer,
 };
 
 /// For one namespace in one survey, in comparisons of a key with an image. Pods times resources has no
@@ -17,8 +18,6 @@ use crate::{
 const BUDGET: usize = 500_000;
 /// What any pair of a pod and a resource costs.
 const BASE_COST: usize = 10;
-/// So many [steps of selection](crate::rules::targeting::Targeting::account_cost) cost one comparison.
-const STEPS_PER_COMPARISON: usize = 32;
 
 pub struct Survey<'a> {
     pub caches: &'a Caches,
@@ -29,9 +28,9 @@ pub struct Survey<'a> {
 impl Survey<'_> {
     /// `failing` is sorted by key.
     pub async fn stuck_pods(&self, failing: &[(ResourceKey, Arc<PendingPod>)]) -> Vec<StuckPod> {
-        let (mut stuck, mut pacer) = (Vec::new(), Pacer::start());
+        let mut stuck = Vec::new();
         for pods in failing.chunk_by(|(a, _), (b, _)| a.namespace == b.namespace) {
-            self.examine_namespace(pods, &mut stuck, &mut pacer).await;
+            self.examine_namespace(pods, &mut stuck).await;
         }
         stuck
     }
@@ -40,21 +39,19 @@ impl Survey<'_> {
         &self,
         pods: &[(ResourceKey, Arc<PendingPod>)],
         stuck: &mut Vec<StuckPod>,
-        pacer: &mut Pacer,
     ) -> Option<()> {
         let (caches, namespace) = (self.caches, &*pods.first()?.0.namespace);
         let cached = caches.namespace(namespace)?;
-        let resources = serving(caches, self.operator_namespace, namespace, &cached, pacer).await;
+        let resources = serving(caches, self.operator_namespace, namespace, &cached).await;
         let mut budget = BUDGET;
         for (key, pod) in pods {
             let Some(account) = caches.accounts.get(&ResourceKey::new(namespace, &pod.account)) else {
                 continue;
             };
             for resource in &resources {
-                pacer.tick().await;
+                consume_budget().await;
                 let comparisons = resource.credential.registries.len() * pod.failures.len();
-                let selection = resource.credential.targeting.account_cost() / STEPS_PER_COMPARISON;
-                budget = budget.checked_sub(BASE_COST + comparisons + selection)?;
+                budget = budget.checked_sub(BASE_COST + comparisons)?;
                 let secret = caches.secrets.get(&resource.secret_in(namespace));
                 let context = PodContext {
                     key: key.clone(),

@@ -28,7 +28,7 @@ fn context(change: &Value) -> PodContext {
         pod: Arc::new(PendingPod::new(pod, None, 1).unwrap()),
         resource: resource(part("spec")),
         account: Arc::new(CachedAccount {
-            pull_secrets: flag("listed", true).then(|| "pull".into()).into_iter().collect(),
+            pull_secrets: flag("listed", true).then_some("pull").into_iter().collect(),
             enforces_mountable_secrets: flag("enforces", false),
             ..CachedAccount::default()
         }),

@@ -224,11 +224,9 @@ impl PodTracker {
         // A copy that is there must not pass for unused. Whether a new one may be made is for the sync to say.
         let with_copy = Contents { has_copy: true, ..Contents::default() };
         let needs = near.filter(|(_, it)| {
-            // The labels of an account that is cached in part may be missing.
-            let may_match = account.abridged && !account.opts_out && it.targeting.selects_accounts_by_label();
             it.covers(&images)
                 && it.targeting.reach(name, &namespace, with_copy) != Reach::Outside
-                && (may_match || it.targeting.selects_account(pod.account(), &account))
+                && it.targeting.selects_account(pod.account(), &account)
         });
         Some(needs.map(|(key, _)| key).collect())
     }

@@ -8,13 +8,13 @@ use crate::{
     controller::{
         channels::ObjectProblem,
         delivery::{
-            account::Fate,
             change::{Change, Operation},
             secret::DesiredSecret,
             state::Found,
         },
     },
     rules::{
+        account_edit::Leftover,
         consent::{Accepts, beyond_pull_secret},
         credential::CachedCredential,
         secret::CachedSecret,
@@ -45,12 +45,10 @@ impl<'a> PlanBuilder<'a, '_> {
     /// Plans a [withdrawal](Self::withdrawal). `index` is that of the owner's spec, if there is one.
     pub(super) fn withdraw(&mut self, index: Option<usize>, name: &Arc<str>, operation: Operation<'a>) {
         if matches!(operation, Operation::Strip(_)) {
-            self.fates.insert(name.clone(), Fate::Keep);
+            self.leftovers.insert(name.clone(), Leftover::Keep);
         }
         if self.view.secrets.get(name).is_some_and(|copy| !copy.deleting) {
-            let change = Change { name: name.clone(), specs: Vec::from_iter(index), operation };
-            let waits_until = self.state.retries.delay(&change, self.now);
-            self.withdrawals.offer(change, waits_until);
+            self.withdrawals.push(Change { name: name.clone(), specs: Vec::from_iter(index), operation });
         }
     }
 

@@ -6,7 +6,6 @@
 mod accounts;
 mod limits;
 mod shared;
-mod shortlist;
 #[cfg(test)]
 mod tests;
 
@@ -17,9 +16,7 @@ use std::{
 
 use tokio::time::Instant;
 
-use self::shortlist::Shortlist;
 use super::{
-    account::Fate,
     change::{Change, Operation},
     secret::DesiredSecret,
     spec::{DeliverySpec, Intent},
@@ -29,6 +26,7 @@ use crate::{
     api::{Failure, Reason, ResourceKey},
     controller::channels::ObjectProblem,
     rules::{
+        account_edit::Leftover,
         credential::CachedCredential,
         objects::{CachedAccount, CachedNamespace},
         ownership::{OwnershipCheck, ReservedNames, is_own_source},
@@ -82,13 +80,10 @@ pub struct NamespacePlan<'a> {
     pub presence: Vec<Presence>,
     /// The owners of Secrets for which there is no spec.
     pub orphans: BTreeSet<ResourceKey>,
-    /// There was enough to do before every account had been looked at.
-    pub cut_short: bool,
     /// When a change that is not listed will have waited long enough.
     pub wake_at: Option<Instant>,
     /// The new values of these fields of [`NamespaceState`].
     pub former_copies: HashSet<u64>,
-    pub settled_accounts: HashSet<u64>,
 }
 
 /// Whether a resource has its Secret in the namespace.
@@ -114,21 +109,21 @@ struct PlanBuilder<'a, 's> {
     plan: NamespacePlan<'a>,
     /// The Secrets that some spec asks for by name, with the index of the one that gets it.
     claims: BTreeMap<&'a str, usize>,
-    /// Names that differ from [`Fate::Remove`].
-    fates: BTreeMap<Arc<str>, Fate>,
+    /// Names that differ from [`Leftover::Remove`].
+    leftovers: BTreeMap<Arc<str>, Leftover>,
     /// The index of the spec behind each managed Secret.
     owners: BTreeMap<Arc<str>, usize>,
     /// The specs whose copies may be forged, in a namespace that they reach by nothing else.
     unproven: HashSet<usize>,
-    withdrawals: Shortlist<'a>,
+    withdrawals: Vec<Change<'a>>,
     releases: Vec<Change<'a>>,
 }
 
 pub async fn plan<'a>(view: &NamespaceView<'a>, state: &NamespaceState, now: Instant) -> NamespacePlan<'a> {
     let plan = NamespacePlan { presence: vec![Presence::default(); view.specs.len()], ..Default::default() };
-    let (claims, fates, owners, unproven, withdrawals, releases) = Default::default();
+    let (claims, leftovers, owners, unproven, withdrawals, releases) = Default::default();
     let mut builder =
-        PlanBuilder { view, state, now, plan, claims, fates, owners, unproven, withdrawals, releases };
+        PlanBuilder { view, state, now, plan, claims, leftovers, owners, unproven, withdrawals, releases };
     let mut pacer = Pacer::start();
     for (index, (spec, reach)) in view.specs.iter().enumerate() {
         let Some(credential) = spec.credential() else { continue };
@@ -155,24 +150,17 @@ pub async fn plan<'a>(view: &NamespaceView<'a>, state: &NamespaceState, now: Ins
     }
     // Former names go first, or a restart in between would find them unlike the present ones.
     builder.plan.changes.rotate_left(served);
-    builder.plan.changes.splice(0..0, std::mem::take(&mut builder.withdrawals.changes));
+    builder.plan.changes.splice(0..0, std::mem::take(&mut builder.withdrawals));
     builder.interleave_tenants();
 
-    let accounts = builder.plan_accounts(&mut pacer).await;
-    let mut releases = Shortlist::default();
-    for change in std::mem::take(&mut builder.releases) {
-        pacer.tick().await;
-        // Once the Secret is unmarked, nothing would tell a name to keep from one to remove.
-        let retains = matches!(change.operation, Operation::Release { parting, .. } if parting.stays());
-        if !(builder.plan.cut_short || retains && accounts.may_still_disown(&change.name)) {
-            builder.offer(&mut releases, change);
-        }
-    }
-    let mut plan = builder.plan;
-    let wakes = [plan.wake_at, builder.withdrawals.wake_at, accounts.shortlist.wake_at, releases.wake_at];
-    plan.wake_at = wakes.into_iter().flatten().min();
-    plan.changes.extend(accounts.shortlist.changes.into_iter().chain(releases.changes));
-    plan
+    let disowned = builder.plan_accounts();
+    // A retained Secret is unmarked only after its name is disowned, since its marks are what asks for that.
+    let may_go = |change: &Change| {
+        let stays = matches!(change.operation, Operation::Release { parting, .. } if parting.stays());
+        !(stays && disowned.contains(&*change.name))
+    };
+    builder.plan.changes.extend(builder.releases.into_iter().filter(may_go));
+    builder.plan
 }
 
 impl<'a> PlanBuilder<'a, '_> {
@@ -199,7 +187,7 @@ impl<'a> PlanBuilder<'a, '_> {
             self.claims.insert(name, index);
         }
         if spec.is_suspended() || !self.plan.presence[index].has_copy {
-            self.fates.insert(name.into(), Fate::Keep);
+            self.leftovers.insert(name.into(), Leftover::Keep);
         }
         let Some(desired) = desired else {
             self.plan.presence[index].passed_over = ours.map(|_| name.into());
@@ -292,7 +280,7 @@ impl<'a> PlanBuilder<'a, '_> {
         // Consent needs no more than the owner's namespace, so a resource that cannot be read keeps nothing.
         match self.plan.orphans.get(owner).and_then(|owner| self.withdrawal(owner, copy)) {
             Some(operation) => self.withdraw(None, name, operation),
-            None => _ = self.fates.insert(name.clone(), Fate::Keep),
+            None => _ = self.leftovers.insert(name.clone(), Leftover::Keep),
         }
     }
 
@@ -318,7 +306,7 @@ impl<'a> PlanBuilder<'a, '_> {
             let asks_to_retain = matches!(spec.intent, Intent::Release { retain: true });
             let parting = Parting::of(copy, asks_to_retain, self.accepts(&spec.key), is_input);
             if parting.stays() {
-                self.fates.insert(name.clone(), Fate::Disown);
+                self.leftovers.insert(name.clone(), Leftover::Disown);
             }
             self.release(index, name, Operation::Release { copy: copy.clone(), parting });
         } else if is_target
@@ -327,7 +315,7 @@ impl<'a> PlanBuilder<'a, '_> {
         {
             self.phase_out(index, name, copy);
         } else if spec.is_suspended() || !self.plan.presence[index].has_copy {
-            self.fates.insert(name.clone(), Fate::Keep);
+            self.leftovers.insert(name.clone(), Leftover::Keep);
         }
     }
 
@@ -350,7 +338,7 @@ impl<'a> PlanBuilder<'a, '_> {
             || !self.plan.presence[index].has_copy
             || (!is_genuine && spec.bundle().is_none())
         {
-            self.fates.insert(name.clone(), Fate::Keep);
+            self.leftovers.insert(name.clone(), Leftover::Keep);
         } else if !is_genuine {
             self.release(index, name, Operation::Release { copy: copy.clone(), parting: Parting::Remove });
         } else if !self.view.accounts.iter().any(|(_, account)| account.lists(name)) {
@@ -395,10 +383,5 @@ impl<'a> PlanBuilder<'a, '_> {
             let tenant = change.specs.first().map(|index| &*self.view.specs[*index].0.key.namespace);
             *counts.entry(tenant).and_modify(|count| *count += 1).or_default()
         });
-    }
-
-    fn offer(&self, shortlist: &mut Shortlist<'a>, change: Change<'a>) {
-        let waits_until = self.state.retries.delay(&change, self.now);
-        shortlist.offer(change, waits_until);
     }
 }

@@ -11,6 +11,7 @@ use crate::{
         fixtures::{releasing, rotated, spec},
         state::{Comparison, LiveRead},
     },
+    util::string_list::StringList,
 };
 
 type Specs = [(Arc<DeliverySpec>, Reach)];
@@ -30,7 +31,7 @@ fn foreign(mut json: Value) -> CachedSecret {
 }
 
 fn account_with(added: &[&str]) -> CachedAccount {
-    let added: Box<[Box<str>]> = added.iter().map(|name| Box::from(*name)).collect();
+    let added: StringList = added.iter().copied().collect();
     CachedAccount { pull_secrets: added.clone(), added, ..CachedAccount::default() }
 }
 
@@ -96,7 +97,6 @@ fn steps_around(
         Operation::EditAccount(edit, _) => {
             format!("+{:?} -{:?} ~{:?}", edit.append, edit.remove, edit.disown).replace('"', "")
         }
-        Operation::ReviewAccount(..) => format!("review {name}"),
     });
     let obstacles = plan
         .presence
@@ -282,37 +282,9 @@ fn only_the_labels_that_were_asked_for_matter() {
 }
 
 #[test]
-fn an_abridged_account_is_never_edited_from_the_cache() {
-    let a = spec("a", json!({}), None);
-    let planned = |specs: &Specs, added| {
-        let account = CachedAccount { abridged: true, ..account_with(added) };
-        steps_in(&mut NamespaceState::default(), specs, vec![("a", copy(&a))], vec![account])
-    };
-    assert_eq!(planned(&[(a.clone(), Reach::Target)], &["a"]), ["review 0"]);
-    assert_eq!(planned(&[(releasing("a", true), Reach::Outside)], &["b"]), ["review 0"]);
-    assert_eq!(planned(&[(releasing("a", true), Reach::Outside)], &[]), ["release a retain=true"]);
-}
-
-#[test]
-fn costly_selections_are_matched_once_for_each_version_of_an_account() {
-    let globs: Vec<String> = (0..64).map(|number| format!("*{}b{number}", "a".repeat(124))).collect();
-    let a = [(spec("a", json!({"target": {"serviceAccounts": {"exclude": globs}}}), None), Reach::Target)];
-    let state = &mut NamespaceState::default();
-    let mut planned = |account| steps_in(state, &a, vec![("a", copy(&a[0].0))], vec![account]);
-    assert!(planned(account_with(&["a"])).is_empty());
-    assert!(planned(account_with(&[])).is_empty(), "the same version was looked at again");
-    assert_eq!(planned(CachedAccount { version: "2".into(), ..account_with(&[]) }), ["+[a] -[] ~[]"]);
-}
-
-#[test]
-fn a_plan_is_short_however_much_there_is_to_do() {
-    let (a, state) = (spec("a", json!({}), None), &mut NamespaceState::default());
-    let (names, ours): (Vec<String>, _) = ((0..20_000).map(|number| number.to_string()).collect(), copy(&a));
-    let target = [(a.clone(), Reach::Target)];
-    let accounts = vec![account_with(&[]); 20_000];
-    assert_eq!(steps_in(state, &target, vec![("a", ours.clone())], accounts).len(), 16);
-    let forged = names.iter().map(|name| (&**name, ours.clone())).collect();
-    assert_eq!(steps(&[(a, Reach::Outside)], forged, &[]).len(), 16);
+fn a_plan_names_only_a_few_unknown_owners() {
+    let names: Vec<String> = (0..100).map(|number| number.to_string()).collect();
+    let ours = copy(&spec("a", json!({}), None));
     let owned = |name| CachedSecret { owner: Some(ResourceKey::new("home", name)), ..ours.clone() };
     assert_eq!(steps(&[], names.iter().map(|name| (&**name, owned(name))).collect(), &[]).len(), 16);
 }

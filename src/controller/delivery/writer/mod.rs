@@ -43,9 +43,6 @@ impl Writer<'_> {
         let result = match &change.operation {
             Operation::Read => return self.read_secret(key).await,
             Operation::EditAccount(edit, account) => return self.edit_account(key, account, edit).await,
-            Operation::ReviewAccount(rules, account) => {
-                return self.review_account(key, account, rules).await;
-            }
             Operation::ReleaseIfUnused(_) if self.is_in_use(&key.name).await? => return Ok(Done::StillUsed),
             Operation::ReleaseIfUnused(copy) | Operation::Withdraw(copy) => {
                 self.release_secret(key, copy, Parting::Remove).await

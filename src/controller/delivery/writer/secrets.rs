@@ -14,16 +14,17 @@ use crate::{
     api::{ResourceKey, names},
     cluster::{ApiError, LeaderClient, call},
     controller::delivery::{
-        adoption::foreign_entry,
         change::{Change, Operation},
         on_demand::Recorded,
-        secret::{Body, DesiredSecret, Release, reclaim_secret, release_secret, strip_secret},
+        secret::DesiredSecret,
         state::{Comparison, Found, LiveRead},
     },
     rules::{
+        adoption::foreign_entry,
         objects::CachedNamespace,
         retention::Parting,
         secret::{CachedSecret, SecretContent, has_managed_label},
+        secret_patch::{Release, SecretJson, reclaim_secret, release_secret, strip_secret},
     },
 };
 
@@ -32,7 +33,7 @@ const KIND: &str = "secret";
 pub async fn post_secret(
     client: &Client,
     namespace: &str,
-    body: Body,
+    body: SecretJson,
     params: PostParams,
 ) -> kube::Result<Secret> {
     let body = serde_json::to_vec(&body).map_err(kube::Error::SerdeError)?;
@@ -90,7 +91,7 @@ impl Writer<'_> {
         self.create_secret(key, desired).await
     }
 
-    async fn post(&self, body: Body, params: PostParams) -> kube::Result<Secret> {
+    async fn post(&self, body: SecretJson, params: PostParams) -> kube::Result<Secret> {
         post_secret(&self.shared.leader.cluster.client, self.namespace, body, params).await
     }
 
@@ -167,7 +168,7 @@ impl Writer<'_> {
     async fn patch_secret(
         &mut self,
         key: &ResourceKey,
-        body: Body,
+        body: SecretJson,
         desired: Option<&DesiredSecret<'_>>,
     ) -> Result<Done, ApiError> {
         let (api, patch, cached) =

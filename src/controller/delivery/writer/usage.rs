@@ -8,10 +8,7 @@ use serde::Deserialize;
 use tokio::{sync::Notify, time::timeout};
 
 use super::Writer;
-use crate::{
-    api::ResourceKey,
-    cluster::{ApiError, Collection},
-};
+use crate::cluster::{ApiError, Collection};
 
 /// What cannot be ruled out in this time counts as in use.
 const LONGEST_SEARCH: Duration = Duration::from_secs(60);
@@ -32,9 +29,7 @@ struct PodSecretsSpec {
 
 impl Writer<'_> {
     pub(super) async fn is_in_use(&self, secret: &str) -> Result<bool, ApiError> {
-        let search =
-            async { Ok(self.a_pod_names(secret).await? || self.a_large_account_lists(secret).await?) };
-        timeout(LONGEST_SEARCH, search).await.unwrap_or(Ok(true))
+        timeout(LONGEST_SEARCH, self.a_pod_names(secret)).await.unwrap_or(Ok(true))
     }
 
     async fn a_pod_names(&self, secret: &str) -> Result<bool, ApiError> {
@@ -55,18 +50,5 @@ impl Writer<'_> {
             () = found.notified() => {}
         }
         Ok(any)
-    }
-
-    async fn a_large_account_lists(&self, secret: &str) -> Result<bool, ApiError> {
-        let accounts = self.shared.caches.accounts.within(self.namespace);
-        for (name, cached) in accounts.into_iter().filter(|(_, account)| account.abridged) {
-            let key = ResourceKey { namespace: self.namespace.clone(), name };
-            let account =
-                self.shared.large_accounts.run(self.namespace, self.read_account(&key, &cached)).await?;
-            if account.is_some_and(|account| account.lists(secret)) {
-                return Ok(true);
-            }
-        }
-        Ok(false)
     }
 }

@@ -6,9 +6,12 @@ use crate::{
     controller::delivery::{
         outcome::{conclude, is_suspended},
         retries::WriteSite,
-        secret::{Release, release_secret},
     },
-    rules::{fixtures::merged, ownership::ReservedNames},
+    rules::{
+        fixtures::merged,
+        ownership::ReservedNames,
+        secret_patch::{Release, release_secret},
+    },
 };
 
 /// `shop`, in a cluster where the resources of `home` are a tenant's.

@@ -29,7 +29,7 @@ struct AdoptionRecord {
 }
 
 /// The data of a Secret that holds both our entries and theirs.
-pub struct Merged {
+pub struct SharedConfig {
     pub config: Vec<u8>,
     pub record: Vec<u8>,
     /// Someone else wrote part of it.
@@ -38,7 +38,7 @@ pub struct Merged {
     pub withheld: Option<String>,
 }
 
-impl Merged {
+impl SharedConfig {
     pub fn is_stored_in(&self, data: &Data) -> bool {
         data.get(names::PULL_SECRET_KEY) == Some(&self.config)
             && data.get(names::ADOPTION_KEY) == Some(&self.record)
@@ -54,7 +54,7 @@ pub fn entries_for(data: &Data, logins: &Logins, reservations: &Reservations) ->
 }
 
 /// `made_by_us` says that the Secret is marked as ours and was never shared, though it has no record.
-pub fn merge(data: &Data, logins: &Logins, reservations: &Reservations, made_by_us: bool) -> Merged {
+pub fn merge(data: &Data, logins: &Logins, reservations: &Reservations, made_by_us: bool) -> SharedConfig {
     let mut ours = entries_for(data, logins, reservations);
     let original = without_ours(data, made_by_us.then_some(&ours));
     let mut config = original.as_deref().and_then(|bytes| RawConfig::parse(bytes).ok()).unwrap_or_default();
@@ -80,7 +80,7 @@ pub fn merge(data: &Data, logins: &Logins, reservations: &Reservations, made_by_
     for (key, entry) in ours {
         config.insert(key, entry);
     }
-    Merged {
+    SharedConfig {
         config: untouched.unwrap_or_else(|| config.to_bytes()),
         record: serde_json::to_vec(&record).unwrap_or_default(),
         adopted: original.is_some(),
@@ -185,7 +185,7 @@ mod tests {
     const THEIRS: &str =
         r#"{ "auths": {"https://Reg.test/": {"auth": "am9iOjE="}, "other.test": {"auth": "bzpv"}}, "x": 1 }"#;
 
-    fn merge(data: &Data, logins: &Logins) -> Merged {
+    fn merge(data: &Data, logins: &Logins) -> SharedConfig {
         super::merge(data, logins, &Reservations::default(), false)
     }
 
@@ -201,7 +201,7 @@ mod tests {
         [(names::PULL_SECRET_KEY, config), (names::ADOPTION_KEY, record)].into_iter().collect()
     }
 
-    fn stored(merged: &Merged) -> Data {
+    fn stored(merged: &SharedConfig) -> Data {
         data(&merged.config, &merged.record)
     }
 
