@@ -26,83 +26,59 @@ const DELIVERIES_REMEMBERED: usize = 64;
 /// That of an item of `spec.sources`. `spec.source` has none.
 pub type SourceName = Option<Arc<str>>;
 
-/// The recorded credential of one source.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Entry {
-    pub serial: u64,
-    /// The digest of the [`key`](crate::source::key) that it was made for.
-    pub source_key: u64,
-    pub logins: Arc<Logins>,
-    pub expires_at: Option<Time>,
-    pub trust: Trust,
-}
-
-impl Entry {
-    pub fn of(credential: &Credential) -> Self {
-        let Credential { serial, expires_at, .. } = *credential;
-        Self {
-            serial,
-            source_key: digest(&credential.source_key),
-            logins: credential.logins.clone(),
-            expires_at,
-            trust: Trust::default(),
-        }
+/// Keeps `offered` at the last credential that `planner` has offered for delivery, and `trust` at how far the
+/// planner trusts it.
+pub fn update_offer(offered: &mut Option<Credential>, trust: &mut Trust, planner: &RotationPlanner) {
+    match (planner.recorded_current(), offered.as_mut()) {
+        (Some(current), _) => *offered = Some(current.clone()),
+        // A revoked credential counts as expired, so that the copies are written only once, with its successor.
+        (None, Some(revoked)) => revoked.expires_at = Some(Time::MIN_UTC),
+        (None, None) => {}
     }
-
-    /// Keeps `entry` at the last credential that `planner` has offered for delivery.
-    pub fn follow(entry: &mut Option<Self>, planner: &RotationPlanner) {
-        match (planner.recorded_current(), &mut *entry) {
-            (Some(current), Some(entry)) if entry.serial == current.serial => {
-                entry.expires_at = current.expires_at
-            }
-            (Some(current), entry) => *entry = Some(Self::of(current)),
-            // One that was revoked counts as expired, so that the copies are written once, with its successor.
-            (None, entry) => entry.iter_mut().for_each(|entry| entry.expires_at = Some(Time::MIN_UTC)),
-        }
-        if let Some((entry, trust)) = entry.as_mut().zip(planner.trust()) {
-            entry.trust = trust;
-        }
+    if let Some(latest) = planner.trust() {
+        *trust = latest;
     }
 }
 
 /// One source, or what is left of one that the spec no longer has.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Part<'a> {
     pub name: &'a SourceName,
     /// The digest of its key in the spec. `None` if it was removed.
     pub source_key: Option<u64>,
-    pub entry: Option<&'a Entry>,
-    /// Without an entry, the keys that it last had in the copies.
-    pub former_keys: &'a [RegistryKey],
+    pub credential: Option<&'a Credential>,
+    pub trust: &'a Trust,
+    /// Without a credential, the keys that the source last had in the copies.
+    pub former_keys: Vec<RegistryKey>,
     pub snapshot: &'a Snapshot,
 }
 
 impl Part<'_> {
-    fn live_entry(&self, now: Time) -> Option<&Entry> {
-        self.entry.filter(|entry| entry.expires_at.is_none_or(|at| at > now))
+    pub fn live_credential(&self, now: Time) -> Option<&Credential> {
+        self.credential.filter(|it| it.expires_at.is_none_or(|at| at > now))
+    }
+
+    /// Whether `credential` was made for this source as the spec has it.
+    fn is_for(&self, credential: &Credential) -> bool {
+        self.source_key == Some(digest(&credential.source_key))
     }
 
     /// It has log-ins that were made for an earlier spec.
-    fn is_outdated(&self) -> bool {
-        self.entry.is_some_and(|entry| !entry.logins.is_empty() && Some(entry.source_key) != self.source_key)
-    }
-
-    fn source_logins(&self) -> Option<SourceLogins> {
-        let logins = self.entry?.logins.clone();
-        Some(SourceLogins { name: self.name.clone(), logins, is_outdated: self.is_outdated() })
+    pub fn is_outdated(&self) -> bool {
+        self.credential.is_some_and(|it| !it.logins.is_empty() && !self.is_for(it))
     }
 
     /// Whether a removed source's entry has to stay, because one of `parts` may be about to replace it: a
     /// source on its first try, the same source under another name, or the other of `source` and `sources`.
     pub fn awaits_successor(&self, parts: &[Part], now: Time) -> bool {
-        let Some(entry) = self.live_entry(now) else { return false };
+        let Some(entry) = self.live_credential(now) else { return false };
         let present = || parts.iter().filter(|part| part.source_key.is_some());
         let is_served =
-            |key| present().any(|it| it.live_entry(now).is_some_and(|it| it.logins.contains_key(key)));
+            |key| present().any(|it| it.live_credential(now).is_some_and(|it| it.logins.contains_key(key)));
         let is_awaited = |part: &Part| {
-            (part.live_entry(now).is_none() || part.is_outdated())
+            (part.live_credential(now).is_none() || part.is_outdated())
                 && (part.snapshot.issued.is_none()
-                    || part.source_key == Some(entry.source_key)
+                    || part.is_for(entry)
                     || part.name.is_some() != self.name.is_some())
         };
         !entry.logins.keys().all(is_served) && present().any(is_awaited)
@@ -120,13 +96,6 @@ pub enum Omission {
     TooLarge,
 }
 
-pub struct SourceLogins {
-    pub name: SourceName,
-    pub logins: Arc<Logins>,
-    /// They were made for an earlier spec.
-    pub is_outdated: bool,
-}
-
 /// What a write has to leave in a copy, so that no pull is lost. Each is a set of keys.
 #[derive(Clone, Debug, Default, PartialEq, Hash)]
 pub struct Reservations {
@@ -139,13 +108,13 @@ pub struct Reservations {
 }
 
 impl Reservations {
-    fn of(parts: &[Part]) -> Self {
-        let entries = || parts.iter().filter_map(|part| part.entry);
-        let doubtful = entries().filter(|entry| entry.trust.level == TrustLevel::Unproven);
+    pub fn of(parts: &[Part]) -> Self {
+        let served = || parts.iter().filter_map(|part| Some((part.credential?, part.trust)));
+        let unproven = served().filter(|(_, trust)| trust.level == TrustLevel::Unproven);
         Self {
-            kept: parts.iter().flat_map(|part| part.former_keys).cloned().collect(),
-            doubtful: doubtful.flat_map(|entry| entry.logins.keys()).cloned().collect(),
-            refused: entries().flat_map(|entry| &entry.trust.refused).cloned().collect(),
+            kept: parts.iter().flat_map(|part| &part.former_keys).cloned().collect(),
+            doubtful: unproven.flat_map(|(credential, _)| credential.logins.keys()).cloned().collect(),
+            refused: served().flat_map(|(_, trust)| &trust.refused).cloned().collect(),
         }
     }
 }
@@ -158,27 +127,6 @@ pub enum Holding {
     Before(u64),
     /// It is not ours.
     Foreign,
-}
-
-pub struct Merged {
-    /// Changes whenever the log-ins might.
-    pub serial: u64,
-    pub logins: Logins,
-    /// Some were made for an earlier spec.
-    pub is_outdated: bool,
-    /// The log-ins without those, if the resource has several sources.
-    pub up_to_date: Option<Logins>,
-    /// The sources that have a credential, each by itself.
-    pub sources: Vec<SourceLogins>,
-    pub reservations: Reservations,
-    /// Every source has a live credential for the present spec, and none is left out.
-    pub has_every_source: bool,
-    /// Besides that, each one's registry accepts it.
-    pub is_complete: bool,
-    /// Some source's entries were taken away.
-    pub withdraws: bool,
-    /// Some credential in it has not expired.
-    pub is_live: bool,
 }
 
 /// Remembers which credentials went into each delivery.
@@ -203,32 +151,27 @@ pub struct Merger {
 }
 
 impl Merger {
-    /// What to deliver, if that has changed and need not wait. `parts` are in the spec's order, with the
+    /// The serial of the next delivery, if `parts` have changed and that need not wait. `parts` are in the spec's order, with the
     /// removed ones last. Another `template` makes another delivery of the same log-ins.
-    pub fn update(&mut self, parts: &[Part], template: u64, now: Time) -> Option<Merged> {
+    pub fn update(&mut self, parts: &[Part], template: u64, now: Time) -> Option<u64> {
         let renewing = parts.iter().filter(|part| part.snapshot.is_renewing).map(|part| part.name.clone());
         let before = std::mem::replace(&mut self.renewing, renewing.collect());
         if parts.len() > 1 && self.renewing.iter().any(|name| !before.contains(name)) {
             self.renewed_at = Some(now);
         }
 
-        let mut ordered: Vec<Part> = parts.iter().copied().filter(|part| part.entry.is_some()).collect();
-        // An expired entry stays, since dropping it would cost a write, but it never hides one that works.
-        ordered.sort_by_key(|part| part.live_entry(now).is_none());
-        let is_live = ordered.first().is_some_and(|part| part.live_entry(now).is_some());
+        let (ordered, is_live) = (in_order(parts, now), is_live(parts, now));
         let serials: Vec<_> =
-            ordered.iter().filter_map(|it| Some((it.name.clone(), it.entry?.serial))).collect();
+            ordered.iter().filter_map(|it| Some((it.name.clone(), it.credential?.serial))).collect();
         let keys: Vec<_> = parts.iter().map(|part| part.source_key).collect();
         let reservations = Reservations::of(parts);
         let serial = digest((&serials, keys, is_live, template, &reservations.kept));
-        let is_accepted =
-            parts.iter().flat_map(|it| it.entry).all(|it| it.trust.level == TrustLevel::Accepted);
-        let (is_new, trust) = (self.latest() != Some(serial), digest((&reservations, is_accepted)));
+        let (is_new, trust) = (self.latest() != Some(serial), digest((&reservations, is_accepted(parts))));
         if !is_new && self.trust == trust {
             self.held_until = None;
             return None;
         }
-        // The first is what the copies hold already, if anything.
+        // A term's first delivery never waits for other sources: it is what the copies hold already, if anything.
         if is_new && self.latest().is_some() && parts.len() > 1 && !self.renewing.is_empty() {
             let hold = if self.is_routine(&ordered) { ROUTINE_HOLD } else { HOLD };
             let latest = now + self.needed_by.map_or(hold, |at| hold.min((at - now) / 4));
@@ -238,35 +181,13 @@ impl Merger {
             }
         }
         self.held_until = None;
-        self.needed_by = parts.iter().filter_map(|part| part.live_entry(now)?.expires_at).min();
+        self.needed_by = parts.iter().filter_map(|part| part.live_credential(now)?.expires_at).min();
         self.trust = trust;
         self.first_serials.retain(|(name, _)| parts.iter().any(|part| part.name == name));
         self.remember(serial, serials);
 
-        let (logins, omissions) = combine(ordered.iter());
-        self.omissions = omissions;
-        let is_outdated = ordered.iter().any(Part::is_outdated);
-        let up_to_date = (is_outdated && parts.len() > 1)
-            .then(|| combine(ordered.iter().filter(|part| !part.is_outdated())).0);
-        let withdraws = ordered.iter().filter_map(|part| part.entry).any(|entry| entry.logins.is_empty());
-        let sources = ordered.iter().filter_map(|part| part.source_logins()).collect();
-        let has_every_source = parts.iter().filter(|part| part.source_key.is_some()).all(|part| {
-            part.live_entry(now).is_some_and(|entry| !entry.logins.is_empty())
-                && !part.is_outdated()
-                && self.omission(part.name) != Some(&Omission::TooLarge)
-        });
-        Some(Merged {
-            serial,
-            logins,
-            is_outdated,
-            up_to_date,
-            sources,
-            reservations,
-            has_every_source,
-            is_complete: has_every_source && is_accepted,
-            withdraws,
-            is_live,
-        })
+        self.omissions = combine(parts, now).1;
+        Some(serial)
     }
 
     fn remember(&mut self, serial: u64, serials: Vec<(SourceName, u64)>) {
@@ -340,7 +261,7 @@ impl Merger {
     }
 
     fn valid_until(&self, delivery: u64, parts: &[Part]) -> Option<Time> {
-        let mut served = parts.iter().filter(|part| part.source_key.is_some() && part.entry.is_some());
+        let mut served = parts.iter().filter(|part| part.source_key.is_some() && part.credential.is_some());
         served.try_fold(Time::MAX_UTC, |until, Part { name, snapshot, .. }| {
             let held = self.serial_in(delivery, name)?;
             let current = snapshot.current.iter().map(|current| (current.serial, current.expires_at));
@@ -350,11 +271,11 @@ impl Merger {
     }
 
     /// Whether all that is new since the latest delivery has replaced, on schedule, a credential that works.
-    fn is_routine(&self, parts: &[Part]) -> bool {
-        let serial = |part: &Part| part.entry.map(|entry| entry.serial);
+    fn is_routine(&self, parts: &[&Part]) -> bool {
+        let serial = |part: &Part| part.credential.map(|it| it.serial);
         let is_new =
             |part: &&Part| serial(part) != self.latest().and_then(|it| self.serial_in(it, part.name));
-        let mut new = parts.iter().filter(is_new).peekable();
+        let mut new = parts.iter().copied().filter(is_new).peekable();
         new.peek().is_some() && new.all(|part| serial(part) == part.snapshot.routine_serial)
     }
 
@@ -363,19 +284,38 @@ impl Merger {
     }
 }
 
-/// Of two entries with one key, the first stays.
-fn combine<'a>(parts: impl Iterator<Item = &'a Part<'a>>) -> (Logins, Vec<(SourceName, Omission)>) {
+/// Whether some source has a credential that has not expired.
+pub fn is_live(parts: &[Part], now: Time) -> bool {
+    parts.iter().any(|part| part.live_credential(now).is_some())
+}
+
+/// Whether every credential is accepted by its registry.
+pub fn is_accepted(parts: &[Part]) -> bool {
+    parts.iter().all(|part| part.credential.is_none() || part.trust.level == TrustLevel::Accepted)
+}
+
+/// The parts that have a credential, with the expired ones last. An expired log-in stays in the Secret, since
+/// dropping it would cost a write, but it must not hide one that works.
+fn in_order<'a>(parts: &'a [Part<'a>], now: Time) -> Vec<&'a Part<'a>> {
+    let mut ordered: Vec<_> = parts.iter().filter(|part| part.credential.is_some()).collect();
+    ordered.sort_by_key(|part| part.live_credential(now).is_none());
+    ordered
+}
+
+/// The log-ins of all parts in one set, and what had to be left out. Of two with one key, the first stays.
+pub fn combine(parts: &[Part], now: Time) -> (Logins, Vec<(SourceName, Omission)>) {
     let (mut logins, mut taken, mut omissions, mut room) =
         (Logins::new(), Vec::new(), Vec::new(), MOST_BYTES);
-    for (name, entry) in parts.filter_map(|part| Some((part.name, part.entry?))) {
+    for (name, entry) in in_order(parts, now).iter().filter_map(|part| Some((part.name, part.credential?))) {
         let Some(left) = room.checked_sub(rendered_size(&entry.logins)) else {
             omissions.push((name.clone(), Omission::TooLarge));
             continue;
         };
         room = left;
         if let Some(key) = entry.logins.keys().find(|key| logins.contains_key(*key)) {
-            let by =
-                taken.iter().find(|(_, earlier): &&(&SourceName, &Entry)| earlier.logins.contains_key(key));
+            let by = taken
+                .iter()
+                .find(|(_, earlier): &&(&SourceName, &Credential)| earlier.logins.contains_key(key));
             let by = by.and_then(|(name, _)| (*name).clone());
             omissions.push((name.clone(), Omission::Shadowed { key: key.clone(), by }));
         }

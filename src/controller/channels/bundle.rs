@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, sync::Arc};
 use crate::{
     api::Failure,
     registry::{Logins, docker_config},
-    rotation::merge::{Merged, Reservations},
+    rotation::{
+        merge::{Omission, Part, Reservations, combine, is_accepted, is_live},
+        state::{Credential, Time},
+    },
     rules::{
         applied::DataDigest,
         credential::CachedCredential,
@@ -25,11 +28,13 @@ pub struct Bundle {
     pub source_keys: Option<Arc<[u64]>>,
     /// If only some of it was made for the present spec, that part.
     pub up_to_date: Option<Box<Bundle>>,
+    /// Some credential in it has not expired.
+    pub is_live: bool,
     /// A source's entries were taken away, which even the copies of a suspended resource must follow.
     pub withdraws: bool,
-    /// See [`Merged::has_every_source`].
+    /// Every source has a live credential for the present spec, and none is left out.
     pub has_every_source: bool,
-    /// See [`Merged::is_complete`].
+    /// Besides that, each one's registry accepts it.
     pub is_complete: bool,
     pub reservations: Reservations,
     pub logins: Logins,
@@ -44,40 +49,40 @@ pub struct Bundle {
 }
 
 impl Bundle {
-    /// Fails if the resource's template is bad, or does not suit these log-ins.
-    pub fn new(merged: Merged, credential: &CachedCredential) -> Result<Self, Failure> {
-        let Merged {
-            serial,
-            logins,
-            is_outdated,
-            up_to_date,
-            sources,
-            reservations,
-            has_every_source,
-            is_complete,
-            withdraws,
-            ..
-        } = merged;
+    /// Merges `parts` and renders them. Fails if the resource's template is bad, or does not suit these log-ins.
+    pub fn new(
+        serial: u64,
+        parts: &[Part],
+        credential: &CachedCredential,
+        now: Time,
+    ) -> Result<Self, Failure> {
         let template = Template::parse(&credential.resource.spec)?;
         let is_for_pods = credential.resource.spec.target.secret.is_for_pods();
-        let of = |logins: Logins, with_outdated: bool| {
+        let has_logins = |it: &Credential| !it.is_empty();
+        let has_every_source = parts
+            .iter()
+            .filter(|part| part.source_key.is_some())
+            .all(|part| part.live_credential(now).is_some_and(has_logins) && !part.is_outdated())
+            && combine(parts, now).1.iter().all(|(_, omission)| *omission != Omission::TooLarge);
+        let render = |included: &[Part], left_out: &[Part]| {
             let data = template.render(|name| {
-                let source = sources.iter().find(|source| source.name.as_deref() == name)?;
-                (with_outdated || !source.is_outdated).then_some(&*source.logins)
+                Some(&*included.iter().find(|part| part.name.as_deref() == name)?.credential?.logins)
             })?;
             let values = data.values.iter().map(|(key, value)| (key, Some(value.expose().as_bytes())));
+            let (logins, mut reservations) = (combine(included, now).0, Reservations::of(parts));
             let config = docker_config::render(&logins);
-            let mut reservations = reservations.clone();
-            let left_out = sources.iter().filter(|source| source.is_outdated && !with_outdated);
-            reservations.kept.extend(left_out.flat_map(|source| source.logins.keys()).cloned());
+            let left_out = left_out.iter().filter_map(|part| part.credential);
+            reservations.kept.extend(left_out.flat_map(|credential| credential.logins.keys()).cloned());
             reservations.kept.retain(|key| is_for_pods && !logins.contains_key(key));
             Ok::<_, Failure>(Self {
                 serial,
-                source_keys: (!with_outdated).then(|| credential.source_keys.clone()),
+                source_keys: (!included.iter().any(Part::is_outdated))
+                    .then(|| credential.source_keys.clone()),
                 up_to_date: None,
-                withdraws,
+                is_live: is_live(parts, now),
+                withdraws: parts.iter().filter_map(|part| part.credential).any(Credential::is_empty),
                 has_every_source,
-                is_complete,
+                is_complete: has_every_source && is_accepted(parts),
                 reservations,
                 logins,
                 digest: digest(config.expose().as_bytes()),
@@ -88,8 +93,9 @@ impl Bundle {
                 is_for_pods,
             })
         };
-        let up_to_date = up_to_date.map(|logins| of(logins, false).map(Box::new)).transpose()?;
-        Ok(Self { up_to_date, ..of(logins, is_outdated)? })
+        let (outdated, others): (Vec<_>, Vec<_>) = parts.iter().cloned().partition(Part::is_outdated);
+        let up_to_date = (!outdated.is_empty() && parts.len() > 1).then(|| render(&others, &outdated));
+        Ok(Self { up_to_date: up_to_date.transpose()?.map(Box::new), ..render(parts, &[])? })
     }
 
     /// Changes with what may be done to someone else's content, while the log-ins stay the same.

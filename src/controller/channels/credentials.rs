@@ -22,12 +22,12 @@ pub enum Published {
 }
 
 pub struct Credentials {
-    entries: Mutex<HashMap<ResourceKey, Entry>>,
+    entries: Mutex<HashMap<ResourceKey, Publication>>,
     reader: Reader,
 }
 
 #[derive(Default)]
-struct Entry {
+struct Publication {
     published: Option<Published>,
     /// The newest first.
     recent: Vec<[u64; 3]>,
@@ -40,7 +40,7 @@ impl Credentials {
 
     pub fn publish(&self, key: &ResourceKey, published: Published) {
         if let Published::Credential(bundle) = &published {
-            self.vouch_for(key, bundle);
+            self.remember(key, bundle);
         }
         self.entries.lock().entry(key.clone()).or_default().published = Some(published);
         self.reader.notify(key);
@@ -48,8 +48,8 @@ impl Credentials {
 
     /// Notes that copies may hold this credential, without having it delivered. Anyone can forge a
     /// Secret's marks, so only its content shows that a copy under a former name is genuine.
-    pub fn vouch_for(&self, key: &ResourceKey, bundle: &Bundle) {
-        // Anyone can write an empty config too.
+    pub fn remember(&self, key: &ResourceKey, bundle: &Bundle) {
+        // An empty config proves nothing, since anyone can write one.
         if bundle.logins.is_empty() {
             return;
         }
@@ -58,7 +58,8 @@ impl Credentials {
         let digests = bundle.digests();
         recent.retain(|known| *known != digests);
         recent.insert(0, digests);
-        // New namespaces get this part, so having it must not pass for having had the rest.
+        // New namespaces get only the up-to-date part. A copy that holds that part must not be taken for one that
+        // has had the outdated log-ins, or it would be given those too.
         let part = bundle.up_to_date.as_ref().map(|part| part.digests());
         recent.retain(|known| part.is_none_or(|part| !known.iter().any(|it| part.contains(it))));
         recent.truncate(CREDENTIALS_REMEMBERED);

@@ -2,7 +2,7 @@
 
 use kube::Resource;
 
-use super::{Shared, overview::Overview};
+use super::{Context, overview::Overview};
 use crate::{
     api::{ConditionStatus, Reason, RegistryCredential, ResourceKey, SourceSpec, TokenHealth},
     controller::channels::{TokenUse, TokenUser},
@@ -24,10 +24,10 @@ pub fn user(cached: &CachedCredential) -> Option<TokenUser> {
 }
 
 /// How the worst of its own tokens stands. `None` while one that is not known yet could be worse.
-pub fn health(shared: &Shared, resource: &RegistryCredential, overview: &Overview) -> Option<TokenHealth> {
+pub fn health(context: &Context, resource: &RegistryCredential, overview: &Overview) -> Option<TokenHealth> {
     let of_sources = overview.sources.iter().filter_map(|source| {
         let used = own_token(resource, &resource.spec.source_named(source.name.as_deref())?)?;
-        let health = shared.channels.api_tokens.health(&used, source.renewal_failure());
+        let health = context.channels.api_tokens.health(&used, source.renewal_failure());
         let expires_at = source.snapshot.current.as_ref().and_then(|current| current.expires_at);
         Some((expires_at, health.map(|health| health.with_pulls_until(expires_at))))
     });
@@ -40,16 +40,16 @@ pub fn health(shared: &Shared, resource: &RegistryCredential, overview: &Overvie
 }
 
 /// Has an issuer's token checked when a source fails with it, so that the issuer's status agrees.
-pub fn doubt_issuers(shared: &Shared, resource: &RegistryCredential, overview: &Overview) {
-    let doubted = overview.sources.iter().filter_map(|source| {
+pub fn recheck_issuers(context: &Context, resource: &RegistryCredential, overview: &Overview) {
+    let failing = overview.sources.iter().filter_map(|source| {
         source.renewal_failure().filter(|it| {
             matches!(it.reason, Reason::ApiTokenRejected | Reason::Unreachable | Reason::UntrustedCertificate)
         })?;
         let name = source::of(&resource.spec.source_named(source.name.as_deref())?)?.issuer()?;
-        let issuer = shared.caches.issuers.get(&ResourceKey::new("", name))?;
-        TokenUse::of_issuer(&issuer.resource, &shared.leader.cluster.namespace)
+        let issuer = context.caches.issuers.get(&ResourceKey::new("", name))?;
+        TokenUse::of_issuer(&issuer.resource, &context.leader.cluster.namespace)
     });
-    doubted.for_each(|used| shared.channels.api_tokens.doubt(&used));
+    failing.for_each(|used| context.channels.api_tokens.doubt(&used));
 }
 
 fn own_token(resource: &RegistryCredential, source: &SourceSpec) -> Option<TokenUse> {

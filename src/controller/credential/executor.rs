@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{KIND, Shared, resolver::SpecResolver, store::Store, verify};
+use super::{Context, KIND, resolver::SpecResolver, state_store::StateStore, verify};
 use crate::{
     api::{Failure, Reason, SourceId},
     net::{Caller, Priority},
@@ -23,9 +23,9 @@ pub fn is_for_issuer(action: &RotationAction, priority: Priority) -> bool {
 }
 
 pub struct Executor<'a> {
-    pub shared: &'a Shared,
+    pub context: &'a Context,
     pub id: &'a SourceId,
-    pub store: &'a mut Store,
+    pub store: &'a mut StateStore,
     pub spec: &'a mut SpecResolver,
 }
 
@@ -67,7 +67,7 @@ impl Executor<'_> {
                     RotationOutcome::Located(location, path)
                 }
                 RotationAction::Search => {
-                    let cached = self.shared.caches.resources.get(&self.id.resource);
+                    let cached = self.context.caches.resources.get(&self.id.resource);
                     RotationOutcome::Searched(Box::pin(self.spec.search(cached.as_deref())).await)
                 }
             }
@@ -82,7 +82,7 @@ impl Executor<'_> {
     }
 
     async fn mint(&self, scope: &MintScope) -> Result<Minted, MintError> {
-        self.shared.leader.require_leadership()?;
+        self.context.leader.require_leadership()?;
         let result = self.provider()?.mint(scope, self.spec.resolved.schedule.lifetime).await;
         let created = match &result {
             Ok(Minted { id, expires_at, .. }) => {
@@ -95,7 +95,7 @@ impl Executor<'_> {
             }
             Err(error) => (!error.maybe_created).then_some(false),
         };
-        self.shared.leader.cluster.metrics.mint(KIND, created);
+        self.context.leader.cluster.metrics.mint(KIND, created);
         result
     }
 
@@ -104,7 +104,7 @@ impl Executor<'_> {
         let start = if check == CheckKind::NewCandidate { Start::AtKnownRealm } else { Start::AtRegistry };
         let findings = match &resolved.client {
             Ok(client) => {
-                verify::check(&self.shared.prober, client, credential, &resolved.images, start).await
+                verify::check(&self.context.prober, client, credential, &resolved.images, start).await
             }
             Err(failure) => Verdict::Unknown(failure.clone()).into(),
         };
@@ -112,10 +112,10 @@ impl Executor<'_> {
     }
 
     async fn revoke(&mut self, TokenHandle { location, id }: &TokenHandle) -> Result<(), RevokeError> {
-        self.shared.leader.require_leadership()?;
+        self.context.leader.require_leadership()?;
         let revoke = |revoker: Arc<dyn Revoker>| async move { revoker.revoke(location, id).await };
         let result = self.spec.revokers.call(location, &mut self.spec.inputs, revoke).await;
-        self.shared.leader.cluster.metrics.revocation(KIND, result.is_ok());
+        self.context.leader.cluster.metrics.revocation(KIND, result.is_ok());
         match &result {
             Ok(()) => tracing::info!(token = %id, %location, "revoked"),
             Err(failure) => {
@@ -137,7 +137,7 @@ impl Executor<'_> {
         since: Time,
         priority: Priority,
     ) -> Result<Vec<ListedToken>, RevokeError> {
-        let (listings, name) = (&self.shared.listings, &location.token_name(self.id));
+        let (listings, name) = (&self.context.listings, &location.token_name(self.id));
         let list = |revoker: Arc<dyn Revoker>| async move {
             match priority {
                 // A shared listing may be waiting in the queue as a routine call.

@@ -2,10 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::Shared;
+use super::Context;
 use crate::{
     api::{Failure, Reason, ResourceKey},
-    cluster::{References, Trigger},
+    cluster::References,
     net::Client,
     rules::grants::Applicant,
     source::{GrantQuery, GrantedAccess, Grants, Issuer},
@@ -15,22 +15,23 @@ use crate::{
 /// Only sources that name an issuer wait for the list, so a missing CRD or right stops no other.
 const LISTING_TAKES: Duration = Duration::from_secs(10);
 
-pub struct Issuers {
-    shared: Arc<Shared>,
+pub struct IssuerAccess {
+    context: Arc<Context>,
     /// The resource's.
     namespace: Arc<str>,
     /// In the operator's namespace.
     references: References,
 }
 
-impl Issuers {
-    pub fn new(shared: Arc<Shared>, namespace: Arc<str>, trigger: Trigger) -> Self {
-        let references = References::new(
-            shared.leader.clone(),
-            shared.leader.cluster.namespace.clone(),
-            trigger.callback(),
-        );
-        Self { shared, namespace, references }
+impl IssuerAccess {
+    pub fn new(
+        context: Arc<Context>,
+        namespace: Arc<str>,
+        on_change: impl Fn() + Send + Sync + 'static,
+    ) -> Self {
+        let references =
+            References::new(context.leader.clone(), context.leader.cluster.namespace.clone(), on_change);
+        Self { context, namespace, references }
     }
 
     /// While this stays the same, [`Self::open`] would give what it gave.
@@ -39,7 +40,7 @@ impl Issuers {
     }
 
     pub async fn open(&mut self, name: &str) -> Result<Issuer, Failure> {
-        if tokio::time::timeout(LISTING_TAKES, self.shared.caches.issuers.filled()).await.is_err() {
+        if tokio::time::timeout(LISTING_TAKES, self.context.caches.issuers.filled()).await.is_err() {
             let message = "The operator cannot list RegistryIssuers. Install their CRD and its rights, which come \
                            with its manifests.";
             return Err(Failure::new(Reason::IssuerNotFound, message));
@@ -49,7 +50,7 @@ impl Issuers {
         let token = self.references.token(&spec.gitlab.api_token_secret_ref).await;
         let bundle = self.references.ca_bundle(spec.ca_bundle_ref.as_ref()).await;
         let revision = digest((applicant.revision(), bundle.as_ref().ok()));
-        let api = token.and_then(|token| Ok((token, bundle?.client(&self.shared.net)?)));
+        let api = token.and_then(|token| Ok((token, bundle?.client(&self.context.net)?)));
         Ok(Issuer { url: spec.gitlab.url.clone(), revision, api, grants: Arc::new(applicant) })
     }
 
@@ -57,7 +58,7 @@ impl Issuers {
     pub async fn client(&mut self, name: &str) -> Option<Client> {
         let issuer = self.applicant(name).ok()?.issuer;
         let bundle = self.references.ca_bundle(issuer.resource.spec.ca_bundle_ref.as_ref()).await;
-        bundle.ok()?.client(&self.shared.net).ok()
+        bundle.ok()?.client(&self.context.net).ok()
     }
 
     /// Why a token that was granted no longer is. An issuer that is missing withdraws nothing.
@@ -67,20 +68,20 @@ impl Issuers {
     }
 
     fn applicant(&self, name: &str) -> Result<Applicant, Failure> {
-        applicant(&self.shared, &self.namespace, name)
+        applicant(&self.context, &self.namespace, name)
     }
 }
 
-pub fn applicant(shared: &Shared, namespace: &Arc<str>, issuer: &str) -> Result<Applicant, Failure> {
+pub fn applicant(context: &Context, namespace: &Arc<str>, issuer: &str) -> Result<Applicant, Failure> {
     let unseen = || Failure::new(Reason::Progressing, "The resource's namespace has not been seen yet.");
     Ok(Applicant {
-        issuer: shared
+        issuer: context
             .caches
             .issuers
             .get(&ResourceKey::new("", issuer))
             .ok_or_else(|| Issuer::not_found(issuer))?,
         name: namespace.clone(),
-        namespace: shared.caches.namespace(namespace).ok_or_else(unseen)?,
-        is_operators: *namespace == shared.leader.cluster.namespace,
+        namespace: context.caches.namespace(namespace).ok_or_else(unseen)?,
+        is_operators: *namespace == context.leader.cluster.namespace,
     })
 }

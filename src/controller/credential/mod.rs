@@ -1,66 +1,67 @@
-//! The RegistryCredential controller. Each resource has one task, which alone writes its status, and each of
-//! its sources another, which alone writes that source's state.
+//! The RegistryCredential controller.
+//!
+//! [`reconcile`] runs under kube's `Controller`, and alone writes to the resource. It never calls a provider, so
+//! status stays current while one hangs. Each source has a [`worker`] for that, which alone writes the source's
+//! state. [`sources`] starts the workers, and merges their credentials for delivery.
 
 mod api_tokens;
-mod coordinator;
 mod debounce;
 mod executor;
-mod finalizer;
 mod gauges;
 mod issuers;
 mod listings;
 mod overview;
+mod prior_status;
 mod problems;
 mod publisher;
-mod recollection;
-mod reconciler;
+mod reconcile;
 mod request;
 mod resolver;
 mod revocation_note;
+mod sources;
+mod state_store;
 mod status;
-mod status_writer;
-mod store;
 mod tenant_limit;
 mod verify;
 mod warnings;
+mod worker;
 
 use std::{collections::HashMap, sync::Arc};
 
-use chrono::Utc;
-use coordinator::{Coordinator, StatusInput};
 use futures::{Stream, StreamExt, future::ready, stream};
 use k8s_openapi::api::core::v1::Secret;
-use kube::api::ListParams;
-use listings::Listings;
-use status_writer::StatusWriter;
-use store::StateMark;
-use tenant_limit::TenantLimit;
-use tokio::sync::watch;
-use tracing::Instrument;
+use kube::runtime::watcher::Config;
+use parking_lot::Mutex;
 
+use self::{listings::Listings, sources::SourceSet, state_store::StateMark, tenant_limit::TenantLimit};
 use super::channels::{Channels, UserKind};
 use crate::{
-    api::{ResourceKey, names},
-    cluster::{Cache, Caches, Changes, LeaderClient, Trigger, WatchConfig, supervise},
+    api::{ResourceKey, SourceId, names},
+    cluster::{Cache, Caches, Changes, LeaderClient, Queue, object_ref},
     net::Net,
     registry::Prober,
-    rotation::state,
+    rotation::state::state_prefix,
 };
 
 const KIND: &str = "RegistryCredential";
 
-/// What the tasks of all resources share.
-struct Shared {
+struct Context {
     leader: Arc<LeaderClient>,
     caches: Arc<Caches>,
     channels: Arc<Channels>,
     net: Net,
     prober: Prober,
+    cluster_id: Arc<str>,
     states: Arc<Cache<StateMark>>,
     listings: Listings,
     tenant_limit: TenantLimit,
-    cluster_id: Arc<str>,
-    led_since: state::Time,
+    /// Of each resource that exists, or has left a state Secret or a copy behind.
+    source_sets: Mutex<HashMap<ResourceKey, SourceSet>>,
+    /// The sources whose worker has something to do.
+    workers: Queue<SourceId>,
+    /// The resources whose credentials are to be merged. This is a queue of its own, so that a new token waits for
+    /// no status write, and a resource that is gone is still cleaned up after.
+    merges: Queue<ResourceKey>,
 }
 
 /// Serves every resource until it is dropped. `results` names those that delivery or the pods have news of.
@@ -72,86 +73,80 @@ pub async fn run(
     net: Net,
     prober: Prober,
 ) {
-    let (states, led_since) = (Arc::<Cache<StateMark>>::default(), Utc::now());
-    let config = ListParams::default().labels(names::STATE).limit(100);
-    let state_changes = states.changes();
-    let follow = states
-        .follow(WatchConfig::<Secret>::in_own_namespace(&leader.cluster, config), |it| StateMark::of(&it));
+    let (states, cluster) = (Arc::<Cache<StateMark>>::default(), leader.cluster.clone());
+    let config = Config::default().labels(names::STATE);
+    let watch_states =
+        states.reflect(&cluster, Some(&cluster.namespace), config, |it: Secret| StateMark::of(&it));
     let serve = async {
         states.filled().await;
-        let shared = Shared {
+        let ((workers, worker_runner), (merges, merge_runner)) = (Queue::new(), Queue::new());
+        let context = Arc::new(Context {
             tenant_limit: TenantLimit::new(states.collect(|_, mark| Some(mark.source.clone()))),
-            cluster_id: leader.cluster.id.as_str().into(),
-            leader: leader.clone(),
+            cluster_id: cluster.id.as_str().into(),
             states: states.clone(),
             listings: Listings::default(),
+            source_sets: Mutex::default(),
+            leader,
             caches,
             channels,
             net,
             prober,
-            led_since,
+            workers,
+            merges,
+        });
+        let (resources, (status_trigger, merged)) = (&context.caches.resources, Changes::channel());
+        let controller = resources.controller().reconcile_on(merged.map(|key| object_ref(&key))).run(
+            reconcile::reconcile,
+            |_, error, _| error.requeue(),
+            context.clone(),
+        );
+        let merge = |key| {
+            context.merge_sources(&key);
+            status_trigger.send(&key);
+            ready(None)
         };
-        serve_all(&Arc::new(shared), results, state_changes).await;
+        let token_health =
+            context.channels.api_tokens.follow(UserKind::RegistryCredential, resources, api_tokens::user);
+        tokio::join!(
+            controller.for_each(|_| ready(())),
+            worker::run(&context, worker_runner),
+            merge_runner.run(merge),
+            token_health.for_each(|key| ready(_ = status_trigger.send(&key))),
+            stream::select(results, changed_inputs(&context)).for_each(|key| ready(context.wake(&key))),
+        );
     };
-    tokio::join!(follow, serve);
+    tokio::join!(watch_states, serve);
 }
 
-async fn serve_all(shared: &Arc<Shared>, results: Changes, states: Changes) {
-    let resources = shared.caches.resources.changes();
-    let existing = shared.caches.resources.collect(|key, _| Some(key.clone()));
-    let states = states.filter_map(|secret| {
-        // A deleted state Secret no longer says whose it was.
-        let owner = shared.states.get(&secret).map(|mark| mark.source.resource.clone());
-        let all = || shared.caches.resources.collect(|key, _| Some(key.clone()));
-        ready(
-            owner
-                .or_else(|| all().into_iter().find(|key| secret.name.starts_with(&state::state_prefix(key)))),
-        )
+/// The resources whose sources have to look again: at the resource itself, their state, or their grants.
+fn changed_inputs(context: &Context) -> impl Stream<Item = ResourceKey> {
+    let Context { caches, states, .. } = context;
+    let by_state = stream::iter(states.keys()).chain(states.changes()).filter_map(|secret| {
+        // A deleted state Secret no longer says whose it was, but its name is made from its owner's.
+        let owner = states.get(&secret).map(|mark| mark.source.resource.clone());
+        let by_name =
+            || caches.resources.keys().into_iter().find(|it| secret.name.starts_with(&state_prefix(it)));
+        ready(owner.or_else(by_name))
     });
-    let news = stream::select(stream::select(resources, results), stream::select(states, regranted(shared)));
-    let tokens = &shared.channels.api_tokens;
-    let health = tokens.follow(UserKind::RegistryCredential, &shared.caches.resources, api_tokens::user);
-    let changes = stream::select(stream::iter(existing).chain(news), health);
-    let wanted = |key: &ResourceKey| {
-        shared.caches.resources.get(key).is_some()
-            || shared.channels.orphans.contains(key)
-            || !shared
-                .states
-                .starting_with(&shared.leader.cluster.namespace, &state::state_prefix(key))
-                .is_empty()
-    };
-    supervise(changes, wanted, |key, trigger| serve_one(shared.clone(), key, trigger)).await;
-}
-
-/// The resources whose grants may have changed. Any of them may hold an issuer's token from an earlier spec.
-fn regranted(shared: &Shared) -> impl Stream<Item = ResourceKey> {
+    // Any resource may hold an issuer's token from an earlier spec, so all are told when a grant changes.
     let mut revisions = HashMap::new();
-    let by_issuer = shared.caches.issuers.changes().flat_map(move |issuer| {
-        // A write to its status changes no grant.
-        let revision = shared.caches.issuers.get(&issuer).map(|issuer| issuer.revision());
-        let before = match revision {
-            Some(revision) => revisions.insert(issuer, revision),
-            None => revisions.remove(&issuer),
+    let by_issuer = caches.issuers.changes().flat_map(move |issuer| {
+        let is_news = match caches.issuers.get(&issuer).map(|issuer| issuer.revision()) {
+            Some(revision) => revisions.insert(issuer, revision) != Some(revision),
+            None => {
+                revisions.remove(&issuer);
+                true
+            }
         };
-        let is_news = revision.is_none() || before != revision;
-        stream::iter(shared.caches.resources.collect(|key, _| is_news.then(|| key.clone())))
+        stream::iter(if is_news { caches.resources.keys() } else { Vec::new() })
     });
-    let by_labels = shared.caches.namespaces.changes().flat_map(|namespace| {
-        let resources = shared.caches.resources.within(&namespace.name).into_iter();
+    // Grants select namespaces by their labels.
+    let by_namespace = caches.namespaces.changes().flat_map(|namespace| {
+        let resources = caches.resources.within(&namespace.name).into_iter();
         stream::iter(resources.map(move |(name, _)| ResourceKey { namespace: namespace.name.clone(), name }))
     });
-    stream::select(by_issuer, by_labels)
-}
-
-async fn serve_one(shared: Arc<Shared>, key: ResourceKey, trigger: Trigger) {
-    let span = tracing::error_span!("credential", resource = %key);
-    let (status_input, status_inputs) = watch::channel(StatusInput::default());
-    let coordinator = Coordinator::new(shared.clone(), key.clone(), trigger.clone(), status_input);
-    let both = async {
-        tokio::select! {
-            () = coordinator.run() => {}
-            () = StatusWriter::new(shared, key).run(trigger, status_inputs) => {}
-        }
-    };
-    both.instrument(span).await;
+    stream::select(
+        stream::select(caches.resources.changes(), by_state),
+        stream::select(by_issuer, by_namespace),
+    )
 }

@@ -2,7 +2,7 @@
 
 use chrono::{SecondsFormat, SubsecRound};
 
-use super::recollection::former_status;
+use super::prior_status::former_status;
 use crate::{
     api::{ConditionType, Failure, Reason, RegistryCredential, status::SourceStatus},
     registry::Verdict,
@@ -29,6 +29,8 @@ pub struct Overview {
     pub handled_rotate: Option<String>,
     /// Until when the copy that lags furthest behind still works.
     pub lagging_until: Option<Time>,
+    /// The resource was deleted, and nothing of it is left.
+    pub is_cleaned_up: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -83,8 +85,8 @@ impl Overview {
             })
         };
         let has_all = self.sources.iter().all(|source| source.verdict(has_images).is_some());
-        let doubt = rejected.map(Verdict::Rejected).or_else(|| unknown().map(Verdict::Unknown));
-        doubt.or(has_all.then_some(Verdict::Accepted))
+        let objection = rejected.map(Verdict::Rejected).or_else(|| unknown().map(Verdict::Unknown));
+        objection.or(has_all.then_some(Verdict::Accepted))
     }
 }
 

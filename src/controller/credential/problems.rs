@@ -1,13 +1,14 @@
-//! The entries of `status.problems` about tokens that should be gone. Each gives the full name, because
-//! other teams' tokens in the same project begin alike. Pure.
+//! Tells of what should be gone and is not. Pure.
 
 use super::overview::{Overview, SourceOverview};
 use crate::{
     api::{Failure, RegistryCredential, ResourceKey, SourceId},
-    controller::channels::ObjectProblem,
+    controller::channels::{Delivery, ObjectProblem},
     source,
 };
 
+/// The entries of `status.problems` about tokens. Each gives the token's full name, because other teams' tokens in
+/// the same project begin alike.
 pub fn about_tokens(resource: &RegistryCredential, overview: &Overview, cluster: &str) -> Vec<ObjectProblem> {
     let (key, mut problems) = (ResourceKey::of(resource), Vec::new());
     let mut add = |object: String, what: String, failure: &Failure| {
@@ -38,4 +39,22 @@ pub fn about_tokens(resource: &RegistryCredential, overview: &Overview, cluster:
         }
     }
     problems
+}
+
+/// The note that says what is left when the finalizer is given up.
+pub fn leftovers(overview: Option<&Overview>, delivery: Option<&Delivery>) -> String {
+    let tokens = overview
+        .into_iter()
+        .flat_map(Overview::snapshots)
+        .flat_map(|snapshot| &snapshot.retired)
+        .map(ToString::to_string);
+    let objects = delivery.into_iter().flat_map(|delivery| &delivery.problems).map(|it| it.object.clone());
+    let unreached =
+        delivery.is_none_or(|it| !it.complete).then(|| "Secrets in namespaces not reached yet".to_owned());
+    let left: Vec<String> = tokens.chain(objects).chain(unreached).collect();
+    let left = match left.is_empty() {
+        true => "its state Secret, and any token that was never recorded".to_owned(),
+        false => left.join("; "),
+    };
+    format!("The resource was let go before its clean-up ended. regcred keeps trying to remove: {left}.")
 }

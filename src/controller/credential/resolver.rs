@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::{issuers::Issuers, request};
+use super::{Context, issuers::IssuerAccess, request};
 use crate::{
     api::{CaBundleRef, DeletionPolicy, Failure, Reason, SourceId, SourceSpec, TokenRef},
     cluster::References,
@@ -24,7 +24,7 @@ const ASKED_PER_MINUTE: usize = 30;
 const ASKED_PER_MINUTE_BY_A_TENANT: usize = 6;
 
 /// What a spec comes to once its references are read.
-pub struct Resolved {
+pub struct ResolvedSource {
     source: Result<ReadySource, Failure>,
     pub provider: Option<Arc<dyn Provider>>,
     pub schedule: RotationSchedule,
@@ -38,7 +38,7 @@ pub struct SpecResolver {
     id: SourceId,
     pub inputs: CachedInputs,
     pub revokers: Revokers,
-    pub resolved: Resolved,
+    pub resolved: ResolvedSource,
     /// The [`source::key`] of the spec that `resolved` was made from.
     source_key: String,
     /// Digests of the spec and of the references that `resolved` was made from.
@@ -48,14 +48,22 @@ pub struct SpecResolver {
 /// The operator's [`Inputs`].
 pub struct CachedInputs {
     pub references: References,
-    pub issuers: Issuers,
+    pub issuers: IssuerAccess,
     pub net: Net,
 }
 
 impl SpecResolver {
-    pub fn new(cluster: Arc<str>, id: SourceId, inputs: CachedInputs) -> Self {
+    /// The source's worker is queued whenever something changes that was read for it.
+    pub fn new(context: &Arc<Context>, id: SourceId) -> Self {
+        let (queue, queued, namespace) = (context.workers.clone(), id.clone(), &id.resource.namespace);
+        let wake = move || queue.push(queued.clone());
+        let inputs = CachedInputs {
+            references: References::new(context.leader.clone(), namespace.clone(), wake.clone()),
+            issuers: IssuerAccess::new(context.clone(), namespace.clone(), wake),
+            net: context.net.clone(),
+        };
         let unread = Failure::new(Reason::Progressing, "The spec has not been read yet.");
-        let resolved = Resolved {
+        let resolved = ResolvedSource {
             source: Err(unread.clone()),
             provider: None,
             schedule: DEFAULT_SCHEDULE,
@@ -63,7 +71,7 @@ impl SpecResolver {
             images: Vec::new(),
         };
         Self {
-            cluster,
+            cluster: context.cluster_id.clone(),
             id,
             source_key: String::new(),
             inputs,
@@ -85,7 +93,8 @@ impl SpecResolver {
                 let kind = source::of(&source).map_or(SourceKind::Copied, CredentialSource::kind);
                 (self.source_key.clone(), kind, self.resolved.source.clone())
             }
-            // To the planner, leaving is a change to a source that yields nothing.
+            // A removed source is shown to the planner as one that yields no log-ins, so that its last token is
+            // replaced by nothing, and retired with the usual overlap.
             None if may_leave => (
                 String::new(),
                 SourceKind::Copied,
@@ -149,7 +158,7 @@ impl SpecResolver {
         }
     }
 
-    async fn resolve(&mut self, cached: &CachedCredential, spec: &SourceSpec<'_>) -> Resolved {
+    async fn resolve(&mut self, cached: &CachedCredential, spec: &SourceSpec<'_>) -> ResolvedSource {
         let bundle = self.inputs.references.ca_bundle(spec.ca_bundle).await;
         let mut client = bundle.clone().and_then(|bundle| bundle.client(&self.inputs.net));
         if let Some(issuer) =
@@ -165,7 +174,7 @@ impl SpecResolver {
                 // The last good schedule stays, for the overlap of the tokens that are out.
                 Err(failure) => {
                     let (schedule, images) = (self.resolved.schedule, self.resolved.images.clone());
-                    return Resolved { source: Err(failure), provider: None, schedule, client, images };
+                    return ResolvedSource { source: Err(failure), provider: None, schedule, client, images };
                 }
             };
         let request = OpenRequest::new(&self.cluster, &self.id, spec, &registries);
@@ -182,11 +191,11 @@ impl SpecResolver {
             }
             Err(failure) => (Err(failure), None),
         };
-        Resolved { source, provider, schedule, client, images }
+        ResolvedSource { source, provider, schedule, client, images }
     }
 }
 
-/// For a resource that is not served: one that is gone, or over its tenant's limit.
+/// For a resource that is not served, because it is gone or cannot be read.
 pub fn unserved(why: Failure) -> DesiredSource {
     DesiredSource {
         generation: None,

@@ -2,7 +2,7 @@
 
 use super::{
     overview::{Overview, SourceOverview},
-    recollection::former_status,
+    prior_status::former_status,
     request,
 };
 use crate::{

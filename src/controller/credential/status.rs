@@ -25,7 +25,7 @@ use crate::{
     source,
 };
 
-pub struct Facts<'a> {
+pub struct StatusInputs<'a> {
     pub resource: &'a RegistryCredential,
     /// The cluster's id, which is part of its tokens' names.
     pub cluster: &'a str,
@@ -45,8 +45,8 @@ pub struct Facts<'a> {
 }
 
 /// The status, and when it changes by itself.
-pub fn status(facts: &Facts) -> (CredentialStatus, Option<Time>) {
-    let Facts { resource, overview, delivery, now, .. } = *facts;
+pub fn status(inputs: &StatusInputs) -> (CredentialStatus, Option<Time>) {
+    let StatusInputs { resource, overview, delivery, now, .. } = *inputs;
     let previous = resource.status.clone().unwrap_or_default();
     let mut conditions = Conditions::new(resource.conditions(), resource.metadata.generation, now);
     let mut sources: Vec<SourceStatus> =
@@ -54,23 +54,23 @@ pub fn status(facts: &Facts) -> (CredentialStatus, Option<Time>) {
     let leaving = overview.removed.iter().flat_map(|it| &it.snapshot.current).flat_map(|it| &it.registries);
     let registries: BTreeSet<&String> = sources.iter().flat_map(|it| &it.registries).chain(leaving).collect();
     let mut registries: Vec<String> = registries.into_iter().cloned().collect();
-    facts.set_ready(&mut conditions);
+    inputs.set_ready(&mut conditions);
     match &overview.issued() {
         Some(Ok(())) => conditions.holds(Issued, "The last attempt to get a credential worked."),
         Some(Err(failure)) => conditions.fails(Issued, failure),
         None => conditions.keep(Issued),
     }
-    facts.set_verified(&mut conditions, &registries);
+    inputs.set_verified(&mut conditions, &registries);
     // Whoever reads these takes them for what pods can pull with.
     if !resource.spec.target.secret.is_for_pods() {
         registries.clear();
         sources.iter_mut().for_each(|source| source.registries.clear());
     }
-    match facts.delivery_failure() {
+    match inputs.delivery_failure() {
         None => conditions.holds(Delivered, "All Secrets and ServiceAccounts are as asked."),
         Some(failure) => conditions.fails(Delivered, &failure),
     }
-    match facts.pods {
+    match inputs.pods {
         PodReport::Unknown => conditions.keep(PodsPulling),
         PodReport::NoneFailing => {
             conditions.holds(PodsPulling, "No pending pod is failing to pull from these registries.")
@@ -78,7 +78,7 @@ pub fn status(facts: &Facts) -> (CredentialStatus, Option<Time>) {
         PodReport::Failing(pods) => conditions.fails(PodsPulling, &pods.failure),
     }
     let api_token_expires_at = match source::all(&resource.spec).any(|source| source.api_token().is_some()) {
-        true => conditions.token_health(facts.api_token, previous.api_token_expires_at),
+        true => conditions.token_health(inputs.api_token, previous.api_token_expires_at),
         false => None,
     };
     let earliest = |time: fn(&SourceStatus) -> Option<Time>| sources.iter().filter_map(time).min();
@@ -102,8 +102,8 @@ pub fn status(facts: &Facts) -> (CredentialStatus, Option<Time>) {
             targeted: count(d.targeted),
             synced: count(d.synced),
         }),
-        problems: facts.problems(),
-        warnings: facts.warnings(),
+        problems: inputs.problems(),
+        warnings: inputs.warnings(),
         conditions: conditions.finish(),
     };
     let expiries = overview.snapshots().map(|snapshot| snapshot.current.as_ref()?.expires_at);
@@ -117,7 +117,7 @@ pub fn status(facts: &Facts) -> (CredentialStatus, Option<Time>) {
     )
 }
 
-impl Facts<'_> {
+impl StatusInputs<'_> {
     fn set_ready(&self, conditions: &mut Conditions) {
         let renewal = self.overview.issued().and_then(Result::err);
         let failure = if self.resource.metadata.deletion_timestamp.is_some() {
@@ -319,7 +319,7 @@ mod tests {
             is_blocked: false,
         };
         change(&mut overview, &mut delivery);
-        let facts = Facts {
+        let inputs = StatusInputs {
             resource: &resource,
             cluster: "here",
             overview: &overview,
@@ -331,7 +331,7 @@ mod tests {
             regex_like: None,
             now: at(100),
         };
-        status(&facts).0
+        status(&inputs).0
     }
 
     /// The conditions that are not true.

@@ -7,7 +7,10 @@ use std::{
 
 use parking_lot::Mutex;
 
-use crate::api::{Failure, Reason, SourceId};
+use crate::{
+    api::{Failure, Reason, SourceId},
+    rules::credential::CachedCredential,
+};
 
 const MOST_SOURCES: usize = 100;
 
@@ -26,11 +29,19 @@ impl TenantLimit {
     }
 
     /// A source that `has_credential` is admitted even past the limit, so that nothing that works stops.
-    pub fn admit(&self, source: &SourceId, has_credential: bool) -> Result<(), Failure> {
+    pub fn admit(
+        &self,
+        source: &SourceId,
+        cached: &CachedCredential,
+        has_credential: bool,
+    ) -> Result<(), Failure> {
+        if cached.targeting.is_tenant() { self.count(source, has_credential) } else { Ok(()) }
+    }
+
+    fn count(&self, source: &SourceId, has_credential: bool) -> Result<(), Failure> {
         let mut counted = self.0.lock();
         let names = counted.entry(source.resource.namespace.clone()).or_default();
-        names.remove(source);
-        if has_credential || names.len() < MOST_SOURCES {
+        if has_credential || names.contains(source) || names.len() < MOST_SOURCES {
             names.insert(source.clone());
             return Ok(());
         }
@@ -67,18 +78,18 @@ mod tests {
     #[test]
     fn a_full_tenant_gets_room_when_a_resource_is_gone() {
         let limit = TenantLimit::new([]);
-        let admitted = (0..130).filter(|number| limit.admit(&key(*number), false).is_ok()).count();
+        let admitted = (0..130).filter(|number| limit.count(&key(*number), false).is_ok()).count();
         assert_eq!(admitted, MOST_SOURCES);
-        assert!(limit.admit(&SourceId::new(&ResourceKey::new("other", "a"), None), false).is_ok());
+        assert!(limit.count(&SourceId::new(&ResourceKey::new("other", "a"), None), false).is_ok());
         limit.release(&key(0));
-        assert!(limit.admit(&key(129), false).is_ok());
+        assert!(limit.count(&key(129), false).is_ok());
     }
 
     #[test]
     fn a_restart_admits_the_same_resources_whichever_comes_first() {
         let served = 30..130;
         let limit = TenantLimit::new(served.clone().map(key));
-        let admitted = (0..130).filter(|number| limit.admit(&key(*number), served.contains(number)).is_ok());
+        let admitted = (0..130).filter(|number| limit.count(&key(*number), served.contains(number)).is_ok());
         assert!(admitted.eq(served.clone()));
     }
 }

@@ -9,8 +9,13 @@ use crate::{
     api::ResourceKey,
     controller::channels::{Bundle, Channels, Published},
     registry::{Login, Logins, RegistryKey},
-    rotation::merge::{Merged, SourceLogins},
+    rotation::{
+        Snapshot, Trust,
+        merge::Part,
+        state::{Credential, Time},
+    },
     rules::credential::CachedCredential,
+    source,
     util::token::Token,
 };
 
@@ -23,20 +28,29 @@ pub fn rotated(name: &str, spec: Value, source_key: Option<&str>, passwords: &[&
     for &password in passwords {
         let login = Login { username: "u".into(), password: Token::new(password) };
         let logins = Logins::from([(RegistryKey::parse("reg.test").unwrap(), login)]);
-        let is_outdated = source_key.is_some();
-        let merged = Merged {
+        let own_key = credential.resource.spec.sources().map(|it| source::key(&it)).collect();
+        let current = Credential {
             serial: 1,
-            sources: vec![SourceLogins { name: None, logins: logins.clone().into(), is_outdated }],
-            logins,
-            is_outdated,
-            up_to_date: None,
-            reservations: Default::default(),
-            has_every_source: !is_outdated,
-            is_complete: !is_outdated,
-            withdraws: false,
-            is_live: true,
+            source_key: source_key.map_or(own_key, str::to_owned),
+            logins: logins.into(),
+            repositories: Vec::new(),
+            endpoints: Vec::new(),
+            issued_at: Time::UNIX_EPOCH,
+            expires_at: None,
+            minted_by: None,
+            handle: None,
+            lifetime_seconds: None,
+            superseded: false,
         };
-        let bundle = Bundle::new(merged, &credential).unwrap();
+        let part = Part {
+            name: &None,
+            source_key: Some(credential.source_keys[0]),
+            credential: Some(&current),
+            trust: &Trust::FULL,
+            former_keys: Vec::new(),
+            snapshot: &Snapshot::default(),
+        };
+        let bundle = Bundle::new(1, &[part], &credential, Time::UNIX_EPOCH).unwrap();
         credentials.publish(&key, Published::Credential(bundle.into()));
     }
     let spec = DeliverySpec::new(key.clone(), Some(credential.into()), credentials.get(&key)).unwrap();

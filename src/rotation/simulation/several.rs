@@ -16,8 +16,9 @@ use crate::{
     api::{Failure, Reason},
     registry::{Logins, RegistryKey},
     rotation::{
-        DeliveredCopies, RotationPlanner, RotationStep, Snapshot,
-        merge::{Entry, Merged, Merger, Part, SourceName},
+        DeliveredCopies, RotationPlanner, RotationStep, Snapshot, Trust,
+        merge::{self, Merger, Part, SourceName},
+        state::Credential,
         state::Time,
     },
     source::{GrantedAccess, SourceKind, TokenLocation},
@@ -33,7 +34,8 @@ struct Source {
     planner: RotationPlanner,
     state_version: u64,
     reconciler: (Time, Request),
-    entry: Option<Entry>,
+    offered: Option<Credential>,
+    trust: Trust,
     snapshot: Snapshot,
     /// What the merger last said: what the Secret holds, and when a source began to renew.
     feedback: (DeliveredCopies, Option<Time>),
@@ -48,7 +50,7 @@ pub struct Resource {
     sources: Vec<Source>,
     merger: Merger,
     /// What the Secret is to hold, and when that write commits.
-    write: Option<(Time, Merged)>,
+    write: Option<(Time, (u64, Logins))>,
     delivered: Option<u64>,
     secret: Logins,
     writes: u64,
@@ -73,7 +75,8 @@ impl Source {
             world,
             state_version: 0,
             reconciler: (START, Request::None),
-            entry: None,
+            offered: None,
+            trust: Trust::default(),
             snapshot: Snapshot::default(),
             feedback: Default::default(),
             is_granted: true,
@@ -116,7 +119,7 @@ impl Source {
         if self.withdrawn_by.is_none() {
             world.check_step(&step)?;
         }
-        Entry::follow(&mut self.entry, planner);
+        merge::update_offer(&mut self.offered, &mut self.trust, planner);
         self.snapshot = planner.snapshot(now);
         let RotationStep { action, until } = step;
         let Some((action, _)) = action else { return Ok((until.unwrap_or(NEVER), Request::None)) };
@@ -226,7 +229,8 @@ impl Resource {
             world.obstruct(down_for + 3);
             (world.explanations, world.down_until) = (world.explanations + 1, self.now + seconds(down_for));
             source.planner = world.new_planner();
-            source.entry = world.etcd.state.as_ref().and_then(|state| state.current.as_ref()).map(Entry::of);
+            source.offered = world.etcd.state.as_ref().and_then(|state| state.current.clone());
+            source.trust = Trust::default();
             (source.state_version, source.reconciler) =
                 (world.etcd.state_version, (world.down_until, Request::None));
             (source.snapshot, source.feedback) = Default::default();
@@ -256,15 +260,19 @@ impl Resource {
     }
 
     fn merge(&mut self) {
-        let parts = self.sources.iter().map(|Source { name, world, entry, snapshot, .. }| Part {
+        let parts = self.sources.iter().map(|Source { name, world, offered, trust, snapshot, .. }| Part {
             name,
             source_key: Some(digest(&world.spec.desired.source_key)),
-            entry: entry.as_ref(),
-            former_keys: &[],
+            credential: offered.as_ref(),
+            trust,
+            former_keys: Vec::new(),
             snapshot,
         });
-        let merged = self.merger.update(&parts.collect::<Vec<_>>(), 0, self.now);
-        if let Some(merged) = merged.filter(|merged| merged.is_live) {
+        let parts: Vec<Part> = parts.collect();
+        if let Some(serial) =
+            self.merger.update(&parts, 0, self.now).filter(|_| merge::is_live(&parts, self.now))
+        {
+            let merged = (serial, merge::combine(&parts, self.now).0);
             let commits_at = self.now + TimeDelta::milliseconds(self.rng.i64(1..80));
             self.write = Some((self.write.take().map_or(commits_at, |(at, _)| at), merged));
         }
@@ -277,7 +285,7 @@ impl Resource {
         }
     }
 
-    fn commit(&mut self, Merged { serial, logins, .. }: Merged) -> Result<(), Violation> {
+    fn commit(&mut self, (serial, logins): (u64, Logins)) -> Result<(), Violation> {
         for Source { world, withdrawn_by, .. } in &mut self.sources {
             let Some(login) = logins.get(&world.spec.registry) else {
                 let had_entry = self.secret.contains_key(&world.spec.registry);

@@ -11,9 +11,9 @@ use crate::{
     cluster::{ApiError, Cluster, call},
     controller::channels::Bundle,
     rotation::{
-        Snapshot,
-        merge::{Entry, Merger, Part},
-        state::{RotationState, STATE_KEY, state_names},
+        Snapshot, Trust,
+        merge::Part,
+        state::{Credential, RotationState, STATE_KEY, state_names},
     },
     rules::credential::CachedCredential,
     util::data::Data,
@@ -34,19 +34,18 @@ impl Recorded {
             credential.resource.spec.sources().map(|source| SourceId::new(key, source.name)).collect();
         let reads: Vec<_> = sources.iter().map(|source| current_entry(cluster, source)).collect();
         let entries: Vec<_> = stream::iter(reads).buffered(READS_AT_ONCE).try_collect().await?;
-        let snapshot = &Snapshot::default();
+        let (snapshot, trust, now) = (&Snapshot::default(), &Trust::default(), Utc::now());
         let parts =
-            sources.iter().zip(&entries).zip(&*credential.source_keys).map(|((source, entry), key)| Part {
+            sources.iter().zip(&entries).zip(&*credential.source_keys).map(|((source, current), key)| Part {
                 name: &source.name,
                 source_key: Some(*key),
-                entry: entry.as_ref(),
-                former_keys: &[],
+                credential: current.as_ref(),
+                trust,
+                former_keys: Vec::new(),
                 snapshot,
             });
-        let merged = Merger::default()
-            .update(&parts.collect::<Vec<_>>(), credential.template, Utc::now())
-            .filter(|it| it.is_live);
-        Ok(Self(merged.and_then(|merged| Bundle::new(merged, credential).ok())))
+        let parts: Vec<Part> = parts.collect();
+        Ok(Self(Bundle::new(0, &parts, credential, now).ok().filter(|bundle| bundle.is_live)))
     }
 
     /// Whether it has a log-in that `published` lacks.
@@ -57,11 +56,11 @@ impl Recorded {
 }
 
 /// A state that cannot be used counts as none: reporting that is the credential controller's job.
-async fn current_entry(cluster: &Cluster, source: &SourceId) -> Result<Option<Entry>, ApiError> {
+async fn current_entry(cluster: &Cluster, source: &SourceId) -> Result<Option<Credential>, ApiError> {
     let [name, _backup] = state_names(source);
     let mut secret =
         call(Api::<Secret>::namespaced(cluster.client.clone(), &cluster.namespace).get_opt(&name)).await?;
     let data = secret.as_mut().map(Data::of_secret).unwrap_or_default();
     let state = data.get(STATE_KEY).and_then(|bytes| RotationState::parse(bytes, &cluster.id).ok());
-    Ok(state.and_then(|state| state.current).filter(|it| !it.is_expired(Utc::now())).map(|it| Entry::of(&it)))
+    Ok(state.and_then(|state| state.current).filter(|it| !it.is_expired(Utc::now())))
 }

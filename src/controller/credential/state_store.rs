@@ -10,7 +10,7 @@ use kube::{
 
 use crate::{
     api::{Failure, Reason, ResourceKey, SourceId, names},
-    cluster::{ApiError, Cache, LeaderClient, call, ignore_not_found},
+    cluster::{ApiError, Cache, LeaderClient, ignore_not_found},
     rotation::state::{BadState, RotationState, STATE_KEY, state_names, state_owner},
     util::data::Data,
 };
@@ -31,7 +31,7 @@ impl StateMark {
     }
 }
 
-pub enum Loaded {
+pub enum LoadedState {
     Found(Box<RotationState>),
     Absent,
     Corrupt,
@@ -39,7 +39,7 @@ pub enum Loaded {
 
 /// What is known of the state Secret.
 #[derive(Clone, PartialEq)]
-enum Known {
+enum StoredVersion {
     /// It has not been read, or a write had an unknown outcome.
     Nothing,
     Absent,
@@ -49,36 +49,36 @@ enum Known {
     },
 }
 
-impl Known {
+impl StoredVersion {
     fn of(secret: &Secret) -> Self {
         let version = secret.resource_version().unwrap_or_default();
         Self::Present { version, immutable: secret.immutable == Some(true) }
     }
 }
 
-pub struct Store {
+pub struct StateStore {
     leader: Arc<LeaderClient>,
     marks: Arc<Cache<StateMark>>,
     resource: ResourceKey,
     secret: ResourceKey,
     backup: ResourceKey,
-    known: Known,
+    known: StoredVersion,
 }
 
-impl Store {
+impl StateStore {
     pub fn new(leader: Arc<LeaderClient>, marks: Arc<Cache<StateMark>>, source: SourceId) -> Self {
         let [secret, backup] =
             state_names(&source).map(|name| ResourceKey::new(&leader.cluster.namespace, &name));
-        Self { leader, marks, resource: source.resource, secret, backup, known: Known::Nothing }
+        Self { leader, marks, resource: source.resource, secret, backup, known: StoredVersion::Nothing }
     }
 
-    pub async fn load(&mut self) -> Result<Loaded, Failure> {
+    pub async fn load(&mut self) -> Result<LoadedState, Failure> {
         let Some(data) = self.read_or_restore().await.map_err(|error| self.failure("read", &error))? else {
-            return Ok(Loaded::Absent);
+            return Ok(LoadedState::Absent);
         };
         match RotationState::parse(data.get(STATE_KEY).unwrap_or_default(), &self.leader.cluster.id) {
-            Ok(state) => Ok(Loaded::Found(state.into())),
-            Err(BadState::Corrupt) => Ok(Loaded::Corrupt),
+            Ok(state) => Ok(LoadedState::Found(state.into())),
+            Err(BadState::Corrupt) => Ok(LoadedState::Corrupt),
             Err(error @ BadState::TooNew(_)) => Err(Failure::new(
                 Reason::StateUnavailable,
                 format!(
@@ -94,9 +94,9 @@ impl Store {
     pub async fn was_overwritten(&mut self) -> bool {
         let cached = self.marks.get(&self.secret);
         let cache_agrees = match &self.known {
-            Known::Nothing => true,
-            Known::Absent => cached.is_none(),
-            Known::Present { version, .. } => cached.is_some_and(|mark| mark.version == *version),
+            StoredVersion::Nothing => true,
+            StoredVersion::Absent => cached.is_none(),
+            StoredVersion::Present { version, .. } => cached.is_some_and(|mark| mark.version == *version),
         };
         let ours = self.known.clone();
         !cache_agrees && self.read().await.is_ok() && self.known != ours
@@ -104,7 +104,7 @@ impl Store {
 
     pub async fn save(&mut self, state: &RotationState) -> Result<(), Failure> {
         let bytes = state.to_bytes();
-        if self.known == Known::Nothing || self.write(&bytes).await.is_err() {
+        if self.known == StoredVersion::Nothing || self.write(&bytes).await.is_err() {
             // The write may have been committed all the same.
             let stored = self.read().await.map_err(|error| self.failure("read", &error))?;
             let is_stored = stored.is_some_and(|data| data.get(STATE_KEY) == Some(&bytes));
@@ -124,10 +124,10 @@ impl Store {
 
     pub async fn delete(&mut self) -> Result<(), ApiError> {
         self.delete_backup().await?;
-        if self.known != Known::Absent || self.marks.get(&self.secret).is_some() {
+        if self.known != StoredVersion::Absent || self.marks.get(&self.secret).is_some() {
             self.remove(&self.secret, &DeleteParams::default()).await?;
         }
-        self.known = Known::Absent;
+        self.known = StoredVersion::Absent;
         Ok(())
     }
 
@@ -150,18 +150,18 @@ impl Store {
 
     async fn read(&mut self) -> Result<Option<Data>, ApiError> {
         let mut secret = self.get(&self.secret).await?;
-        self.known = secret.as_ref().map_or(Known::Absent, Known::of);
+        self.known = secret.as_ref().map_or(StoredVersion::Absent, StoredVersion::of);
         Ok(secret.as_mut().map(Data::of_secret))
     }
 
     /// The resourceVersion is one read before the check of leadership, so a replica that was paused in
     /// between cannot overwrite its successor.
     async fn write(&mut self, bytes: &[u8]) -> Result<(), ApiError> {
-        let version = match std::mem::replace(&mut self.known, Known::Nothing) {
-            Known::Nothing | Known::Absent => None,
-            Known::Present { version, immutable: false } => Some(version),
+        let version = match std::mem::replace(&mut self.known, StoredVersion::Nothing) {
+            StoredVersion::Nothing | StoredVersion::Absent => None,
+            StoredVersion::Present { version, immutable: false } => Some(version),
             // It can only be deleted and made again, and a crash in between must not lose the ledger.
-            Known::Present { version, immutable: true } => {
+            StoredVersion::Present { version, immutable: true } => {
                 let backup = self.backup.clone();
                 let existing = self.get(&backup).await?.and_then(|secret| secret.metadata.resource_version);
                 if existing.is_some() {
@@ -173,7 +173,7 @@ impl Store {
                 None
             }
         };
-        self.known = Known::of(&self.put(&self.secret, version, bytes).await?);
+        self.known = StoredVersion::of(&self.put(&self.secret, version, bytes).await?);
         Ok(())
     }
 
@@ -183,8 +183,7 @@ impl Store {
     }
 
     async fn get(&self, key: &ResourceKey) -> Result<Option<Secret>, ApiError> {
-        let (api, limiter) = (self.api(), &self.leader.limiters.tokens);
-        let secret = limiter.run(&self.resource.namespace, call(api.get_opt(&key.name))).await?;
+        let secret = self.send(self.api().get_opt(&key.name)).await?;
         Ok(secret.inspect(|secret| self.cache(key, secret)))
     }
 
@@ -222,12 +221,12 @@ impl Store {
         Ok(())
     }
 
-    async fn send<T>(&self, write: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
-        self.leader.limiters.tokens.run(&self.resource.namespace, self.leader.write(write)).await
+    async fn send<T>(&self, request: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
+        self.leader.limiters.tokens.run(&self.resource.namespace, async { Ok(request.await?) }).await
     }
 
     fn api(&self) -> Api<Secret> {
-        Api::namespaced(self.leader.cluster.client.clone(), &self.secret.namespace)
+        Api::namespaced(self.leader.client.clone(), &self.secret.namespace)
     }
 
     fn cache(&self, key: &ResourceKey, secret: &Secret) {

@@ -37,7 +37,7 @@ pub fn former_keys(resource: &RegistryCredential, name: Option<&str>) -> Vec<Reg
         .collect()
 }
 
-pub fn recollection(resource: &RegistryCredential, name: Option<&str>, state: &RotationState) -> PriorStatus {
+pub fn prior_status(resource: &RegistryCredential, name: Option<&str>, state: &RotationState) -> PriorStatus {
     let former = former_status(resource, name);
     let conditions = resource.status.as_ref().map_or(&[][..], |status| &status.conditions);
     let hold = ConditionType::Issued.find(conditions);
