@@ -8,6 +8,7 @@ mod examples;
 mod gitlab_settings;
 mod gitlab_source;
 mod input;
+mod odd_resources;
 mod on_request;
 mod private_ca;
 mod restart;
@@ -22,6 +23,7 @@ use testbed::prelude::*;
 pub fn scenarios() -> Vec<Scenario> {
     let themes = [
         deletion::scenarios(),
+        odd_resources::scenarios(),
         restart::scenarios(),
         rotation::scenarios(),
         verification::scenarios(),
