@@ -35,6 +35,10 @@ impl Lineage {
         !self.0.is_empty() && self.0.contains(&fingerprint_of(token))
     }
 
+    pub fn fingerprints(&self) -> &[String] {
+        &self.0
+    }
+
     /// That of the token which replaces `ended`.
     pub fn after(&self, ended: &Token) -> Self {
         let mut all = self.0.clone();

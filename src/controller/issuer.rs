@@ -1,11 +1,15 @@
-//! The RegistryIssuer controller. It only reports: sources read their issuer from the cache themselves, and
-//! its API token has a task of its own.
+//! The RegistryIssuer controller. It only writes status: sources read their issuer from the store themselves,
+//! and the API token controller checks its token.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use chrono::{DateTime, Utc};
-use futures::{StreamExt, stream};
-use kube::Resource;
+use futures::{FutureExt, StreamExt, future::ready};
+use kube::{
+    Resource, ResourceExt,
+    runtime::controller::{self, Action},
+};
+use parking_lot::Mutex;
 
 use super::channels::{Channels, TokenUse, TokenUser, UserKind};
 use crate::{
@@ -15,85 +19,69 @@ use crate::{
         issuer::{IssuerStatus, RegistryIssuer},
     },
     cluster::{
-        Caches, Custom, LeaderClient, Trigger,
+        Caches, Changes, Custom, LeaderClient, ReconcileError,
         metrics::{ResourceGauge, ResourceMetrics},
-        supervise,
+        object_ref,
     },
     gitlab::BaseUrl,
     source,
 };
 
-const KIND: &str = "RegistryIssuer";
-/// The count of resources may change with every write to any of them.
-const QUIET: Duration = Duration::from_secs(1);
+/// The pause after each reconcile. Every write to any RegistryCredential asks for one, and each counts them all.
+const PAUSE: Duration = Duration::from_secs(1);
 
-struct Shared {
+struct Context {
     leader: Arc<LeaderClient>,
     caches: Arc<Caches>,
     channels: Arc<Channels>,
+    /// By the issuer's name.
+    gauges: Mutex<HashMap<String, ResourceMetrics>>,
 }
 
-/// What an issuer's status is made from.
-#[derive(Default)]
-struct Facts {
-    health: Option<TokenHealth>,
-    outage: Option<Failure>,
-    resources: usize,
-}
-
-/// Keeps the issuers' status until it is dropped.
+/// Runs until it is dropped.
 pub async fn run(leader: Arc<LeaderClient>, caches: Arc<Caches>, channels: Arc<Channels>) {
-    let shared = Arc::new(Shared { leader, caches, channels });
-    let Shared { leader, caches, channels } = &*shared;
-    let issuers = &caches.issuers;
-    let health = channels.api_tokens.follow(UserKind::RegistryIssuer, issuers, |issuer| {
+    let context = Arc::new(Context { leader, caches, channels, gauges: Mutex::default() });
+    let (Context { leader, caches, channels, gauges }, (wake, woken)) = (&*context, Changes::channel());
+    let token_health = channels.api_tokens.follow(UserKind::RegistryIssuer, &caches.issuers, |issuer| {
         let token = TokenUse::of_issuer(&issuer.resource, &leader.cluster.namespace);
         Some(TokenUser::new(issuer.resource.object_ref(&()), token))
     });
-    let all = || stream::iter(issuers.collect(|key, _| Some(key.clone())));
-    let changes = stream::select(issuers.changes(), caches.resources.changes().flat_map(|_| all()));
-    supervise(
-        stream::select(all().chain(changes), health),
-        |key| issuers.get(key).is_some(),
-        |key, trigger| report(shared.clone(), key, trigger),
-    )
-    .await;
+    let controller = (caches.issuers.controller())
+        .reconcile_on(woken.map(|key| object_ref(&key)))
+        .reconcile_all_on(caches.resources.changes().map(drop))
+        .run(reconcile, error_policy, context.clone())
+        .for_each(|result| async move {
+            if let Err(controller::Error::ObjectNotFound(gone)) = result {
+                gauges.lock().remove(&gone.name);
+            }
+        });
+    tokio::join!(controller.boxed(), token_health.for_each(|key| ready(_ = wake.send(&key))));
 }
 
-async fn report(shared: Arc<Shared>, key: ResourceKey, trigger: Trigger) {
-    let (leader, mut listener) = (&shared.leader, trigger.listen());
-    let metrics = leader.cluster.metrics.resource(KIND, &key);
-    while let Some(issuer) = shared.caches.issuers.get(&key) {
-        listener.clear();
-        let issuer = &*issuer.resource;
-        let status = status(issuer, &shared.facts(issuer, &key.name), Utc::now());
-        set_gauges(&metrics, &status);
-        let is_stored = issuer.status.as_ref() == Some(&status)
-            || Box::pin(leader.set_status(issuer, &status)).await.is_ok();
-        tokio::time::sleep(QUIET).await;
-        if is_stored {
-            listener.notified().await;
-        }
+async fn reconcile(issuer: Arc<RegistryIssuer>, context: Arc<Context>) -> Result<Action, ReconcileError> {
+    let (Context { leader, caches, channels, .. }, name) = (&*context, issuer.name_any());
+    let users = caches.resources.collect(|_, cached| first_expiry(&cached.resource, &name));
+    let token = TokenUse::of_issuer(&issuer, &leader.cluster.namespace);
+    let health = token.as_ref().and_then(|token| channels.api_tokens.health(token, None));
+    let health = health.map(|health| health.with_pulls_until(users.iter().flatten().min().copied()));
+    let outage = token.and_then(|token| channels.api_tokens.outage(&token));
+
+    let status = status(&issuer, health.as_ref(), outage, users.len(), Utc::now());
+    let new_gauges = || leader.cluster.metrics.resource("RegistryIssuer", &ResourceKey::of(&*issuer));
+    set_gauges(context.gauges.lock().entry(name).or_insert_with(new_gauges), &status);
+    if issuer.status.as_ref() != Some(&status) {
+        leader.write_status(&caches.issuers, &issuer, &status).await?;
     }
+    tokio::time::sleep(PAUSE).await;
+    Ok(Action::await_change())
 }
 
-impl Shared {
-    fn facts(&self, issuer: &RegistryIssuer, name: &str) -> Facts {
-        let resources = self.caches.resources.collect(|_, cached| Some(cached.clone()));
-        let users: Vec<_> =
-            resources.iter().filter_map(|cached| first_expiry(&cached.resource, name)).collect();
-        let (tokens, used) =
-            (&self.channels.api_tokens, TokenUse::of_issuer(issuer, &self.leader.cluster.namespace));
-        let health = used.as_ref().and_then(|used| tokens.health(used, None));
-        Facts {
-            health: health.map(|health| health.with_pulls_until(users.iter().flatten().min().copied())),
-            outage: used.and_then(|used| tokens.outage(&used)),
-            resources: users.len(),
-        }
-    }
+fn error_policy(_: Arc<RegistryIssuer>, error: &ReconcileError, _: Arc<Context>) -> Action {
+    error.requeue()
 }
 
-/// If a resource names the issuer: when the first token that it has from there expires.
+/// When the first of a resource's tokens from the issuer expires. The outer `None` is for a resource that does
+/// not name the issuer.
 fn first_expiry(resource: &RegistryCredential, issuer: &str) -> Option<Option<DateTime<Utc>>> {
     let expiry = |name: Option<&str>| {
         let status = resource.status.as_ref()?;
@@ -104,14 +92,20 @@ fn first_expiry(resource: &RegistryCredential, issuer: &str) -> Option<Option<Da
     sources.map(|source| expiry(source.name)).reduce(|one, other| one.into_iter().chain(other).min())
 }
 
-fn status(issuer: &RegistryIssuer, facts: &Facts, now: DateTime<Utc>) -> IssuerStatus {
+fn status(
+    issuer: &RegistryIssuer,
+    health: Option<&TokenHealth>,
+    outage: Option<Failure>,
+    resources: usize,
+    now: DateTime<Utc>,
+) -> IssuerStatus {
     let (previous, generation) = (issuer.status.clone().unwrap_or_default(), issuer.metadata.generation);
     let mut conditions = Conditions::new(issuer.conditions(), generation, now);
-    let obstacle = BaseUrl::parse(&issuer.spec.gitlab.url).err().or_else(|| facts.outage.clone());
-    match (obstacle.or_else(|| facts.health.as_ref()?.obstacle()), &facts.health) {
+    let obstacle = BaseUrl::parse(&issuer.spec.gitlab.url).err().or(outage);
+    match (obstacle.or_else(|| health?.obstacle()), health) {
         (Some(failure), _) => conditions.fails(Ready, &failure),
         (None, Some(_)) => conditions.holds(Ready, "GitLab accepts the API token."),
-        // A new leader has not asked yet.
+        // A new leader keeps the status until it has asked GitLab about the token.
         (None, None) if previous.observed_generation == generation => return previous,
         (None, None) => {
             conditions.fails(Ready, &Failure::new(Reason::Progressing, "Asking GitLab about the API token."))
@@ -119,8 +113,8 @@ fn status(issuer: &RegistryIssuer, facts: &Facts, now: DateTime<Utc>) -> IssuerS
     }
     IssuerStatus {
         observed_generation: generation,
-        api_token_expires_at: conditions.token_health(facts.health.as_ref(), previous.api_token_expires_at),
-        resources: i64::try_from(facts.resources).ok(),
+        api_token_expires_at: conditions.token_health(health, previous.api_token_expires_at),
+        resources: i64::try_from(resources).ok(),
         conditions: conditions.finish(),
     }
 }
@@ -154,12 +148,9 @@ mod tests {
             (Some(Succeeded), Some(Unreachable), "Unreachable Succeeded"),
             (Some(ApiTokenLost), None, "ApiTokenRejected ApiTokenLost"),
         ] {
-            let facts = Facts {
-                health: health.map(|reason| TokenHealth::new(reason, "", None)),
-                outage: outage.map(|reason| Failure::new(reason, "")),
-                ..Facts::default()
-            };
-            issuer.status = Some(status(&issuer, &facts, DateTime::UNIX_EPOCH));
+            let health = health.map(|reason| TokenHealth::new(reason, "", None));
+            let outage = outage.map(|reason| Failure::new(reason, ""));
+            issuer.status = Some(status(&issuer, health.as_ref(), outage, 0, DateTime::UNIX_EPOCH));
             let reasons = [Ready, crate::api::ConditionType::ApiTokenFresh]
                 .map(|type_| type_.find(issuer.conditions()).map_or("-", |it| &it.reason));
             assert_eq!(reasons.join(" "), expected);

@@ -13,16 +13,16 @@ pub struct RunnerRemoval<'a> {
     pub cluster: &'a str,
     pub resource: &'a ResourceKey,
     pub http: &'a net::Client,
-    /// It is used only at the URL that it was given for.
+    /// A client with the API token. It is used only for a scope at its own URL.
     pub api: Option<&'a GitLab>,
     pub issued: Option<&'a IssuedToken>,
 }
 
 impl RunnerRemoval<'_> {
-    /// Succeeds once the resource has no runner at `scope`. One with the id `spare` is not deleted by that
-    /// id, and so is reported.
+    /// Succeeds once the resource has no runner at `scope`. `spare` is the id of the runner in use, which two
+    /// URLs of one GitLab would show in both scopes. A runner with that id is reported instead of deleted.
     pub async fn clear(&self, scope: &RunnerScope, spare: Option<u64>) -> Result<(), Failure> {
-        // The old token cannot delete the runner in use: had both URLs led to that runner, the move reset it.
+        // Unregistering is safe for the runner in use: if it is this one, the move has reset this token.
         let issued = self.issued.filter(|issued| issued.is_at(self.cluster, scope));
         let unregistered = match issued {
             Some(issued) => self.unregister(issued).await,
@@ -48,8 +48,12 @@ impl RunnerRemoval<'_> {
 
     /// Clears every scope in which `resource` may have a runner. Without it, only the token's scope is known.
     pub async fn clear_all(&self, resource: Option<&RunnerCredential>) -> Result<(), Failure> {
+        let mut all: Vec<_> = resource.into_iter().flat_map(scopes).collect();
+        // A restore from backup keeps the Secret but not the status.
+        let record = self.issued.map(|issued| &issued.record).filter(|record| record.cluster == self.cluster);
+        all.extend(record.map(|record| record.scope.clone()).filter(|scope| !all.contains(scope)));
         let mut result = Ok(());
-        for scope in scopes(resource, self.issued, self.cluster) {
+        for scope in all {
             result = result.and(self.clear(&scope, None).await);
         }
         result
@@ -85,16 +89,7 @@ impl RunnerRemoval<'_> {
     }
 }
 
-/// Everywhere that the resource may have a runner. A restore from backup keeps the Secret but not the status.
-pub fn scopes(
-    resource: Option<&RunnerCredential>,
-    issued: Option<&IssuedToken>,
-    cluster: &str,
-) -> Vec<RunnerScope> {
-    let locations =
-        resource.iter().flat_map(|resource| &resource.status).flat_map(|status| &status.locations);
-    let mut scopes: Vec<RunnerScope> = locations.filter_map(RunnerScope::of).collect();
-    let record = issued.map(|issued| &issued.record).filter(|record| record.cluster == cluster);
-    scopes.extend(record.map(|record| record.scope.clone()).filter(|scope| !scopes.contains(scope)));
-    scopes
+/// The scopes in which the resource's status says that it may have a runner.
+pub fn scopes(resource: &RunnerCredential) -> impl Iterator<Item = RunnerScope> {
+    resource.status.iter().flat_map(|status| &status.locations).filter_map(RunnerScope::of)
 }

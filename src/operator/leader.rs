@@ -6,10 +6,11 @@ use anyhow::bail;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use tokio::task::JoinSet;
+use tokio_util::task::TaskTracker;
 
 use crate::{
     api::names,
-    cluster::{Caches, Changes, Cluster, LeaderClient, Listener, ShutdownLatch, lease::LeaderWatch},
+    cluster::{Caches, Changes, Cluster, LeaderClient, Listener, lease::LeaderWatch},
     controller::{api_token, channels::Channels, credential, delivery, issuer, runner, stuck_pods},
     net::Net,
     registry::Prober,
@@ -24,8 +25,8 @@ pub struct Controllers {
     pub net: Net,
     pub prober: Prober,
     pub concurrency: usize,
-    /// Held while a new API token is only in memory.
-    pub unstored: Arc<ShutdownLatch>,
+    /// The tasks that hold a new API token only in memory.
+    pub unstored: TaskTracker,
 }
 
 impl Controllers {
@@ -56,7 +57,8 @@ impl Controllers {
 
     /// Waits for the one kind of work that goes on after a term.
     pub async fn store_api_tokens(&self) {
-        if tokio::time::timeout(api_token::LAST_STORE, self.unstored.drain()).await.is_err() {
+        self.unstored.close();
+        if tokio::time::timeout(api_token::LAST_STORE, self.unstored.wait()).await.is_err() {
             tracing::error!("a rotated API token could not be stored, and is lost");
         }
     }
@@ -76,7 +78,7 @@ impl Controllers {
         tasks.spawn(after_metadata_watch(leader.clone(), delivery));
         tasks.spawn(after_metadata_watch(leader.clone(), credentials));
         tasks.spawn(stuck_pods::run(leader.clone(), caches.clone(), channels.clone()));
-        let runners = runner::run(leader.clone(), channels.clone(), self.net.clone());
+        let runners = runner::run(leader.clone(), caches.clone(), channels.clone(), self.net.clone());
         tasks.spawn(after_metadata_watch(leader.clone(), runners));
         let (net, unstored) = (self.net.clone(), self.unstored.clone());
         let api_tokens =

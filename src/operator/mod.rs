@@ -124,7 +124,7 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
         net,
         prober: Prober::new(),
         concurrency: options.concurrency,
-        unstored: Arc::default(),
+        unstored: Default::default(),
     };
     tokio::select! {
         result = leader.serve(leadership, stopping) => result?,

@@ -1,7 +1,7 @@
 //! What is kept of a Secret. Anyone can put regcred's marks on one, so the size of this never depends on
 //! what the Secret holds.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use k8s_openapi::{api::core::v1::Secret, jiff::Timestamp};
 use kube::ResourceExt;
@@ -11,6 +11,7 @@ use super::{
     applied::{AppliedKeys, DataDigest},
     objects::other_manager,
     retention::retained_from,
+    runner_secret,
 };
 use crate::{
     api::{ResourceKey, names, target::SecretType},
@@ -23,6 +24,8 @@ pub struct CachedSecret {
     pub created: Option<Timestamp>,
     /// The RegistryCredential that both marks assign it to.
     pub owner: Option<ResourceKey>,
+    /// The name of the RunnerCredential that its marks assign it to.
+    pub runner: Option<Arc<str>>,
     /// See [`retained_from`].
     pub retained_from: Option<ResourceKey>,
     /// The controller, or other kind of regcred resource, that owns it.
@@ -88,6 +91,7 @@ impl CachedSecret {
                 .get(names::OWNER)
                 .filter(|_| managed)
                 .and_then(|mark| ResourceKey::parse(mark)),
+            runner: other_kind.and_then(|_| runner_secret::owner_of(&secret)).map(|owner| owner.name),
             retained_from,
             controller: controller
                 .map(|owner| format!("{} {}", owner.kind, owner.name))

@@ -4,56 +4,37 @@
 //! made again with the successor. Each stored token has a succession of its own: the same value in another
 //! Secret leads nowhere.
 
-use std::{
-    collections::VecDeque,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use tokio::sync::watch;
+use tokio::{sync::watch, time::timeout};
 
-use super::{hash::digest, pruned_map::Prunable, token::Token};
+use super::{hash::fingerprint, pruned_map::Prunable, token::Token};
 
-/// A refusal means that the rotation has happened, so its reply is on the way or lost.
+/// How long a refused call waits for the reply to a rotation, which by then is on the way or lost.
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
-/// Whoever holds an older token than these reads the Secret again.
-const PREDECESSORS_KEPT: usize = 32;
 
 #[derive(Default)]
-pub struct Succession(watch::Sender<State>);
-
-#[derive(Default)]
-struct State {
-    is_rotating: bool,
-    /// The latest token, and the URL that issued it.
-    latest: Option<(Token, String)>,
-    predecessors: VecDeque<u64>,
+pub struct Succession {
+    is_rotating: watch::Sender<bool>,
+    /// The latest token, the fingerprints of those that it has replaced, and the URL that it is for.
+    latest: parking_lot::Mutex<Option<(Token, Vec<String>, String)>>,
 }
 
 impl Succession {
     /// While this is set, refused calls wait to learn of a successor.
     pub fn set_rotating(&self, is_rotating: bool) {
-        self.0.send_modify(|state| state.is_rotating = is_rotating);
+        self.is_rotating.send_replace(is_rotating);
     }
 
-    pub fn replace(&self, old: &Token, new: &Token, url: &str) {
-        self.0.send_modify(|state| {
-            state.latest = Some((new.clone(), url.to_owned()));
-            state.predecessors.push_front(digest(old.expose()));
-            state.predecessors.truncate(PREDECESSORS_KEPT);
-        });
-    }
-
-    /// For when someone else has put another token in the Secret.
-    pub fn forget(&self) {
-        self.0.send_modify(|state| (state.latest, state.predecessors) = Default::default());
+    pub fn set_latest(&self, token: &Token, replaced: &[String], url: String) {
+        *self.latest.lock() = Some((token.clone(), replaced.to_vec(), url));
     }
 
     pub(super) async fn after(&self, refused: &Token, url: &str) -> Option<Token> {
-        let mut changes = self.0.subscribe();
-        let _ = tokio::time::timeout(LONGEST_WAIT, changes.wait_for(|state| !state.is_rotating)).await;
-        let state = self.0.borrow();
-        let (latest, issuer) = state.latest.as_ref()?;
-        (issuer == url && state.predecessors.contains(&digest(refused.expose()))).then(|| latest.clone())
+        let _ =
+            timeout(LONGEST_WAIT, self.is_rotating.subscribe().wait_for(|is_rotating| !is_rotating)).await;
+        let (latest, replaced, issuer) = self.latest.lock().clone()?;
+        (issuer == url && replaced.contains(&fingerprint(refused.expose().as_bytes()))).then_some(latest)
     }
 }
 
@@ -79,11 +60,12 @@ mod tests {
         succession.set_rotating(true);
         let mut waiting = pin!(first.successor("here"));
         assert_eq!(waiting.as_mut().now_or_never(), None);
-        succession.replace(&first, &Token::new("2"), "here");
+        let replaced = ["1", "2"].map(|token| fingerprint(token.as_bytes()));
+        succession.set_latest(&Token::new("2"), &replaced[..1], "here".into());
         succession.set_rotating(false);
         assert_eq!(waiting.await, Some(second.clone()));
 
-        succession.replace(&second, &Token::new("3"), "here");
+        succession.set_latest(&Token::new("3"), &replaced, "here".into());
         assert_eq!(first.successor("here").await, Some(third.clone()));
         let same_value_elsewhere = Token::new("1");
         for (token, url) in
@@ -91,7 +73,7 @@ mod tests {
         {
             assert_eq!(token.successor(url).await, None);
         }
-        succession.forget();
+        succession.set_latest(&Token::new("stored by a person"), &[], "here".into());
         assert_eq!(first.successor("here").await, None);
     }
 }

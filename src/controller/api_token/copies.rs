@@ -8,15 +8,15 @@ use std::{
 
 use futures::future::join_all;
 
-use super::Shared;
+use super::Context;
 use crate::{
     api::{Failure, Reason, ResourceKey, self_rotation::copied_from},
-    cluster::{References, Trigger},
+    cluster::References,
     source,
     util::token::Token,
 };
 
-/// The sources have read these Secrets already, unless the term has just begun.
+/// How long one namespace's Secrets may take to read. They are usually cached already, for the sources.
 const READS_TAKE: Duration = Duration::from_secs(10);
 /// No token of GitLab's is shorter.
 const SHORTEST_TOKEN: usize = 20;
@@ -24,9 +24,13 @@ const SHORTEST_TOKEN: usize = 20;
 /// Why `token`, which is stored in the namespace `home`, must not be rotated. It fails if a Secret of that
 /// namespace cannot be read. One of another namespace is then passed over, so that no team can stop another's
 /// rotation.
-pub async fn obstacle(shared: &Shared, home: &str, token: &Token) -> Result<Option<String>, Failure> {
+pub(super) async fn obstacle(
+    context: &Context,
+    home: &str,
+    token: &Token,
+) -> Result<Option<String>, Failure> {
     let mut copied = BTreeMap::<Arc<str>, BTreeSet<String>>::new();
-    for cached in shared.caches.resources.collect(|_, cached| Some(cached.clone())) {
+    for cached in context.caches.resources.collect(|_, cached| Some(cached.clone())) {
         for secret in source::copied_secrets(&cached.resource.spec) {
             let namespace = ResourceKey::of(&*cached.resource).namespace;
             copied.entry(namespace).or_default().insert(secret.to_owned());
@@ -34,7 +38,7 @@ pub async fn obstacle(shared: &Shared, home: &str, token: &Token) -> Result<Opti
     }
     copied.retain(|namespace, _| may_search(namespace, home, token));
     let searches = copied.iter().map(|(namespace, secrets)| async move {
-        let found = tokio::time::timeout(READS_TAKE, holder(shared, namespace, secrets, token)).await;
+        let found = tokio::time::timeout(READS_TAKE, holder(context, namespace, secrets, token)).await;
         let slow =
             || Failure::new(Reason::Unreachable, "the Secrets that its namespace copies cannot be read");
         match found.unwrap_or_else(|_| Err(slow())) {
@@ -56,13 +60,12 @@ fn may_search(namespace: &str, home: &str, token: &Token) -> bool {
 
 /// The first of those Secrets that has `token` for a password.
 async fn holder(
-    shared: &Shared,
+    context: &Context,
     namespace: &Arc<str>,
     secrets: &BTreeSet<String>,
     token: &Token,
 ) -> Result<Option<String>, Failure> {
-    let mut references =
-        References::new(shared.leader.clone(), namespace.clone(), Trigger::default().callback());
+    let mut references = References::new(context.leader.clone(), namespace.clone(), || {});
     for name in secrets {
         match references.stored_logins(name).await {
             Ok(stored) if stored.has_password(token) => return Ok(Some(name.clone())),

@@ -1,8 +1,8 @@
 //! From what the planner knows to what `ApiTokenFresh` says. Pure.
 
 use super::{
-    planner::{Planner, STORE_TAKES, Time},
-    secret::Policy,
+    planner::{STORE_TAKES, Time, TokenPlanner},
+    secret::RotationPolicy,
 };
 use crate::{
     api::{Failure, Reason, ResourceKey, TokenHealth, condition::API_TOKEN_NOTICE},
@@ -11,8 +11,8 @@ use crate::{
 
 const CURE: &str = "Create a new one in GitLab and store it with `regcred set-token`.";
 
-/// `None` if there is nothing to add to what was last said, perhaps by another replica.
-pub fn health(planner: &Planner, secret: &ResourceKey, now: Time) -> Option<TokenHealth> {
+/// `None` leaves the condition as it is, which may be as another replica wrote it.
+pub fn health(planner: &TokenPlanner, secret: &ResourceKey, now: Time) -> Option<TokenHealth> {
     let unknown = |failure: &Failure| {
         TokenHealth::new(
             failure.reason,
@@ -43,10 +43,10 @@ pub fn health(planner: &Planner, secret: &ResourceKey, now: Time) -> Option<Toke
     })
 }
 
-fn dead(planner: &Planner, secret: &ResourceKey, failure: &Failure) -> TokenHealth {
+fn dead(planner: &TokenPlanner, secret: &ResourceKey, failure: &Failure) -> TokenHealth {
     let cause = if planner.is_reverted() {
         "an older one, which a rotation had ended, was put back over it"
-    } else if planner.is_in_doubt() {
+    } else if planner.has_unsettled_call() {
         "GitLab rotated it, and the new one never reached the Secret"
     } else {
         return TokenHealth::rejected(secret, failure);
@@ -58,12 +58,16 @@ fn dead(planner: &Planner, secret: &ResourceKey, failure: &Failure) -> TokenHeal
     TokenHealth::new(Reason::ApiTokenLost, message, None)
 }
 
-fn refusal(planner: &Planner, secret: &ResourceKey) -> Option<TokenHealth> {
+fn refusal(planner: &TokenPlanner, secret: &ResourceKey) -> Option<TokenHealth> {
     let why = match planner.policy() {
-        Policy::Off => return None,
-        Policy::Refused(why) => why,
-        Policy::Rotate(_) => {
-            planner.setback.clone().filter(|failure| failure.reason == Reason::SelfRotationRefused)?.message
+        RotationPolicy::Off => return None,
+        RotationPolicy::Refused(why) => why,
+        RotationPolicy::Rotate(_) => {
+            planner
+                .last_failure
+                .clone()
+                .filter(|failure| failure.reason == Reason::SelfRotationRefused)?
+                .message
         }
     };
     let expires_at = planner.expires_at();
@@ -72,7 +76,7 @@ fn refusal(planner: &Planner, secret: &ResourceKey) -> Option<TokenHealth> {
     Some(TokenHealth::new(Reason::SelfRotationRefused, message, expires_at))
 }
 
-fn alive(planner: &Planner, secret: &ResourceKey, now: Time) -> TokenHealth {
+fn alive(planner: &TokenPlanner, secret: &ResourceKey, now: Time) -> TokenHealth {
     let expires_at = planner.expires_at();
     let fresh = |message| TokenHealth::new(Reason::Succeeded, message, expires_at);
     let Some(expiry) = expires_at else { return fresh("The API token never expires.".to_owned()) };
@@ -88,7 +92,7 @@ fn alive(planner: &Planner, secret: &ResourceKey, now: Time) -> TokenHealth {
     // A token that renews itself is often near its end. It is in danger once its rotation is well overdue.
     let now = now + planner.clock_offset();
     let is_near = expiry - now <= API_TOKEN_NOTICE.min(schedule.life / 4);
-    match &planner.setback {
+    match &planner.last_failure {
         Some(failure) if is_near => expiring(&format!(", and rotating it fails: {failure}")),
         None if schedule.due_at(now) >= expiry => expiring(", before it may be rotated again"),
         _ => fresh(format!("The API token expires on {day}, and is rotated before then.")),

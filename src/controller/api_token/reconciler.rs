@@ -1,219 +1,223 @@
-//! The loop of one API token: ask the planner, act, tell it what happened.
+//! One API token's I/O: it tells the planner what has changed, carries out its actions, and reports the result.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use chrono::{NaiveDate, Utc};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
-    Api, ResourceExt,
+    Client,
     api::{Patch, PatchParams},
+    runtime::events::EventType,
 };
 
 use super::{
-    Shared, copies,
+    Context, copies,
     health::health,
-    planner::{Action, Outcome, Planner, Step, Time},
-    reporter::Reporter,
-    secret::{Change, Policy, StoredToken},
+    planner::{Time, TokenAction, TokenOutcome, TokenPlanner, TokenStep},
+    secret::{RotationPolicy, SecretUpdate, StoredToken},
 };
 use crate::{
-    api::{CaBundleRef, Failure, Reason, lineage::fingerprint_of},
-    cluster::{ApiError, LeaderClient, References, Severity, Subscription, call, sleep_until},
-    controller::channels::{TokenKey, UsedToken},
+    api::{ConditionStatus, ConditionType, Failure, Reason, TokenHealth},
+    cluster::{ApiError, LeaderClient, Raw, References, Subscription, metrics::TokenWarning, sleep_until},
+    controller::channels::{TokenKey, TokenReport, TokenUsers},
     gitlab::{GitLab, Inspection, RotateError, RotatedToken},
-    net::{Caller, Client, Priority},
-    util::{succession::Succession, token::Token},
+    net::{self, Caller, Priority},
+    util::{hash::digest, succession::Succession, token::Token},
 };
 
-/// Users may trust different CA bundles, and one of them may be wrong.
-const BUNDLES_TRIED: usize = 3;
+/// Nothing announces that another use of a token has ended, so one that blocks a rotation is looked at this often.
+const RECHECK_OTHER_USE: Duration = Duration::from_secs(5);
 
-pub struct Reconciler<'a> {
-    shared: &'a Shared,
-    token: &'a Arc<UsedToken>,
-    planner: Planner,
-    reporter: Reporter<'a>,
+pub struct TokenReconciler {
+    context: Arc<Context>,
+    key: TokenKey,
+    planner: TokenPlanner,
     secret_changes: Subscription,
     references: References,
-    /// The CA bundles to try, and the revision of their contents.
-    route: (Vec<Option<CaBundleRef>>, u64),
+    /// The revision of the CA bundles' contents that the planner knows of.
+    revision: u64,
+    users: TokenUsers,
+    other_use: Option<TokenKey>,
     /// The client that last reached GitLab.
-    client: Option<Client>,
+    client: Option<net::Client>,
     /// What [`copies::obstacle`] found when GitLab last accepted the token, as it must right before a rotation.
     copied: Result<Option<String>, Failure>,
     succession: Arc<Succession>,
-    /// The token that `succession` leads to.
-    successor: Option<Token>,
-    awaits_successor: bool,
+    health: Option<TokenHealth>,
+    /// The metric's series, while `health` is a warning.
+    warning: Option<TokenWarning>,
 }
 
-impl<'a> Reconciler<'a> {
-    pub fn new(shared: &'a Shared, token: &'a Arc<UsedToken>) -> Self {
-        let (leader, at, trigger) = (&shared.leader, &token.key, token.trigger.clone());
-        let references = References::new(leader.clone(), at.secret.namespace.clone(), trigger.callback());
+impl TokenReconciler {
+    pub(super) fn new(context: Arc<Context>, key: TokenKey) -> Self {
+        let (leader, queue, woken) =
+            (&context.leader, context.channels.api_tokens.queue.clone(), key.clone());
+        let wake = move || queue.push(woken.clone());
+        let references = References::new(leader.clone(), key.secret.namespace.clone(), wake.clone());
         Self {
-            planner: Planner::default(),
-            reporter: Reporter::new(shared, token),
-            secret_changes: leader.secret_watch.subscription(at.secret.clone(), move || trigger.notify()),
-            succession: references.succession(&at.secret.name, &at.key),
+            planner: TokenPlanner::default(),
+            secret_changes: leader.secret_watch.subscription(key.secret.clone(), wake),
+            succession: references.succession(&key.secret.name, &key.key),
             references,
-            route: Default::default(),
+            revision: 0,
+            users: TokenUsers::default(),
+            other_use: None,
             client: None,
             copied: Ok(None),
-            successor: None,
-            awaits_successor: false,
-            shared,
-            token,
+            health: None,
+            warning: None,
+            context,
+            key,
         }
     }
 
-    /// Returns when the term is over or the token unused, but never while it holds an unstored token.
-    pub async fn run(mut self) {
-        let (shared, token) = (self.shared, self.token);
-        let (mut trigger, mut _stop_waits) = (token.trigger.listen(), None);
-        loop {
-            trigger.clear();
-            Box::pin(self.observe()).await;
-            let step = self.planner.next(Utc::now());
-            self.publish();
-            let must_go_on = self.planner.unstored_token().is_some();
-            if !must_go_on {
-                _stop_waits = None;
-                if !shared.wants(token) {
-                    return;
-                }
-            }
-            let is_rotation = matches!(step, Step::Act(Action::Rotate { .. }));
-            if is_rotation {
-                _stop_waits = Some((shared.leader.shutdown.hold().await, shared.unstored.hold().await));
-            }
-            let work = async {
-                match step {
-                    // Boxed, so that a token at rest does not hold the memory of every call.
-                    Step::Act(action) => Box::pin(self.act(action)).await,
-                    Step::Wait(until) => tokio::select! {
-                        () = trigger.notified() => {}
-                        () = sleep_until(until) => {}
-                    },
-                }
-            };
-            tokio::select! {
-                () = work => {}
-                () = shared.unwanted(token), if !must_go_on && !is_rotation => return,
-            }
-        }
-    }
-
-    /// Tells the planner what the watch and the token's users have found.
-    async fn observe(&mut self) {
-        let tokens = &self.shared.channels.api_tokens;
-        if self.planner.policy() != Policy::Off {
-            // A user that is not known yet may rule out a rotation.
-            let _ = tokio::time::timeout_at(self.shared.listed_by, tokens.all_listed()).await;
-        }
+    /// Tells the planner what the watch and the token's users have found, and publishes how the token stands.
+    pub fn plan(&mut self) -> TokenStep {
+        let tokens = &self.context.channels.api_tokens;
         if self.secret_changes.take_changed() {
             self.planner.secret_changed();
         }
-        if self.token.take_doubt() {
-            self.planner.doubt_token();
-        }
-        let route = (self.token.ca_bundles(BUNDLES_TRIED), self.references.revision());
-        if std::mem::replace(&mut self.route, route) != self.route {
-            self.planner.route_changed();
-        }
-        tokens.set_value(self.token, self.planner.stored().map(|stored| &stored.token));
-        let other_use = tokens.other_use(self.token).map(|other| clash(&self.token.key, &other));
-        self.planner.set_shared_with(other_use.or_else(|| self.copied.clone().ok()?));
-    }
-
-    fn publish(&mut self) {
-        let latest = self.planner.unstored_token().or(self.planner.stored().map(|stored| &stored.token));
-        if self.successor.take_if(|successor| latest.is_some_and(|latest| latest != successor)).is_some() {
-            self.succession.forget();
-        }
-        let awaits = self.planner.awaits_successor(Utc::now());
-        if std::mem::replace(&mut self.awaits_successor, awaits) != awaits {
-            self.succession.set_rotating(awaits);
-        }
-        self.shared.channels.api_tokens.report_outage(self.token, self.planner.outage());
-        self.reporter.report(health(&self.planner, &self.token.key.secret, Utc::now()));
-    }
-
-    async fn act(&mut self, action: Action) {
-        let (leader, at) = (&self.shared.leader, &self.token.key);
-        let is_routine = self.planner.policy() == Policy::Off;
-        let priority = if is_routine { Priority::Routine } else { Priority::Renewal };
-        let caller = Caller { tenant: at.secret.namespace.clone(), priority };
-        let outcome = match action {
-            Action::Read => {
-                let read = leader.read_live::<Secret>(&at.secret).await;
-                Outcome::Read(read.map(|secret| StoredToken::of(at, secret)))
+        if let Some(users) = tokens.users(&self.key) {
+            if users.wants_check {
+                self.planner.request_inspection();
             }
-            Action::Inspect(token) => {
-                let result = caller.scope(self.inspect(token.clone())).await;
-                if result.is_ok() && !is_routine {
-                    self.copied = copies::obstacle(self.shared, &at.secret.namespace, &token).await;
+            if users.ca_bundles != self.users.ca_bundles || self.references.revision() != self.revision {
+                self.planner.ca_bundles_changed();
+            }
+            (self.users, self.revision) = (users, self.references.revision());
+        }
+        let digest = self.planner.stored().map(|stored| digest(stored.token.expose()));
+        let other_use = tokens.other_use(&self.key, digest);
+        if let Some(other) = other_use.as_ref().filter(|_| other_use != self.other_use) {
+            tokens.queue.push(other.clone());
+        }
+        let obstacle = other_use.as_ref().map(|other| clash(&self.key, other));
+        self.planner.set_shared_with(obstacle.or_else(|| self.copied.clone().ok()?));
+        self.other_use = other_use;
+
+        let step = self.planner.next(Utc::now());
+        self.publish(digest, Utc::now());
+        step
+    }
+
+    /// How long the queue is to wait for a planner that has nothing to do `until` then.
+    pub fn wait(&self, until: Option<Time>) -> Option<Duration> {
+        let is_blocked = self.other_use.is_some() && self.planner.policy() != RotationPolicy::Off;
+        let planned = until.map(|until| (until - Utc::now()).to_std().unwrap_or_default());
+        planned.into_iter().chain(is_blocked.then_some(RECHECK_OTHER_USE)).min()
+    }
+
+    pub fn holds_unstored_token(&self) -> bool {
+        self.planner.unstored_token().is_some()
+    }
+
+    /// Follows the planner for as long as a new token is only in memory, whether or not this replica leads.
+    pub async fn store_new_token(&mut self) {
+        loop {
+            match self.plan() {
+                _ if !self.holds_unstored_token() => return,
+                TokenStep::Act(action) => self.act(action).await,
+                TokenStep::Wait(until) => sleep_until(until).await,
+            }
+        }
+    }
+
+    fn publish(&mut self, digest: Option<u64>, now: Time) {
+        if let Some((token, lineage)) = self.planner.latest_token() {
+            self.succession.set_latest(token, lineage.fingerprints(), self.key.url.to_string());
+        }
+        self.succession.set_rotating(self.planner.awaits_successor(now));
+        if let Some(health) = health(&self.planner, &self.key.secret, now) {
+            match health.status() {
+                ConditionStatus::False
+                    if self.health.as_ref().is_none_or(|it| it.reason != health.reason) =>
+                {
+                    self.event(EventType::Warning, &health.reason.to_string(), &health.message);
                 }
-                Outcome::Inspected(result)
+                ConditionStatus::True if self.warning.is_some() => {
+                    self.event(EventType::Normal, &ConditionType::ApiTokenFresh.to_string(), &health.message);
+                }
+                _ => {}
             }
-            Action::Rehearse(change) => {
-                Outcome::Rehearsed(self.write(&change, Write::DryRun).await.map(drop))
+            self.health = Some(health);
+        }
+        let report =
+            TokenReport { health: self.health.clone(), outage: self.planner.outage().cloned(), digest };
+        self.context.channels.api_tokens.report(&self.key, report);
+        // Dropping a warning removes its series, so the old one goes before an equal one is made.
+        self.warning = None;
+        let metrics = &self.context.leader.cluster.metrics;
+        let warning = self.health.as_ref().filter(|health| health.status() == ConditionStatus::False);
+        self.warning =
+            warning.map(|it| metrics.token_warning(&self.users.first, &self.key.secret, it.reason));
+    }
+
+    /// `kubectl describe` shows no Events of a Secret, so they go to the first resource that uses it.
+    fn event(&self, severity: EventType, reason: &str, note: &str) {
+        self.context.leader.event(self.users.first.clone(), severity, reason, note);
+    }
+
+    pub async fn act(&mut self, action: TokenAction) {
+        let (leader, secret) = (self.context.leader.clone(), self.key.secret.clone());
+        let is_routine = self.planner.policy() == RotationPolicy::Off;
+        let priority = if is_routine { Priority::Routine } else { Priority::Renewal };
+        let caller = Caller { tenant: secret.namespace.clone(), priority };
+        let outcome = match action {
+            TokenAction::Read => TokenOutcome::Read(
+                leader.read_live(&secret).await.map(|found| StoredToken::of(&self.key, found)),
+            ),
+            TokenAction::Inspect(token) => {
+                let result = caller.scope(self.inspect(&token)).await;
+                if result.is_ok() && !is_routine {
+                    self.copied = copies::obstacle(&self.context, &secret.namespace, &token).await;
+                }
+                TokenOutcome::Inspected(result)
             }
-            Action::Record(change) => {
-                let result = self.write(&change, Write::AsLeader).await;
-                Outcome::Recorded(change, result)
+            TokenAction::DryRun(change) => {
+                TokenOutcome::DryRunDone(self.write(&leader.client, &change, true).await.map(drop))
             }
-            Action::Rotate { token, expires_on, by } => {
-                Outcome::Rotated(caller.scope(self.rotate(token, expires_on, by)).await)
+            TokenAction::Record(change) => {
+                let result = self.write(&leader.client, &change, false).await;
+                TokenOutcome::Recorded(change, result)
             }
-            Action::Store(change) => {
-                let result = self.write(&change, Write::Regardless).await;
+            TokenAction::Rotate { token, expires_on, by } => {
+                TokenOutcome::Rotated(caller.scope(self.rotate(token, expires_on, by)).await)
+            }
+            TokenAction::Store(change) => {
+                // This client has no fence: no other replica has the new token, so none can write it.
+                let result = self.write(&leader.cluster.client, &change, false).await;
                 match &result {
                     Ok(_) if self.planner.unstored.as_ref().is_some_and(|it| it.was_lost) => {
                         let note = format!(
-                            "Secret {} was replaced by one with an API token that a rotation had ended, and the \
-                             latest was stored again. Take the token out of the manifest or backup that it came from.",
-                            at.secret
+                            "Secret {secret} was replaced by one with an API token that a rotation had ended, and the \
+                             latest was stored again. Take the token out of the manifest or backup that it came from."
                         );
-                        self.reporter.event(Severity::Warning, "ApiTokenRestored", &note);
+                        self.event(EventType::Warning, "ApiTokenRestored", &note);
                     }
                     Ok(_) => {
-                        let note = format!("The API token in Secret {} was rotated.", at.secret);
-                        self.reporter.event(Severity::Normal, "ApiTokenRotated", &note);
+                        let note = format!("The API token in Secret {secret} was rotated.");
+                        self.event(EventType::Normal, "ApiTokenRotated", &note);
                     }
                     Err(error) => tracing::warn!(%error, "the new API token could not be stored yet"),
                 }
-                Outcome::Stored(change, result)
+                TokenOutcome::Stored(change, result)
             }
         };
-        let before = self.planner.stored().map(|stored| stored.token.clone());
         self.planner.take(outcome, Utc::now());
-        // An earlier leader may have stored a successor.
-        if let Some(((old, new), rotation)) = before.zip(self.planner.stored()).zip(self.planner.made_by())
-            && self.awaits_successor
-            && rotation.from == fingerprint_of(&old)
-        {
-            self.succeed(&old, new.token.clone());
-        }
     }
 
-    fn succeed(&mut self, old: &Token, new: Token) {
-        self.succession.replace(old, &new, &self.token.key.url.to_string());
-        self.successor = Some(new);
-    }
-
-    async fn inspect(&mut self, token: Token) -> Result<Inspection, Failure> {
+    async fn inspect(&mut self, token: &Token) -> Result<Inspection, Failure> {
         let mut result = Err(Failure::new(Reason::Progressing, "The API token has no user."));
-        for bundle in self.route.0.clone() {
+        for bundle in &self.users.ca_bundles {
             let bundle = self.references.ca_bundle(bundle.as_ref()).await;
-            let client = match bundle.and_then(|bundle| bundle.client(&self.shared.net)) {
+            let client = match bundle.and_then(|bundle| bundle.client(&self.context.net)) {
                 Ok(client) => self.client.insert(client).clone(),
                 Err(failure) => {
                     result = Err(failure);
                     continue;
                 }
             };
-            result = GitLab::new(client, self.token.key.url.clone(), token.clone()).inspect_api_token().await;
+            result = GitLab::new(client, self.key.url.clone(), token.clone()).inspect_api_token().await;
             if !result.as_ref().is_err_and(|failure| failure.reason == Reason::UntrustedCertificate) {
                 break;
             }
@@ -221,65 +225,40 @@ impl<'a> Reconciler<'a> {
         result
     }
 
-    async fn rotate(
-        &mut self,
-        old: Token,
-        expires_on: NaiveDate,
-        by: Time,
-    ) -> Result<RotatedToken, RotateError> {
-        let (shared, url) = (self.shared, &self.token.key.url);
+    async fn rotate(&self, old: Token, expires_on: NaiveDate, by: Time) -> Result<RotatedToken, RotateError> {
         self.copied.clone().map_err(RotateError::Failed)?;
         let late = || Failure::new(Reason::RateLimited, "the call waited too long in regcred's own queue");
         let client = self.client.clone().ok_or_else(|| RotateError::Failed(late()))?;
         let permit = || {
-            shared.leader.require_leadership()?;
-            (Utc::now() < by && shared.wants(self.token)).then_some(()).ok_or_else(late)?;
-            self.succession.set_rotating(true);
-            Ok(())
+            self.context.leader.require_leadership()?;
+            let is_used = self.context.channels.api_tokens.is_used(&self.key);
+            (Utc::now() < by && is_used).then(|| self.succession.set_rotating(true)).ok_or_else(late)
         };
-        let result = GitLab::new(client, url.clone(), old.clone()).rotate_api_token(expires_on, permit).await;
-        match &result {
-            Ok(new) => self.succeed(&old, new.token.clone()),
-            Err(RotateError::TooLate(latest)) => {
-                tracing::info!(%latest, "GitLab limits the life of API tokens")
-            }
-            Err(RotateError::Failed(failure) | RotateError::Refused(failure)) => {
+        let result =
+            GitLab::new(client, self.key.url.clone(), old).rotate_api_token(expires_on, permit).await;
+        result.inspect_err(|error| match error {
+            RotateError::TooLate(latest) => tracing::info!(%latest, "GitLab limits the life of API tokens"),
+            RotateError::Failed(failure) | RotateError::Refused(failure) => {
                 tracing::warn!(%failure, "the API token was not rotated");
             }
-            Err(RotateError::Unknown(failure)) => {
-                tracing::warn!(%failure, "the API token may have been rotated")
-            }
-        }
-        self.succession.set_rotating(false);
-        result
+            RotateError::Unknown(failure) => tracing::warn!(%failure, "the API token may have been rotated"),
+        })
     }
 
     /// Returns the Secret's new resourceVersion.
-    async fn write(&self, change: &Change, how: Write) -> Result<String, ApiError> {
-        let (leader, at) = (&self.shared.leader, &self.token.key);
-        let api = Api::<Secret>::namespaced(leader.cluster.client.clone(), &at.secret.namespace);
-        let params = PatchParams { dry_run: how == Write::DryRun, ..LeaderClient::patch_params() };
-        let patch = Patch::Merge(change.patch(at));
-        let write = async {
-            let request = api.patch(&at.secret.name, &params, &patch);
-            let written =
-                if how == Write::Regardless { call(request).await } else { leader.write(request).await };
-            written.map(|secret| secret.resource_version().unwrap_or_default())
-        };
-        leader.limiters.tokens.run(&at.secret.namespace, write).await.map_err(|mut error| {
+    async fn write(&self, client: &Client, change: &SecretUpdate, dry_run: bool) -> Result<String, ApiError> {
+        let secret = &self.key.secret;
+        let api = Raw::api::<Secret>(client.clone(), Some(&secret.namespace));
+        let params = PatchParams { dry_run, ..LeaderClient::patch_params() };
+        let patch = Patch::Merge(change.patch(&self.key));
+        let write = async { Ok(api.patch(&secret.name, &params, &patch).await?) };
+        let written = self.context.leader.limiters.tokens.run(&secret.namespace, write).await;
+        written.map(|written| written.version().unwrap_or_default().to_owned()).map_err(|mut error| {
             let new = change.token.iter().map(|(token, _)| token);
             error.hide(new.chain(self.planner.stored().map(|stored| &stored.token)));
             error
         })
     }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Write {
-    DryRun,
-    AsLeader,
-    /// Also after the term: no other replica has the new token, so none can write it.
-    Regardless,
 }
 
 /// Why `other` rules out rotating `token`, and the cure.

@@ -2,16 +2,16 @@
 
 use chrono::{DateTime, NaiveDate, NaiveTime, TimeDelta, Utc};
 
-use super::secret::Rotation;
+use super::secret::PastRotation;
 
 const DAY: TimeDelta = TimeDelta::days(1);
 /// A life is rounded up to a whole day, so a token that has this much more was not made for that life.
 const EXCESS: TimeDelta = TimeDelta::days(2);
-/// With less, a token could end before the daily limit lets it be rotated again.
+/// The shortest life that is accepted. With less, a token could end before the daily limit lets it be rotated again.
 pub const SHORTEST_GRANT: TimeDelta = TimeDelta::days(2);
 
 #[derive(Clone, Copy, Debug)]
-pub struct Schedule {
+pub struct RotationSchedule {
     /// What was asked for, or what GitLab granted this token if that is less.
     pub life: TimeDelta,
     pub expires_at: Option<DateTime<Utc>>,
@@ -19,8 +19,8 @@ pub struct Schedule {
     made_at: Option<DateTime<Utc>>,
 }
 
-impl Schedule {
-    pub fn new(asked: TimeDelta, expires_at: Option<DateTime<Utc>>, made_by: Option<&Rotation>) -> Self {
+impl RotationSchedule {
+    pub fn new(asked: TimeDelta, expires_at: Option<DateTime<Utc>>, made_by: Option<&PastRotation>) -> Self {
         let granted = made_by.filter(|it| it.shortened).and_then(|it| Some(it.expires_at? - it.at));
         let life = granted.map_or(asked, |granted| granted.clamp(TimeDelta::zero(), asked));
         Self { life, expires_at, made_at: made_by.map(|it| it.at) }
@@ -62,7 +62,7 @@ mod tests {
 
     #[test]
     fn a_token_is_due_at_half_of_its_life_or_with_too_much_but_once_a_day() {
-        let made = |made, expiry: Option<i64>, shortened| Rotation {
+        let made = |made, expiry: Option<i64>, shortened| PastRotation {
             from: String::new(),
             to: String::new(),
             at: at(made),
@@ -82,7 +82,7 @@ mod tests {
             // The annotation was raised since.
             (Some(170), Some(made(90, Some(170), false)), 114),
         ] {
-            let schedule = Schedule::new(TimeDelta::hours(720), expiry.map(at), made_by.as_ref());
+            let schedule = RotationSchedule::new(TimeDelta::hours(720), expiry.map(at), made_by.as_ref());
             assert_eq!(schedule.due_at(at(100)), at(due), "{schedule:?}");
         }
     }

@@ -28,12 +28,12 @@ pub struct StoredToken {
     pub lineage: Lineage,
     /// The Secret's resourceVersion.
     pub version: String,
-    pub policy: Policy,
-    pub record: Record,
+    pub policy: RotationPolicy,
+    pub record: RotationRecord,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Policy {
+pub enum RotationPolicy {
     Off,
     /// Each new token is to live this long.
     Rotate(TimeDelta),
@@ -43,21 +43,21 @@ pub enum Policy {
 
 /// The annotation [`names::SELF_ROTATION_STATE`]. It names tokens by their fingerprints.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Record {
+pub struct RotationRecord {
     /// The intent: a rotate call with this token may have been sent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rotating: Option<String>,
-    /// Makes each intent a change to the Secret, so that no earlier write can still land after it.
+    /// When the intent was recorded. It gives each intent a new resourceVersion, which no delayed write matches.
     #[serde(default, deserialize_with = "plausible_or_none", skip_serializing_if = "Option::is_none")]
     pub since: Option<DateTime<Utc>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub last: Option<Rotation>,
+    pub last: Option<PastRotation>,
 }
 
-/// Its times are by GitLab's clock.
+/// A rotation that was made. Its times are by GitLab's clock.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Rotation {
+pub struct PastRotation {
     pub from: String,
     pub to: String,
     #[serde(deserialize_with = "plausible")]
@@ -78,9 +78,9 @@ fn plausible_or_none<'de, D: serde::Deserializer<'de>>(field: D) -> Result<Optio
 
 /// A write under a resourceVersion, so that it never goes over a change that was not seen.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Change {
+pub struct SecretUpdate {
     pub version: String,
-    pub record: Record,
+    pub record: RotationRecord,
     pub token: Option<(Token, Lineage)>,
 }
 
@@ -90,29 +90,29 @@ impl StoredToken {
         let (token, lineage) = parse::token_and_lineage(&at.secret, &Data::of_secret(&mut secret), &at.key)?;
         let policy = match secret.annotations().get(names::SELF_ROTATE).map(|text| self_rotation::life(text))
         {
-            None => Policy::Off,
+            None => RotationPolicy::Off,
             Some(Err(cure)) => {
-                Policy::Refused(format!("the annotation {} is invalid; {cure}", names::SELF_ROTATE))
+                RotationPolicy::Refused(format!("the annotation {} is invalid; {cure}", names::SELF_ROTATE))
             }
-            Some(Ok(life)) => {
-                self_rotation::obstacle(&secret, &at.key).map_or(Policy::Rotate(life), Policy::Refused)
-            }
+            Some(Ok(life)) => self_rotation::obstacle(&secret, &at.key)
+                .map_or(RotationPolicy::Rotate(life), RotationPolicy::Refused),
         };
         let record = secret.annotations().get(names::SELF_ROTATION_STATE).map(|text| {
             let record = Some(text).filter(|text| text.len() <= LONGEST_RECORD);
-            // One that cannot be read may have held an intent.
-            let doubtful = || Record { rotating: Some(fingerprint_of(&token)), ..Record::default() };
-            record.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(doubtful)
+            // A record that cannot be read may have held an intent, and counts as one.
+            let intent =
+                || RotationRecord { rotating: Some(fingerprint_of(&token)), ..RotationRecord::default() };
+            record.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_else(intent)
         });
         let version = secret.resource_version().unwrap_or_default();
         Ok(Self { token, lineage, version, policy, record: record.unwrap_or_default() })
     }
 }
 
-impl Change {
+impl SecretUpdate {
     /// As a merge patch.
     pub fn patch(&self, at: &TokenKey) -> Value {
-        let record = (self.record != Record::default()).then(|| json!(self.record).to_string());
+        let record = (self.record != RotationRecord::default()).then(|| json!(self.record).to_string());
         let annotations = json!({names::SELF_ROTATION_STATE: record});
         let mut patch = json!({"metadata": {"resourceVersion": self.version, "annotations": annotations}});
         if let Some((token, lineage)) = &self.token {
@@ -141,9 +141,9 @@ mod tests {
     #[test]
     fn only_a_valid_annotation_opts_in() {
         let policy = |value: &str| stored(json!({names::SELF_ROTATE: value})).policy;
-        assert_eq!(stored(json!({})).policy, Policy::Off);
-        assert_eq!(policy("720h"), Policy::Rotate(TimeDelta::days(30)));
-        assert!(matches!(policy(&"9".repeat(200_000)), Policy::Refused(why) if why.len() < 200));
+        assert_eq!(stored(json!({})).policy, RotationPolicy::Off);
+        assert_eq!(policy("720h"), RotationPolicy::Rotate(TimeDelta::days(30)));
+        assert!(matches!(policy(&"9".repeat(200_000)), RotationPolicy::Refused(why) if why.len() < 200));
     }
 
     /// Secrets hold this text, so its spelling must not change.
@@ -158,7 +158,10 @@ mod tests {
             text.replace(r#""c""#, &format!(r#""{}""#, "c".repeat(LONGEST_RECORD))),
             "{".to_owned(),
         ] {
-            assert_eq!(record(&damaged), Record { rotating: Some(fingerprint(b"a")), ..Record::default() });
+            assert_eq!(
+                record(&damaged),
+                RotationRecord { rotating: Some(fingerprint(b"a")), ..RotationRecord::default() }
+            );
         }
     }
 }

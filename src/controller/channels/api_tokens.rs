@@ -1,24 +1,26 @@
 //! Which resources use each API token, and how each token stands.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    sync::Arc,
+    collections::{BTreeSet, HashMap},
+    future::ready,
 };
 
-use futures::{Stream, StreamExt, channel::mpsc, stream};
+use futures::{Stream, StreamExt, stream};
 use k8s_openapi::api::core::v1::ObjectReference;
 use parking_lot::Mutex;
-use tokio::sync::watch;
 
 use crate::{
     api::{
         CaBundleRef, Failure, Reason, ResourceKey, TokenHealth, TokenRef,
         issuer::{RegistryIssuer, RegistryIssuerSpec},
+        runner::RunnerCredential,
     },
-    cluster::{Cache, ChangeSender, Changes, Trigger},
+    cluster::{Cache, ChangeSender, Changes, Queue},
     gitlab::{BaseUrl, Destination},
-    util::{hash::digest, token::Token},
 };
+
+/// Users may trust different CA bundles, and one of them may be wrong.
+const BUNDLES_TRIED: usize = 3;
 
 /// In the order in which they are chosen to carry a token's Events and alerts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -41,7 +43,7 @@ pub struct TokenUser {
 
 impl TokenUser {
     pub fn new(reference: ObjectReference, tokens: impl IntoIterator<Item = TokenUse>) -> Self {
-        // With its version, every write to the resource would be a change of user.
+        // The version is left out, so that users compare equal after a write to the resource.
         let reference = ObjectReference { resource_version: None, ..reference };
         Self { reference, tokens: tokens.into_iter().collect() }
     }
@@ -73,79 +75,65 @@ impl TokenUse {
         let to = Destination::parse(&gitlab.url, None, None).ok()?;
         Some(Self::new(operator_namespace, &gitlab.api_token_secret_ref, &to, ca_bundle_ref.as_ref()))
     }
+
+    pub fn of_runner(RunnerCredential { metadata, spec, .. }: &RunnerCredential) -> Option<Self> {
+        let (namespace, to) = (metadata.namespace.as_deref()?, Destination::of_runner(&spec.gitlab).ok()?);
+        Some(Self::new(namespace, &spec.gitlab.api_token_secret_ref, &to, spec.ca_bundle_ref.as_ref()))
+    }
 }
 
-/// A token that is in use. Once its last user has gone it stays unused: a later user gets another.
-pub struct UsedToken {
-    pub key: TokenKey,
-    /// Notified when anything here changes but what is reported of it.
-    pub trigger: Trigger,
-    state: Mutex<TokenState>,
+/// What the API token controller has found out about a token.
+#[derive(Default, PartialEq)]
+pub struct TokenReport {
+    pub health: Option<TokenHealth>,
+    /// Why GitLab gave no answer when it was last asked. That leaves the health as it was.
+    pub outage: Option<Failure>,
+    /// A digest of the token, by which the same one is noticed in another Secret.
+    pub digest: Option<u64>,
 }
 
+/// What the API token controller needs to know of a token's users.
 #[derive(Default)]
-struct TokenState {
-    users: BTreeMap<UserKey, Arc<TokenUser>>,
-    health: Option<TokenHealth>,
-    /// Why GitLab gave no answer when it was last asked.
-    outage: Option<Failure>,
-    /// A digest of the value in the Secret.
-    value: Option<u64>,
-    /// A user's call with it has failed.
-    is_doubted: bool,
+pub struct TokenUsers {
+    /// The resource that carries the token's Events and alerts.
+    pub first: ObjectReference,
+    pub ca_bundles: Vec<Option<CaBundleRef>>,
+    /// A user has called [`ApiTokens::request_check`] since this was last asked.
+    pub wants_check: bool,
 }
-
-impl UsedToken {
-    /// `None` once it is unused.
-    pub fn first_user(&self) -> Option<ObjectReference> {
-        self.state.lock().users.values().next().map(|user| user.reference.clone())
-    }
-
-    /// The different bundles that its users trust.
-    pub fn ca_bundles(&self, at_most: usize) -> Vec<Option<CaBundleRef>> {
-        let (state, mut bundles) = (self.state.lock(), Vec::new());
-        for used in state.users.values().flat_map(|user| &user.tokens).filter(|used| used.token == self.key) {
-            if bundles.len() < at_most && !bundles.contains(&used.ca_bundle) {
-                bundles.push(used.ca_bundle.clone());
-            }
-        }
-        bundles
-    }
-
-    /// Whether a user's call with it has failed since this was last asked.
-    pub fn take_doubt(&self) -> bool {
-        std::mem::take(&mut self.state.lock().is_doubted)
-    }
-}
-
-type Tokens = HashMap<TokenKey, Arc<UsedToken>>;
 
 pub struct ApiTokens {
-    index: Mutex<Index>,
-    /// The kinds of which every resource has been registered.
-    listed: watch::Sender<BTreeSet<UserKind>>,
-    new_tokens: mpsc::UnboundedSender<Arc<UsedToken>>,
+    index: Mutex<TokenIndex>,
+    /// The API token controller's queue.
+    pub queue: Queue<TokenKey>,
 }
 
 #[derive(Default)]
-struct Index {
-    users: HashMap<UserKey, Arc<TokenUser>>,
-    by_secret: HashMap<ResourceKey, Tokens>,
-    by_value: HashMap<u64, Tokens>,
+struct TokenIndex {
+    users: HashMap<UserKey, TokenUser>,
+    /// Those that have a user.
+    tokens: HashMap<TokenKey, UsedToken>,
+    /// Tells each kind's controller which of its resources have news.
     readers: HashMap<UserKind, ChangeSender>,
+}
+
+#[derive(Default)]
+struct UsedToken {
+    users: BTreeSet<UserKey>,
+    report: TokenReport,
+    wants_check: bool,
 }
 
 /// For the controllers of the resources.
 impl ApiTokens {
-    pub(super) fn new() -> (Self, mpsc::UnboundedReceiver<Arc<UsedToken>>) {
-        let (new_tokens, receiver) = mpsc::unbounded();
-        (Self { index: Mutex::default(), listed: Default::default(), new_tokens }, receiver)
+    pub(super) fn new(queue: Queue<TokenKey>) -> Self {
+        Self { index: Mutex::default(), queue }
     }
 
-    /// Keeps the users of one kind in step with their cache, for as long as the stream is polled. It yields
+    /// Keeps the users of one kind in step with their filled cache, for as long as the stream is polled. It yields
     /// the resources for whose tokens [`Self::health`] may have changed.
     ///
-    /// A resource's own task would register too late: it may be waiting for a URL that its spec no longer
+    /// A resource's own reconcile would register too late: it may be waiting for a URL that its spec no longer
     /// names, and a token that is stored meanwhile must not go there.
     pub fn follow<'a, T: Send + Sync>(
         &'a self,
@@ -154,166 +142,109 @@ impl ApiTokens {
         user: impl Fn(&T) -> Option<TokenUser> + Copy + Send + Sync + 'a,
     ) -> impl Stream<Item = ResourceKey> + Send + 'a {
         let (changes, (reader, news)) = (cache.changes(), Changes::channel());
-        self.index.lock().readers.insert(kind, reader);
         let register = move |key: ResourceKey| {
             self.register((kind, key.clone()), cache.get(&key).and_then(|it| user(&it)))
         };
-        let registering = async move {
-            cache.filled().await;
-            cache.collect(|key, _| Some(key.clone())).into_iter().for_each(register);
-            self.listed.send_modify(|kinds| _ = kinds.insert(kind));
-            changes.map(register).collect::<()>().await;
-        };
-        stream::select(news, stream::once(registering).flat_map(|()| stream::empty()))
+        cache.keys().into_iter().for_each(register);
+        self.index.lock().readers.insert(kind, reader);
+        stream::select(news, changes.map(register).filter_map(|()| ready(None)))
     }
 
-    /// How a token stands; `None` until that is known. `issued` is why the caller's last call with it failed,
-    /// which the answer agrees with.
-    pub fn health(&self, used: &TokenUse, issued: Option<&Failure>) -> Option<TokenHealth> {
-        let known = self.index.lock().token(&used.token).and_then(|token| token.state.lock().health.clone());
-        let rejection = issued.filter(|failure| failure.reason == Reason::ApiTokenRejected);
+    /// How a token stands; `None` until that is known. `failure` is why the caller's last call with it failed. If
+    /// GitLab rejected the token there, the answer says so before the next check has confirmed it.
+    pub fn health(&self, used: &TokenUse, failure: Option<&Failure>) -> Option<TokenHealth> {
+        let known = self.index.lock().tokens.get(&used.token).and_then(|token| token.report.health.clone());
+        let rejection = failure.filter(|failure| failure.reason == Reason::ApiTokenRejected);
         let Some(failure) = rejection.filter(|_| !known.as_ref().is_some_and(TokenHealth::is_dead)) else {
             return known;
         };
-        self.doubt(used);
+        self.request_check(used);
         Some(TokenHealth::rejected(&used.token.secret, failure))
     }
 
-    /// Why GitLab gave no answer when it was last asked about the token. That leaves its health as it was.
     pub fn outage(&self, used: &TokenUse) -> Option<Failure> {
-        self.index.lock().token(&used.token)?.state.lock().outage.clone()
+        self.index.lock().tokens.get(&used.token)?.report.outage.clone()
     }
 
     /// Has GitLab asked about the token within seconds, instead of within the hour.
-    pub fn doubt(&self, used: &TokenUse) {
-        if let Some(token) = self.index.lock().token(&used.token) {
-            token.state.lock().is_doubted = true;
-            token.trigger.notify();
+    pub fn request_check(&self, used: &TokenUse) {
+        if let Some(token) = self.index.lock().tokens.get_mut(&used.token) {
+            token.wants_check = true;
+            self.queue.push(used.token.clone());
         }
     }
 
     fn register(&self, key: UserKey, user: Option<TokenUser>) {
-        let mut index = self.index.lock();
-        let user = user.filter(|user| !user.tokens.is_empty()).map(Arc::new);
-        if index.users.get(&key) == user.as_ref() {
+        let TokenIndex { users, tokens, readers } = &mut *self.index.lock();
+        let user = user.filter(|user| !user.tokens.is_empty());
+        if users.get(&key) == user.as_ref() {
             return;
         }
-        let before = match &user {
-            Some(user) => index.users.insert(key.clone(), user.clone()),
-            None => index.users.remove(&key),
-        };
-        let named = |user: &Option<Arc<TokenUser>>| -> Vec<TokenKey> {
-            user.iter().flat_map(|user| &user.tokens).map(|used| used.token.clone()).collect()
-        };
-        let now_named = named(&user);
-        for (token, user) in now_named.iter().zip(user.iter().cycle()) {
-            let token = index.token(token).cloned().unwrap_or_else(|| self.add(&mut index, token));
-            token.state.lock().users.insert(key.clone(), user.clone());
-            token.trigger.notify();
+        let before = users.remove(&key).map(|user| user.tokens).unwrap_or_default();
+        let after = user.as_ref().map_or(&[][..], |user| &user.tokens);
+        for TokenUse { token, .. } in before.iter().chain(after) {
+            let token_users = &mut tokens.entry(token.clone()).or_default().users;
+            if after.iter().any(|used| used.token == *token) {
+                token_users.insert(key.clone());
+            } else {
+                token_users.remove(&key);
+            }
+            if token_users.is_empty() {
+                tokens.remove(token);
+            }
+            self.queue.push(token.clone());
         }
-        for token in named(&before).iter().filter(|token| !now_named.contains(token)) {
-            index.remove_user(token, &key);
-        }
-        index.notify(&key);
-    }
-
-    fn add(&self, index: &mut Index, key: &TokenKey) -> Arc<UsedToken> {
-        let token =
-            Arc::new(UsedToken { key: key.clone(), trigger: Trigger::default(), state: Mutex::default() });
-        join(&mut index.by_secret, key.secret.clone(), &token);
-        // Sending fails only while the term is ending.
-        let _ = self.new_tokens.unbounded_send(token.clone());
-        token
+        readers.get(&key.0).inspect(|reader| _ = reader.send(&key.1));
+        users.extend(user.map(|user| (key, user)));
     }
 }
 
 /// For the API token controller.
 impl ApiTokens {
-    /// Waits until no user is unknown.
-    pub async fn all_listed(&self) {
-        let _ = self.listed.subscribe().wait_for(|kinds| kinds.len() == USER_KINDS).await;
+    /// Whether the controllers of all three kinds have registered their resources.
+    pub fn knows_all_users(&self) -> bool {
+        self.index.lock().readers.len() == USER_KINDS
     }
 
-    pub fn report(&self, token: &UsedToken, health: TokenHealth) {
-        let (index, mut state) = (self.index.lock(), token.state.lock());
-        state.health = Some(health);
-        state.users.keys().for_each(|user| index.notify(user));
+    pub fn is_used(&self, key: &TokenKey) -> bool {
+        self.index.lock().tokens.contains_key(key)
     }
 
-    pub fn report_outage(&self, token: &UsedToken, outage: Option<&Failure>) {
-        let (index, mut state) = (self.index.lock(), token.state.lock());
-        if state.outage.as_ref() != outage {
-            state.outage = outage.cloned();
-            // Other users learn of it from their own calls.
-            let issuers = state.users.keys().take_while(|(kind, _)| *kind == UserKind::RegistryIssuer);
-            issuers.for_each(|user| index.notify(user));
+    pub fn users(&self, key: &TokenKey) -> Option<TokenUsers> {
+        let TokenIndex { users, tokens, .. } = &mut *self.index.lock();
+        let (token, mut ca_bundles) = (tokens.get_mut(key)?, Vec::new());
+        let uses = token.users.iter().filter_map(|user| users.get(user)).flat_map(|user| &user.tokens);
+        for used in uses.filter(|used| used.token == *key) {
+            if ca_bundles.len() < BUNDLES_TRIED && !ca_bundles.contains(&used.ca_bundle) {
+                ca_bundles.push(used.ca_bundle.clone());
+            }
         }
+        let first = users.get(token.users.first()?)?.reference.clone();
+        Some(TokenUsers { first, ca_bundles, wants_check: std::mem::take(&mut token.wants_check) })
     }
 
-    /// Notes what the Secret holds, so that the same token is noticed in another.
-    pub fn set_value(&self, token: &Arc<UsedToken>, value: Option<&Token>) {
-        let value = value.filter(|_| token.first_user().is_some()).map(|value| digest(value.expose()));
-        self.index.lock().set_value(token, value);
+    pub fn report(&self, key: &TokenKey, report: TokenReport) {
+        let TokenIndex { tokens, readers, .. } = &mut *self.index.lock();
+        let Some(token) = tokens.get_mut(key).filter(|token| token.report != report) else { return };
+        // Only an issuer's status shows an outage. Other users learn of one from their own calls.
+        let concerns_all = token.report.health != report.health;
+        for (kind, user) in token.users.iter().filter(|it| concerns_all || it.0 == UserKind::RegistryIssuer) {
+            readers.get(kind).inspect(|reader| _ = reader.send(user));
+        }
+        token.report = report;
     }
 
-    /// Another use of the same Secret, or else of the same value in another Secret.
-    pub fn other_use(&self, token: &UsedToken) -> Option<TokenKey> {
+    /// Another use of the same Secret, or of a token with this digest in another Secret.
+    pub fn other_use(&self, key: &TokenKey, digest: Option<u64>) -> Option<TokenKey> {
         let index = self.index.lock();
-        let same_value = token.state.lock().value.and_then(|value| index.by_value.get(&value));
-        let groups = index.by_secret.get(&token.key.secret).into_iter().chain(same_value);
-        groups.flat_map(HashMap::keys).find(|other| **other != token.key).cloned()
-    }
-}
-
-impl Index {
-    fn token(&self, key: &TokenKey) -> Option<&Arc<UsedToken>> {
-        self.by_secret.get(&key.secret)?.get(key)
-    }
-
-    fn notify(&self, (kind, key): &UserKey) {
-        if let Some(reader) = self.readers.get(kind) {
-            reader.send(key);
-        }
-    }
-
-    fn remove_user(&mut self, key: &TokenKey, user: &UserKey) {
-        let Some(token) = self.token(key).cloned() else { return };
-        token.state.lock().users.remove(user);
-        token.trigger.notify();
-        if token.first_user().is_none() {
-            self.set_value(&token, None);
-            leave(&mut self.by_secret, &key.secret, key);
-        }
-    }
-
-    fn set_value(&mut self, token: &Arc<UsedToken>, value: Option<u64>) {
-        let before = std::mem::replace(&mut token.state.lock().value, value);
-        if before != value {
-            before.inspect(|before| leave(&mut self.by_value, before, &token.key));
-            value.inspect(|value| join(&mut self.by_value, *value, token));
-        }
-    }
-}
-
-/// A token is told when it is no longer alone in its group, and by [`leave`] when it is again.
-fn join<K: Eq + std::hash::Hash>(groups: &mut HashMap<K, Tokens>, name: K, token: &Arc<UsedToken>) {
-    let group = groups.entry(name).or_default();
-    notify_if_alone(group);
-    group.insert(token.key.clone(), token.clone());
-}
-
-fn leave<K: Eq + std::hash::Hash>(groups: &mut HashMap<K, Tokens>, name: &K, token: &TokenKey) {
-    let Some(group) = groups.get_mut(name) else { return };
-    group.remove(token);
-    notify_if_alone(group);
-    if group.is_empty() {
-        groups.remove(name);
-    }
-}
-
-fn notify_if_alone(group: &Tokens) {
-    if group.len() == 1 {
-        group.values().for_each(|token| token.trigger.notify());
+        let others = index.tokens.iter().filter(|(other, token)| {
+            *other != key && (other.secret == key.secret || digest.is_some() && token.report.digest == digest)
+        });
+        // The choice must not depend on the map's order, or the status would change without cause.
+        others
+            .map(|(other, _)| other)
+            .min_by_key(|it| (it.secret != key.secret, &it.secret, &it.key))
+            .cloned()
     }
 }
 
@@ -321,51 +252,53 @@ fn notify_if_alone(group: &Tokens) {
 mod tests {
     use super::*;
 
+    fn used(secret: &str, url: &str) -> TokenUse {
+        let to = Destination::parse(url, None, None).unwrap();
+        TokenUse::new("shop", &TokenRef { name: secret.into(), key: "token".into() }, &to, None)
+    }
+
     fn register(tokens: &ApiTokens, name: &str, uses: &[(&str, &str)]) {
-        let used = |(secret, url): &(&str, &str)| {
-            let to = Destination::parse(url, None, None).unwrap();
-            TokenUse::new("shop", &TokenRef { name: (*secret).into(), key: "token".into() }, &to, None)
-        };
         let reference = ObjectReference { name: Some(name.into()), ..Default::default() };
-        let user = TokenUser::new(reference, uses.iter().map(used));
+        let user = TokenUser::new(reference, uses.iter().map(|(secret, url)| used(secret, url)));
         tokens.register((UserKind::RunnerCredential, ResourceKey::new("shop", name)), Some(user));
     }
 
     #[test]
     fn a_token_is_one_however_many_use_it_and_leaves_nothing_behind() {
-        let (tokens, mut new) = ApiTokens::new();
+        let (tokens, token) = (ApiTokens::new(Queue::new().0), used("api", "a.test").token);
         register(&tokens, "b", &[("api", "https://a.test"), ("api", "a.test/")]);
         register(&tokens, "a", &[("api", "A.test")]);
-        let token = new.try_recv().unwrap();
-        assert!(new.try_recv().is_err() && tokens.other_use(&token).is_none());
-        assert_eq!(token.first_user().unwrap().name.unwrap(), "a");
+        assert_eq!((tokens.index.lock().tokens.len(), tokens.other_use(&token, None)), (1, None));
+        assert_eq!(tokens.users(&token).unwrap().first.name.unwrap(), "a");
 
         register(&tokens, "c", &[("api", "b.test")]);
-        assert_eq!(tokens.other_use(&token), Some(new.try_recv().unwrap().key.clone()));
+        assert_eq!(tokens.other_use(&token, None), Some(used("api", "b.test").token));
         register(&tokens, "c", &[("copy", "a.test")]);
-        let copy = new.try_recv().unwrap();
-        assert_eq!(tokens.other_use(&token), None);
-        [&token, &copy].into_iter().for_each(|it| tokens.set_value(it, Some(&Token::new("same"))));
-        assert_eq!(tokens.other_use(&token), Some(copy.key.clone()));
+        let copy = used("copy", "a.test").token;
+        assert_eq!(tokens.other_use(&token, None), None);
+        tokens.report(&copy, TokenReport { digest: Some(7), ..TokenReport::default() });
+        assert_eq!([7, 8].map(|digest| tokens.other_use(&token, Some(digest))), [Some(copy), None]);
 
         ["a", "b", "c"].into_iter().for_each(|name| register(&tokens, name, &[]));
         let index = tokens.index.lock();
-        assert!(token.first_user().is_none());
-        assert!(index.users.is_empty() && index.by_secret.is_empty() && index.by_value.is_empty());
+        assert!(index.users.is_empty() && index.tokens.is_empty());
     }
 
     #[test]
     fn a_resource_that_was_refused_is_never_told_that_its_token_is_fresh() {
-        let (tokens, mut new) = ApiTokens::new();
+        let (tokens, used) = (ApiTokens::new(Queue::new().0), used("api", "a.test"));
         register(&tokens, "a", &[("api", "a.test")]);
-        let token = new.try_recv().unwrap();
-        tokens.report(&token, TokenHealth::new(Reason::Succeeded, "", None));
-        let used = TokenUse { token: token.key.clone(), ca_bundle: None };
+        let report = |reason| {
+            let health = Some(TokenHealth::new(reason, "", None));
+            tokens.report(&used.token, TokenReport { health, ..TokenReport::default() });
+        };
+        let wants_check = || tokens.users(&used.token).unwrap().wants_check;
         let health = |reason| tokens.health(&used, Some(&Failure::new(reason, "no"))).unwrap();
-        assert!(health(Reason::Unreachable).reason == Reason::Succeeded && !token.take_doubt());
+        report(Reason::Succeeded);
+        assert!(health(Reason::Unreachable).reason == Reason::Succeeded && !wants_check());
         let refused = health(Reason::ApiTokenRejected);
-        assert!(refused.is_dead() && refused.message.contains("Secret shop/api") && token.take_doubt());
-        tokens.report(&token, TokenHealth::new(Reason::ApiTokenLost, "", None));
+        assert!(refused.is_dead() && refused.message.contains("Secret shop/api") && wants_check());
+        report(Reason::ApiTokenLost);
         assert_eq!(health(Reason::ApiTokenRejected).reason, Reason::ApiTokenLost);
     }
 }

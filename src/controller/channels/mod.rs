@@ -8,19 +8,16 @@ mod deliveries;
 mod orphans;
 mod pods;
 
-use std::sync::Arc;
-
-pub use api_tokens::{ApiTokens, TokenKey, TokenUse, TokenUser, UsedToken, UserKind};
+pub use api_tokens::{ApiTokens, TokenKey, TokenReport, TokenUse, TokenUser, TokenUsers, UserKind};
 pub use bundle::Bundle;
 pub use credentials::{Credentials, Published};
 pub use deliveries::{Deliveries, Delivery, Impact};
-use futures::channel::mpsc::UnboundedReceiver;
 pub use orphans::Orphans;
 pub use pods::{FailingPods, PodReport, PodReports};
 
 use crate::{
     api::{Failure, ResourceKey},
-    cluster::{ChangeSender, Changes},
+    cluster::{ChangeSender, Changes, Queue, QueueRunner},
 };
 
 pub struct Channels {
@@ -40,8 +37,7 @@ pub struct Channels {
 pub struct Receivers {
     pub delivery: Changes,
     pub credential: Changes,
-    /// Each API token, when it gets its first user.
-    pub api_token: UnboundedReceiver<Arc<UsedToken>>,
+    pub api_token: QueueRunner<TokenKey>,
 }
 
 /// An object that is not as asked.
@@ -66,9 +62,9 @@ impl Channels {
     pub fn new() -> (Self, Receivers) {
         let ((to_delivery, delivery), (to_credential, credential)) = (Changes::channel(), Changes::channel());
         let to_credential = Reader(to_credential);
-        let (api_tokens, api_token) = ApiTokens::new();
+        let (token_queue, api_token) = Queue::new();
         let channels = Self {
-            api_tokens,
+            api_tokens: ApiTokens::new(token_queue),
             credentials: Credentials::new(Reader(to_delivery)),
             deliveries: Deliveries::new(to_credential.clone()),
             orphans: Orphans::new(to_credential.clone()),

@@ -49,8 +49,8 @@ impl PodReports {
         Self { failing: Mutex::default(), reader }
     }
 
-    /// Replaces the last report. A resource that is not in `failing` has no failing pods, which the first
-    /// time is news for `all`.
+    /// Replaces the last report. A resource that is not in `failing` has no failing pods. After the first
+    /// report of a term, `all` resources are notified.
     pub fn report(&self, failing: HashMap<ResourceKey, FailingPods>, all: impl FnOnce() -> Vec<ResourceKey>) {
         let mut known = self.failing.lock();
         match &*known {

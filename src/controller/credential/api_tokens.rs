@@ -49,7 +49,7 @@ pub fn recheck_issuers(context: &Context, resource: &RegistryCredential, overvie
         let issuer = context.caches.issuers.get(&ResourceKey::new("", name))?;
         TokenUse::of_issuer(&issuer.resource, &context.leader.cluster.namespace)
     });
-    failing.for_each(|used| context.channels.api_tokens.doubt(&used));
+    failing.for_each(|used| context.channels.api_tokens.request_check(&used));
 }
 
 fn own_token(resource: &RegistryCredential, source: &SourceSpec) -> Option<TokenUse> {

@@ -5,7 +5,8 @@ use crate::{
     gitlab::{BaseUrl, Destination, GitLab, OwnerId, OwnerRef, runner_record::RunnerScope},
 };
 
-/// The id that a name last led to. It counts for that name alone, so a mistyped one is not taken for a rename.
+/// The id that the spec's group or project had when it was last looked up. The id is used only while the spec
+/// has that same name, so that a mistyped name is not taken for a rename.
 pub struct KnownOwner(Option<(BaseUrl, OwnerRef, OwnerId)>);
 
 impl KnownOwner {

@@ -1,4 +1,4 @@
-//! RunnerCredential: one GitLab runner per resource, with its token in a Secret beside it.
+//! The RunnerCredential controller: one GitLab runner per resource, with its token in a Secret beside it.
 //!
 //! GitLab has no idempotency key, so a runner is created with a mark in its description, and only after
 //! a search for that mark has found nothing. Where to search is written to the status beforehand.
@@ -6,61 +6,106 @@
 mod check;
 mod deletion;
 mod known_owner;
+mod managed;
 mod orphans;
 mod plan;
-mod reconciler;
 mod registrations;
 mod report;
-mod resource;
-mod schedule;
 mod secret;
-mod secret_reader;
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use futures::stream;
-use kube::{Resource, api::ListParams};
+use futures::{FutureExt, StreamExt, future::ready};
+use kube::{
+    Resource,
+    runtime::{
+        controller::{self, Action},
+        finalizer::Event,
+    },
+};
+use parking_lot::Mutex;
+use tokio::time::timeout;
 
+use self::managed::ManagedRunner;
 use crate::{
-    api::runner::RunnerCredential,
-    cluster::{Cache, LeaderClient, WatchConfig, supervise},
+    api::{ResourceKey, runner::RunnerCredential},
+    cluster::{ApiError, Caches, ChangeSender, Changes, LeaderClient, ReconcileError, object_ref},
     controller::channels::{Channels, TokenUse, TokenUser, UserKind},
-    gitlab::Destination,
     net::Net,
 };
 
 const KIND: &str = "RunnerCredential";
+/// A tenant can make every call of a reconcile slow, and together they must not fail `/healthz`. Cutting a
+/// reconcile short is as safe as a crash.
+const LONGEST_RECONCILE: Duration = Duration::from_secs(150);
 
-/// What the tasks of all resources share.
-struct RunnerContext {
+struct Context {
     leader: Arc<LeaderClient>,
+    caches: Arc<Caches>,
     channels: Arc<Channels>,
     net: Net,
-    resources: Cache<RunnerCredential>,
+    /// Asks for a resource to be reconciled.
+    wake: ChangeSender,
+    runners: Mutex<HashMap<ResourceKey, Arc<tokio::sync::Mutex<ManagedRunner>>>>,
 }
 
-/// Serves every RunnerCredential until it is dropped. The watch of Secrets' metadata must have started.
-pub async fn run(leader: Arc<LeaderClient>, channels: Arc<Channels>, net: Net) {
-    let context = Arc::new(RunnerContext { leader, channels, net, resources: Cache::default() });
-    let (cluster, resources) = (&context.leader.cluster, &context.resources);
-    let source = WatchConfig::everywhere(cluster, ListParams::default());
-    let api_tokens = context.channels.api_tokens.follow(UserKind::RunnerCredential, resources, |runner| {
-        Some(TokenUser::new(runner.object_ref(&()), token_use(runner)))
+/// Runs until it is dropped. The watch of Secrets' metadata must have started.
+pub async fn run(leader: Arc<LeaderClient>, caches: Arc<Caches>, channels: Arc<Channels>, net: Net) {
+    let (wake, woken) = Changes::channel();
+    let context = &Arc::new(Context { leader, caches, channels, net, wake, runners: Mutex::default() });
+    let store = &context.caches.runners;
+    let token_health = context.channels.api_tokens.follow(UserKind::RunnerCredential, store, |runner| {
+        Some(TokenUser::new(runner.resource.object_ref(&()), TokenUse::of_runner(&runner.resource)))
     });
-    let serve = supervise(
-        stream::select(resources.changes(), api_tokens),
-        |key| resources.get(key).is_some(),
-        |key, trigger| reconciler::run(context.clone(), key, trigger),
-    );
-    tokio::join!(
-        resources.follow(source, |runner| Some(resource::slim(runner))),
-        serve,
-        orphans::collect(&context)
-    );
+    let controller = store
+        .controller()
+        .reconcile_on(woken.map(|key| object_ref(&key)))
+        .run(reconcile, error_policy, context.clone())
+        .for_each_concurrent(None, |result| async move {
+            if let Err(controller::Error::ObjectNotFound(gone)) = result {
+                forget(context, ResourceKey::new(&gone.namespace.unwrap_or_default(), &gone.name)).await;
+            }
+        });
+    let token_health = token_health.for_each(|key| ready(_ = context.wake.send(&key)));
+    tokio::join!(controller.boxed(), token_health, orphans::collect(context));
 }
 
-fn token_use(resource: &RunnerCredential) -> Option<TokenUse> {
-    let (spec, namespace) = (&resource.spec, resource.metadata.namespace.as_deref()?);
-    let to = Destination::of_runner(&spec.gitlab).ok()?;
-    Some(TokenUse::new(namespace, &spec.gitlab.api_token_secret_ref, &to, spec.ca_bundle_ref.as_ref()))
+async fn reconcile(resource: Arc<RunnerCredential>, context: Arc<Context>) -> Result<Action, ReconcileError> {
+    let new = || ManagedRunner::new(&context, resource.clone());
+    let key = ResourceKey::of(&*resource);
+    let runner = context.runners.lock().entry(key).or_insert_with(|| Arc::new(new().into())).clone();
+    let mut runner = runner.lock().await;
+    if runner.resource.metadata.uid != resource.metadata.uid {
+        // A resource that was made again under the same name has the same mark, and takes the runner over.
+        *runner = new();
+    }
+    runner.resource = resource.clone();
+
+    let Context { leader, caches, channels, .. } = &*context;
+    let _activity = leader.cluster.health.activity("a RunnerCredential");
+    let deadline = leader.cleanup_deadline(&*resource).unwrap_or_default();
+    let reconciling = leader.with_finalizer(&caches.runners, resource, |event| async move {
+        match event {
+            Event::Apply(_) => {
+                let wait = runner.check_if_due().await?;
+                runner.publish_status(&channels.api_tokens).await?;
+                Ok(Action::requeue(wait))
+            }
+            Event::Cleanup(_) => runner.clean_up(deadline).await.map(|()| Action::await_change()),
+        }
+    });
+    timeout(LONGEST_RECONCILE, reconciling).await.map_err(ApiError::from)?
+}
+
+fn error_policy(_: Arc<RunnerCredential>, error: &ReconcileError, _: Arc<Context>) -> Action {
+    error.requeue()
+}
+
+/// Drops what is remembered of a resource that is gone, and cleans up if someone else took its finalizer off.
+async fn forget(context: &Context, key: ResourceKey) {
+    let Some(runner) = context.runners.lock().get(&key).cloned() else { return };
+    runner.lock().await.clean_up_after_forced_removal().await;
+    if context.caches.runners.get(&key).is_none() {
+        context.runners.lock().remove(&key);
+    }
 }

@@ -8,9 +8,8 @@ use crate::{
     util::text,
 };
 
-/// Definite answers about the scope that the spec names. Without all of them there is no plan, which is
-/// why an outage changes nothing.
-pub struct Observations<'a> {
+/// GitLab's answers about the scope that the spec names. A plan needs all of them, so an outage changes nothing.
+pub struct RunnerObservations<'a> {
     /// The Secret's token, if it is for this scope, and what GitLab makes of it.
     pub token: Option<(&'a TokenRecord, TokenCheck)>,
     /// The runners that carry the mark, oldest first.
@@ -24,7 +23,7 @@ pub struct Observations<'a> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum TokenStep {
+pub enum RunnerStep {
     Keep,
     CreateRunner,
     /// GitLab shows a token only once, so one that was lost can only be replaced.
@@ -34,41 +33,43 @@ pub enum TokenStep {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Plan {
-    pub token: TokenStep,
+pub struct RunnerPlan {
+    pub token: RunnerStep,
     /// The runner whose settings are not as asked.
     pub update: Option<u64>,
-    /// To delete once the Secret is in order.
+    /// The runners to delete once the Secret is in order.
     pub surplus: Vec<u64>,
 }
 
-pub fn plan(facts: &Observations, wanted: &RunnerSettings) -> Plan {
-    let existing = facts.runner.map(|(id, _)| id);
-    let (token, kept) = match (facts.token, existing) {
-        (Some((record, verdict)), _) if verdict.accepts(record.id) => (TokenStep::Keep, Some(record.id)),
+pub fn plan(observed: &RunnerObservations, wanted: &RunnerSettings) -> RunnerPlan {
+    let existing = observed.runner.map(|(id, _)| id);
+    let (token, kept) = match (observed.token, existing) {
+        (Some((record, verdict)), _) if verdict.accepts(record.id) => (RunnerStep::Keep, Some(record.id)),
         (Some((record, TokenCheck::Refused)), Some(id))
-            if id == record.id && may_use_a_successor(record, facts) =>
+            if id == record.id && may_use_a_successor(record, observed) =>
         {
-            (TokenStep::LeaveToRunner(id), existing)
+            (RunnerStep::LeaveToRunner(id), existing)
         }
-        (_, Some(id)) => (TokenStep::Reset(id), existing),
-        (_, None) => (TokenStep::CreateRunner, None),
+        (_, Some(id)) => (RunnerStep::Reset(id), existing),
+        (_, None) => (RunnerStep::CreateRunner, None),
     };
-    Plan {
+    RunnerPlan {
         token,
-        update: facts
+        update: observed
             .runner
             .filter(|(id, runner)| Some(*id) == kept && runner.settings != *wanted)
             .map(|(id, _)| id),
-        surplus: facts.marked.iter().copied().filter(|id| Some(*id) != kept).collect(),
+        surplus: observed.marked.iter().copied().filter(|id| Some(*id) != kept).collect(),
     }
 }
 
 /// Whether the runner may be at work with a token that it got in exchange for the Secret's.
-fn may_use_a_successor(record: &TokenRecord, facts: &Observations) -> bool {
-    let is_online = facts.runner.is_some_and(|(_, runner)| runner.is_online);
+fn may_use_a_successor(record: &TokenRecord, observed: &RunnerObservations) -> bool {
+    let is_online = observed.runner.is_some_and(|(_, runner)| runner.is_online);
     // A runner replaces only a token that expires.
-    record.expires_at.is_some_and(|expiry| facts.is_latest != Some(true) && (is_online || facts.now < expiry))
+    record
+        .expires_at
+        .is_some_and(|expiry| observed.is_latest != Some(true) && (is_online || observed.now < expiry))
 }
 
 /// The settings as GitLab will store them, so that they compare equal afterwards.

@@ -6,9 +6,9 @@ use crate::{
     api::{
         ConditionType::{Delivered, Issued, Ready},
         Conditions, Failure, Reason, TokenHealth,
-        runner::{ChartRunners, ChartValues, RunnerCredential, RunnerStatus},
+        runner::{ChartRunners, ChartValues, Location, RunnerCredential, RunnerStatus},
     },
-    gitlab::runner_record::{RunnerScope, TokenRecord},
+    gitlab::runner_record::TokenRecord,
 };
 
 /// How things stood after the last check.
@@ -44,7 +44,7 @@ impl CheckResult {
 pub fn status(
     resource: &RunnerCredential,
     outcome: &CheckResult,
-    scopes: &[RunnerScope],
+    locations: Vec<Location>,
     api_token: Option<&TokenHealth>,
     now: DateTime<Utc>,
 ) -> RunnerStatus {
@@ -79,7 +79,7 @@ pub fn status(
             gitlab_url: record.scope.url.to_string(),
             runners: ChartRunners { secret: secret.to_owned() },
         }),
-        locations: scopes.iter().map(RunnerScope::location).collect(),
+        locations,
         expires_at: record.and_then(|record| record.expires_at),
         api_token_expires_at,
         conditions: conditions.finish(),
@@ -89,7 +89,7 @@ pub fn status(
 #[cfg(test)]
 mod tests {
     use super::{Reason::*, *};
-    use crate::gitlab::BaseUrl;
+    use crate::gitlab::{BaseUrl, runner_record::RunnerScope};
 
     #[test]
     fn ready_follows_the_token_and_not_gitlabs_api() {

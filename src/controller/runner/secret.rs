@@ -1,96 +1,139 @@
-//! The Secret that the gitlab-runner chart mounts.
+//! Reads and writes the Secrets of one RunnerCredential.
+
+use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Secret;
 use kube::{
-    Api,
+    Api, ResourceExt,
     api::{DeleteParams, Patch, Preconditions},
 };
 
+use super::Context;
 use crate::{
     api::{Failure, Reason, ResourceKey},
-    cluster::{ApiError, LeaderClient, ignore_not_found},
+    cluster::{ApiError, Caches, ChangeSender, LeaderClient, Raw, Subscription, ignore_not_found},
     gitlab::runner_record::IssuedToken,
     rules::runner_secret::{RunnerSecret, filled},
     util::token::Token,
 };
 
-/// Deletes the Secret, or with `retain` leaves it without our marks.
-pub async fn release(secret: &RunnerSecret, leader: &LeaderClient, retain: bool) -> Result<(), Failure> {
-    let (api, name) = (api(&leader.cluster.client, &secret.owner), secret.name());
-    let write = async {
-        if retain {
-            return api.patch(name, &LeaderClient::patch_params(), &secret.unmarking()).await.map(drop);
-        }
-        let unchanged = Preconditions { resource_version: secret.version(), uid: None };
-        api.delete(name, &DeleteParams::default().preconditions(unchanged)).await.map(drop)
-    };
-    let result =
-        ignore_not_found(leader.limiters.status.run(&secret.owner.namespace, leader.write(write)).await);
-    leader.cluster.metrics.write("secret", result.is_ok());
-    result.map_err(|error| write_failed(&secret.owner, name, &error))
-}
+/// A change of `secretName` leaves one former Secret. Anyone can forge more, which wait for the next check.
+const MOST_FORMER: usize = 4;
 
-/// The Secrets that concern one resource, read live.
-pub struct ResourceSecrets {
-    /// Ours, under the name in the spec.
-    pub current: Option<RunnerSecret>,
-    /// Ours, under names that the spec had earlier.
+pub struct RunnerSecrets {
+    leader: Arc<LeaderClient>,
+    caches: Arc<Caches>,
+    owner: ResourceKey,
+    wake: ChangeSender,
+    /// Has the owner reconciled when the Secret that its spec names changes.
+    subscription: Option<Subscription>,
+    /// The resource's own Secret, under the name in the spec.
+    current: Option<RunnerSecret>,
+    /// Its own Secrets under names that the spec had earlier.
     pub former: Vec<RunnerSecret>,
-    /// Someone else has a Secret of that name.
-    pub taken: bool,
+    /// Someone else has a Secret of the name in the spec.
+    pub is_taken: bool,
 }
 
-impl ResourceSecrets {
-    pub fn ours(&self) -> impl Iterator<Item = &RunnerSecret> {
+impl RunnerSecrets {
+    pub(super) fn new(context: &Context, owner: ResourceKey) -> Self {
+        let (leader, caches, wake) = (context.leader.clone(), context.caches.clone(), context.wake.clone());
+        Self {
+            leader,
+            caches,
+            owner,
+            wake,
+            subscription: None,
+            current: None,
+            former: vec![],
+            is_taken: false,
+        }
+    }
+
+    /// Reads the Secrets from the API server. The cache knows which there are, but holds no tokens.
+    pub async fn read(&mut self, name: &str) -> Result<(), ApiError> {
+        let (wake, owner) = (self.wake.clone(), self.owner.clone());
+        let key = |name: &str| ResourceKey::new(&self.owner.namespace, name);
+        let ours = |secret: Option<Secret>| RunnerSecret::of(secret?).filter(|it| it.owner == self.owner);
+        self.subscription =
+            Some(self.leader.secret_watch.subscription(key(name), move || _ = wake.send(&owner)));
+        let named = self.leader.read_live(&key(name)).await?;
+        let exists = named.is_some();
+        self.current = ours(named);
+        self.is_taken = exists && self.current.is_none();
+
+        let mut others = self.caches.secrets.within(&self.owner.namespace);
+        others.retain(|(other, secret)| **other != *name && secret.runner.as_ref() == Some(&self.owner.name));
+        self.former.clear();
+        for (other, _) in others.into_iter().take(MOST_FORMER) {
+            self.former.extend(ours(self.leader.read_live(&key(&other)).await?));
+        }
+        Ok(())
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &RunnerSecret> {
         self.current.iter().chain(&self.former)
     }
 
     pub fn token(&self) -> Option<IssuedToken> {
-        self.ours().find_map(RunnerSecret::token)
+        self.all().find_map(RunnerSecret::token)
+    }
+
+    pub fn version(&self) -> Option<String> {
+        self.current.as_ref()?.version()
+    }
+
+    pub fn holds(&self, issued: &IssuedToken) -> bool {
+        self.current.as_ref().is_some_and(|secret| secret.holds(issued))
     }
 
     /// Creates the Secret, or patches it under its resourceVersion.
-    pub async fn write(
-        &mut self,
-        leader: &LeaderClient,
-        owner: &ResourceKey,
-        name: &str,
-        issued: &IssuedToken,
-    ) -> Result<(), Failure> {
-        let (api, version) =
-            (api(&leader.cluster.client, owner), self.current.as_ref().and_then(RunnerSecret::version));
-        let secret = filled(owner, name, version, issued);
+    pub async fn write(&mut self, name: &str, issued: &IssuedToken) -> Result<(), Failure> {
+        let (leader, namespace) = (&self.leader, &self.owner.namespace);
+        let secret = filled(&self.owner, name, self.version(), issued);
         let write = async {
-            match self.current {
-                Some(_) => api.patch(name, &LeaderClient::patch_params(), &Patch::Merge(&secret)).await,
-                None => api.create(&LeaderClient::post_params(), &secret).await,
+            if self.current.is_none() {
+                let api = Api::<Secret>::namespaced(leader.client.clone(), namespace);
+                return Ok(api.create(&LeaderClient::post_params(), &secret).await?);
             }
+            let api = Raw::api::<Secret>(leader.client.clone(), Some(namespace));
+            api.patch(name, &LeaderClient::patch_params(), &Patch::Merge(&secret)).await?.parse()
         };
-        let written = leader.limiters.tokens.run(&owner.namespace, leader.write(write)).await;
+        let written = leader.limiters.tokens.run(namespace, write).await;
         leader.cluster.metrics.write("secret", written.is_ok());
-        self.current =
-            RunnerSecret::of(written.map_err(|error| fill_failed(owner, name, error, &issued.token))?);
+        let written = written.map_err(|error| write_failed(&self.owner, name, error, Some(&issued.token)))?;
+        // A change of `secretName` must find this Secret in the cache, however far the watch lags.
+        let (key, version) = (ResourceKey::of(&written), written.resource_version());
+        self.caches.secrets.assume_and_notify(key, version.as_deref(), written.clone().into());
+        self.current = RunnerSecret::of(written);
         Ok(())
     }
 }
 
-fn api(client: &kube::Client, owner: &ResourceKey) -> Api<Secret> {
-    Api::namespaced(client.clone(), &owner.namespace)
+/// Deletes a Secret, or with `retain` leaves it without regcred's marks.
+pub async fn release(leader: &LeaderClient, secret: &RunnerSecret, retain: bool) -> Result<(), Failure> {
+    let (namespace, name) = (&secret.owner.namespace, secret.name());
+    let api = Raw::api::<Secret>(leader.client.clone(), Some(namespace));
+    let write = async {
+        if retain {
+            api.patch(name, &LeaderClient::patch_params(), &secret.unmarking()).await?;
+        } else {
+            let unchanged = Preconditions { resource_version: secret.version(), uid: None };
+            api.delete(name, &DeleteParams::default().preconditions(unchanged)).await?;
+        }
+        Ok(())
+    };
+    let result = ignore_not_found(leader.limiters.status.run(namespace, write).await);
+    leader.cluster.metrics.write("secret", result.is_ok());
+    result.map_err(|error| write_failed(&secret.owner, name, error, None))
 }
 
-fn write_failed(owner: &ResourceKey, name: &str, error: &ApiError) -> Failure {
-    let namespace = &owner.namespace;
-    let cure = "Check the namespace's quotas and admission policies";
-    Failure::new(
-        Reason::WriteFailed,
-        format!("Secret {namespace}/{name} could not be written: {error}. {cure}."),
-    )
-}
-
-/// An admission policy may quote the Secret that it refuses.
-fn fill_failed(owner: &ResourceKey, name: &str, mut error: ApiError, token: &Token) -> Failure {
-    error.hide([token]);
-    write_failed(owner, name, &error)
+/// `token` is hidden, since an admission policy may quote the Secret that it refuses.
+fn write_failed(owner: &ResourceKey, name: &str, mut error: ApiError, token: Option<&Token>) -> Failure {
+    error.hide(token);
+    let (namespace, cure) = (&owner.namespace, "Check the namespace's quotas and admission policies");
+    let message = format!("Secret {namespace}/{name} could not be written: {error}. {cure}.");
+    Failure::new(Reason::WriteFailed, message)
 }
 
 #[cfg(test)]
@@ -102,7 +145,7 @@ mod tests {
         let error =
             ApiError { code: Some(403), message: "denied: acme-glrt-abc".to_owned(), ..ApiError::default() };
         let token = Token::new("acme-glrt-abc");
-        let failure = fill_failed(&ResourceKey::new("ci", "runner"), "runner", error, &token);
+        let failure = write_failed(&ResourceKey::new("ci", "runner"), "runner", error, Some(&token));
         assert!(failure.message.contains("denied: [hidden]."), "{failure}");
     }
 }

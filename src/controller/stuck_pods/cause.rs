@@ -14,7 +14,7 @@ use crate::{
     rules::{injection::NewPod, objects::CachedAccount},
 };
 
-/// A pod, a resource that targets its namespace, and what stands around them.
+/// A pod, a resource that targets its namespace, and the pod's ServiceAccount and Secret.
 pub struct PodContext {
     pub key: ResourceKey,
     pub pod: Arc<PendingPod>,
@@ -32,6 +32,7 @@ pub struct StuckPod {
     pub reason: Reason,
     /// Whether the same pod, created now, would name the Secret.
     pub successor_gets_secret: bool,
+    /// The index of the pod's first failed pull from the resource's registries.
     failure: usize,
 }
 
@@ -85,7 +86,7 @@ impl PodContext {
     }
 }
 
-/// Logging in lifts a rate limit too, and a node that gives no cause gets the benefit of the doubt.
+/// Logging in lifts a rate limit too, and may cure a failure for which the node gives no cause.
 fn a_credential_may_cure(symptom: Symptom) -> bool {
     use Symptom::*;
     matches!(symptom, Anonymous | Denied | Refused | RateLimited | Unrecognised | BackingOff)

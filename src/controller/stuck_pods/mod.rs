@@ -23,21 +23,22 @@ use k8s_openapi::api::{
 };
 use kube::{
     Api, Resource,
-    api::{DeleteParams, EvictParams, ListParams, Preconditions},
+    api::{DeleteParams, EvictParams, Preconditions},
+    runtime::{events::EventType, watcher::Config},
 };
 use tokio::time::{sleep, timeout_at};
 
 use self::{
     cause::{PodContext, StuckPod},
     pending::PendingPod,
-    replacement::{History, Next},
+    replacement::{EvictionHistory, NextEviction},
     survey::Survey,
     watched::WatchedPod,
 };
 use super::channels::Channels;
 use crate::{
     api::{ResourceKey, names},
-    cluster::{ApiError, Cache, Caches, LeaderClient, Severity, WatchConfig, call},
+    cluster::{ApiError, Cache, Caches, LeaderClient, Raw},
     rules::eviction::EvictionObstacle,
     webhook::registration,
 };
@@ -49,8 +50,7 @@ const REGISTRATION_TRUSTED_FOR: Duration = Duration::from_secs(10);
 /// Watches pending pods, for ever.
 pub async fn run(leader: Arc<LeaderClient>, caches: Arc<Caches>, channels: Arc<Channels>) {
     let pods = Cache::<PendingPod>::default();
-    let config = ListParams::default().fields("status.phase=Pending").limit(100);
-    let source = WatchConfig::everywhere(&leader.cluster, config);
+    let pending = Config::default().fields("status.phase=Pending");
     let serials = AtomicU64::new(1);
     let slim = |pod: WatchedPod| {
         let before = pods.get(&ResourceKey::of(&pod));
@@ -61,10 +61,10 @@ pub async fn run(leader: Arc<LeaderClient>, caches: Arc<Caches>, channels: Arc<C
         caches: &caches,
         channels: &channels,
         pods: &pods,
-        history: History::default(),
+        history: EvictionHistory::default(),
         registered: None,
     };
-    tokio::join!(pods.follow(source, slim), controller.run());
+    tokio::join!(pods.reflect(&leader.cluster, None, pending, slim), controller.run());
 }
 
 struct StuckPodController<'a> {
@@ -72,7 +72,7 @@ struct StuckPodController<'a> {
     caches: &'a Caches,
     channels: &'a Channels,
     pods: &'a Cache<PendingPod>,
-    history: History,
+    history: EvictionHistory,
     /// Whether the webhook is registered, and when that was read.
     registered: Option<(bool, Instant)>,
 }
@@ -105,16 +105,16 @@ impl StuckPodController<'_> {
         let stuck_pods = self.stuck_pods().await;
         let pending = self.pods.collect(|_, pod| Some(pod.clone()));
         self.history.observe(&pending, Instant::now());
-        let failing = report::summarise(&stuck_pods, |stuck| self.history.hold(stuck));
+        let failing = report::summarise(&stuck_pods, |stuck| self.history.obstacle(stuck));
         self.channels.pods.report(failing, || self.caches.resources.collect(|key, _| Some(key.clone())));
 
         let stuck = match self.history.next(&stuck_pods, Instant::now()) {
-            Next::Evict(stuck) => stuck,
-            Next::Wait(until) => return until,
+            NextEviction::Evict(stuck) => stuck,
+            NextEviction::Wait(until) => return until,
         };
         match self.replace(stuck).await {
             Ok(()) => self.history.evicted(stuck, &pending, Instant::now()),
-            Err(hold) => self.history.spared(stuck, hold, Instant::now()),
+            Err(obstacle) => self.history.spared(stuck, obstacle, Instant::now()),
         }
         Some(Instant::now())
     }
@@ -135,8 +135,8 @@ impl StuckPodController<'_> {
 
     async fn is_registered(&mut self) -> bool {
         if self.registered.is_none_or(|(_, read)| read.elapsed() > REGISTRATION_TRUSTED_FOR) {
-            let api = Api::<MutatingWebhookConfiguration>::all(self.leader.cluster.client.clone());
-            match call(api.get(names::WEBHOOK_CONFIGURATION)).await {
+            let api = Api::<MutatingWebhookConfiguration>::all(self.leader.client.clone());
+            match api.get(names::WEBHOOK_CONFIGURATION).await.map_err(ApiError::from) {
                 Ok(found) => {
                     self.registered = Some((registration::webhook(&found).is_some(), Instant::now()))
                 }
@@ -150,12 +150,14 @@ impl StuckPodController<'_> {
         self.registered.is_some_and(|(registered, _)| registered)
     }
 
+    /// Evicts the pod. An error without an obstacle means that it is worth trying again soon.
     async fn replace(&self, stuck: &StuckPod) -> Result<(), Option<EvictionObstacle>> {
         let PodContext { key, pod, resource, .. } = &stuck.context;
         let controller = pod.controller.as_ref().ok_or(EvictionObstacle::NoSuccessor)?;
-        let client = || self.leader.cluster.client.clone();
-        let failed = |error: ApiError| {
-            // The pod has changed or gone, and the watch is about to say how.
+        let client = || self.leader.client.clone();
+        let failed = |error: kube::Error| {
+            let error = ApiError::from(error);
+            // The pod has changed or gone, which the watch will report.
             if error.is_conflict() || error.is_not_found() {
                 return None;
             }
@@ -164,22 +166,20 @@ impl StuckPodController<'_> {
             Some(EvictionObstacle::Refused)
         };
         if controller.is_job {
-            let jobs = Api::<Job>::namespaced(client(), &key.namespace);
-            let job = call(jobs.get_opt(&controller.name))
-                .await
-                .map_err(failed)?
-                .ok_or(EvictionObstacle::NoSuccessor)?;
-            if !replacement::job_can_spare(&job, controller, pod) {
+            let jobs = Raw::api::<Job>(client(), Some(&key.namespace));
+            let job =
+                jobs.get_opt(&controller.name).await.map_err(failed)?.ok_or(EvictionObstacle::NoSuccessor)?;
+            if !job.read().is_some_and(|job| replacement::job_can_spare(&job, controller, pod)) {
                 return Err(Some(EvictionObstacle::JobAtRisk));
             }
         }
-        // Only the pod as it was judged: it may have started since.
+        // The preconditions spare a pod that has changed since it was examined, since it may have started.
         let preconditions =
             Preconditions { uid: Some(pod.uid.clone()), resource_version: pod.version.clone() };
         let delete_options = Some(DeleteParams::default().preconditions(preconditions));
         let params = EvictParams { delete_options, ..EvictParams::default() };
         let pods = Api::<Pod>::namespaced(client(), &key.namespace);
-        self.leader.write(pods.evict(&key.name, &params)).await.map_err(failed)?;
+        pods.evict(&key.name, &params).await.map_err(failed)?;
 
         self.leader.cluster.metrics.eviction(true);
         let note = format!(
@@ -188,12 +188,8 @@ impl StuckPodController<'_> {
             controller.kind,
             controller.name
         );
-        self.leader.event(
-            resource.credential.resource.object_ref(&()),
-            Severity::Normal,
-            "PodReplaced",
-            &note,
-        );
+        let regarding = resource.credential.resource.object_ref(&());
+        self.leader.event(regarding, EventType::Normal, "PodReplaced", &note);
         Ok(())
     }
 }

@@ -36,7 +36,7 @@ pub struct PendingPod {
     pull_secrets: Option<DigestSet>,
     /// Its author named pull Secrets, so those of its ServiceAccount were not copied.
     pub names_own_secrets: bool,
-    pub controller: Option<Controller>,
+    pub controller: Option<PodOwner>,
     /// Whether any of its containers has ever run.
     pub has_started: bool,
     /// It is meant to run for ever, so any controller puts another in its place.
@@ -46,7 +46,7 @@ pub struct PendingPod {
     pub failures: Vec<FailedPull>,
 }
 
-pub struct Controller {
+pub struct PodOwner {
     pub uid: String,
     pub kind: String,
     pub name: String,
@@ -94,7 +94,7 @@ impl PendingPod {
             account: spec.service_account_name.as_deref().unwrap_or("default").to_owned(),
             names_own_secrets: names_own_secrets(pod),
             pull_secrets: (pull_secrets.len() <= PULL_SECRETS).then(|| DigestSet::of(pull_secrets)),
-            controller: controller.map(|owner| Controller {
+            controller: controller.map(|owner| PodOwner {
                 uid: clean(&owner.uid, LONGEST_NAME),
                 kind: clean(&owner.kind, LONGEST_NAME),
                 name: clean(&owner.name, LONGEST_NAME),

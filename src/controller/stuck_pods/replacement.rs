@@ -10,21 +10,22 @@ use k8s_openapi::api::batch::v1::Job;
 
 use super::{
     cause::StuckPod,
-    pending::{Controller, PendingPod},
+    pending::{PendingPod, PodOwner},
 };
 use crate::rules::eviction::{EvictionObstacle, survives_eviction};
 
+/// The pause between any two evictions.
 pub const PAUSE: Duration = Duration::from_secs(1);
-/// Long enough for most controllers to show what the successor looks like.
+/// The pause between two evictions of one owner's pods, in which most controllers create the first successor.
 pub const PAUSE_PER_OWNER: Duration = Duration::from_secs(5);
 const RETRY_EVICTION: Duration = Duration::from_secs(10);
 const RETRY_JOB: Duration = Duration::from_secs(300);
-/// Longer than a Job waits before it replaces a pod.
+/// How long an eviction is remembered: longer than a Job waits before it replaces a pod.
 pub const MEMORY: Duration = Duration::from_secs(600);
 
 /// The evictions of this term.
 #[derive(Default)]
-pub struct History {
+pub struct EvictionHistory {
     /// By namespace.
     last_attempts: HashMap<Arc<str>, Instant>,
     /// By the controller's UID and the Secret's name.
@@ -40,7 +41,7 @@ struct OwnerHistory {
     successor_lacks_secret: bool,
 }
 
-pub enum Next<'a> {
+pub enum NextEviction<'a> {
     Evict(&'a StuckPod),
     Wait(Option<Instant>),
 }
@@ -55,8 +56,8 @@ fn pods_of<'a>(owner: &'a str, pending: &'a [Arc<PendingPod>]) -> impl Iterator<
         .filter(move |pod| pod.controller.as_ref().is_some_and(|controller| controller.uid == owner))
 }
 
-impl History {
-    /// Takes in the pods that are pending now.
+impl EvictionHistory {
+    /// Notes which successors lack the Secret, and forgets what no pending pod needs.
     pub fn observe(&mut self, pending: &[Arc<PendingPod>], now: Instant) {
         let mut by_owner = HashMap::<&str, Vec<&PendingPod>>::new();
         for pod in pending {
@@ -76,7 +77,7 @@ impl History {
         }
     }
 
-    /// Every guard that needs no request.
+    /// The first obstacle to an eviction, of those that are known without a request.
     fn guard(&self, stuck: &StuckPod) -> Option<EvictionObstacle> {
         let (pod, spec) = (&stuck.context.pod, &stuck.context.resource.credential.resource.spec);
         // A workflow engine fails its run when a pod goes, where a Job or a ReplicaSet makes another.
@@ -93,19 +94,19 @@ impl History {
                 EvictionObstacle::SuccessorLacked,
             ),
         ];
-        guards.into_iter().find_map(|(applies, hold)| applies.then_some(hold))
+        guards.into_iter().find_map(|(applies, obstacle)| applies.then_some(obstacle))
     }
 
     fn owner(&self, stuck: &StuckPod) -> Option<&OwnerHistory> {
         self.owners.get(&owner_of(stuck)?)
     }
 
-    /// `None` for a pod that only waits for its turn.
-    pub fn hold(&self, stuck: &StuckPod) -> Option<EvictionObstacle> {
-        self.guard(stuck).or_else(|| self.deferred.get(&stuck.context.pod.uid).map(|(hold, _)| *hold))
+    /// Why the pod is not evicted. `None` if it only waits for its turn.
+    pub fn obstacle(&self, stuck: &StuckPod) -> Option<EvictionObstacle> {
+        self.guard(stuck).or_else(|| self.deferred.get(&stuck.context.pod.uid).map(|(obstacle, _)| *obstacle))
     }
 
-    pub fn next<'a>(&self, stuck_pods: &'a [StuckPod], now: Instant) -> Next<'a> {
+    pub fn next<'a>(&self, stuck_pods: &'a [StuckPod], now: Instant) -> NextEviction<'a> {
         let candidates = stuck_pods.iter().filter(|stuck| self.guard(stuck).is_none()).map(|stuck| {
             let after_sibling = self.owner(stuck).map(|owner| owner.last_eviction + PAUSE_PER_OWNER);
             let after_refusal = self.deferred.get(&stuck.context.pod.uid).map(|(_, until)| *until);
@@ -118,11 +119,11 @@ impl History {
         };
         let Some((due, stuck)) = candidates.min_by_key(turn) else {
             let forgetting = self.owners.values().map(|owner| owner.last_eviction + MEMORY);
-            return Next::Wait(forgetting.filter(|time| *time > now).min());
+            return NextEviction::Wait(forgetting.filter(|time| *time > now).min());
         };
         match due.max(self.last_attempts.values().max().map(|last| *last + PAUSE)) {
-            Some(due) if due > now => Next::Wait(Some(due)),
-            _ => Next::Evict(stuck),
+            Some(due) if due > now => NextEviction::Wait(Some(due)),
+            _ => NextEviction::Evict(stuck),
         }
     }
 
@@ -137,18 +138,18 @@ impl History {
         owner.last_eviction = now;
     }
 
-    /// Notes an attempt that left the pod where it was. Without a `hold`, it is soon tried again.
-    pub fn spared(&mut self, stuck: &StuckPod, hold: Option<EvictionObstacle>, now: Instant) {
+    /// Notes an attempt that left the pod where it was. Without an `obstacle`, it is soon tried again.
+    pub fn spared(&mut self, stuck: &StuckPod, obstacle: Option<EvictionObstacle>, now: Instant) {
         self.last_attempts.insert(stuck.context.key.namespace.clone(), now);
-        if let Some(hold) = hold {
-            let wait = if hold == EvictionObstacle::JobAtRisk { RETRY_JOB } else { RETRY_EVICTION };
-            self.deferred.insert(stuck.context.pod.uid.clone(), (hold, now + wait));
+        if let Some(obstacle) = obstacle {
+            let wait = if obstacle == EvictionObstacle::JobAtRisk { RETRY_JOB } else { RETRY_EVICTION };
+            self.deferred.insert(stuck.context.pod.uid.clone(), (obstacle, now + wait));
         }
     }
 }
 
 /// Whether the Job would go on, with a retry left for a real failure.
-pub fn job_can_spare(job: &Job, controller: &Controller, pod: &PendingPod) -> bool {
+pub fn job_can_spare(job: &Job, controller: &PodOwner, pod: &PendingPod) -> bool {
     let (Some(spec), true) = (&job.spec, job.metadata.uid.as_ref() == Some(&controller.uid)) else {
         return false;
     };

@@ -1,5 +1,5 @@
-//! Findings as the `PodsPulling` condition. Pure. No text of the node's is quoted: it changes at every
-//! attempt, and each change would be a write.
+//! Turns stuck pods into the `PodsPulling` condition. Pure. The kubelet's message is never quoted: it changes at
+//! every attempt, and each change would be a status write.
 
 use std::collections::HashMap;
 
@@ -10,13 +10,13 @@ use crate::{
     rules::eviction::EvictionObstacle,
 };
 
-/// Leaves room in `status.problems` for those of delivery.
+/// How many pods `status.problems` names, which leaves room for delivery's problems.
 const PODS_NAMED: usize = 5;
 
-/// `hold` tells why a pod that `replaceStuck` is meant for has not been replaced.
+/// `obstacle` tells why a pod that `replaceStuck` is meant for has not been replaced.
 pub fn summarise(
     stuck_pods: &[StuckPod],
-    hold: impl Fn(&StuckPod) -> Option<EvictionObstacle>,
+    obstacle: impl Fn(&StuckPod) -> Option<EvictionObstacle>,
 ) -> HashMap<ResourceKey, FailingPods> {
     let mut by_resource = HashMap::<&ResourceKey, Vec<&StuckPod>>::new();
     for stuck in stuck_pods {
@@ -26,7 +26,7 @@ pub fn summarise(
         stuck_pods.sort_by_key(|stuck| (stuck.reason != Reason::InjectionMissed, &stuck.context.key));
         let problem = |stuck: &&StuckPod| ObjectProblem {
             object: format!("Pod {}", stuck.context.key),
-            failure: Failure::new(stuck.reason, explain(stuck, hold(stuck))),
+            failure: Failure::new(stuck.reason, explain(stuck, obstacle(stuck))),
         };
         let problems: Vec<ObjectProblem> = stuck_pods.iter().take(PODS_NAMED).map(problem).collect();
         let ObjectProblem { object, failure } = problems.first()?;
@@ -47,7 +47,7 @@ pub fn summarise(
     summaries.collect()
 }
 
-fn explain(stuck: &StuckPod, hold: Option<EvictionObstacle>) -> String {
+fn explain(stuck: &StuckPod, obstacle: Option<EvictionObstacle>) -> String {
     let StuckPod { context, reason, .. } = stuck;
     let (secret, account, failure) = (context.resource.secret(), &context.pod.account, stuck.failure());
     let cause = match reason {
@@ -69,13 +69,13 @@ fn explain(stuck: &StuckPod, hold: Option<EvictionObstacle>) -> String {
         Reason::PullSecretMissing => format!("the Secret {secret} has not been delivered to its namespace"),
         _ => failure.symptom.describe().to_owned(),
     };
-    format!("cannot pull {}: {cause}. {}", failure.image, cure(stuck, hold))
+    format!("cannot pull {}: {cause}. {}", failure.image, cure(stuck, obstacle))
 }
 
-fn cure(stuck: &StuckPod, hold: Option<EvictionObstacle>) -> String {
+fn cure(stuck: &StuckPod, obstacle: Option<EvictionObstacle>) -> String {
     let StuckPod { context, reason, .. } = stuck;
     let ResourceKey { namespace, name } = &context.key;
-    match (reason, hold) {
+    match (reason, obstacle) {
         (Reason::PullSecretMissing, _) if context.delivered => {
             "It will try again within five minutes.".to_owned()
         }
@@ -86,6 +86,6 @@ fn cure(stuck: &StuckPod, hold: Option<EvictionObstacle>) -> String {
             context.resource.secret()
         ),
         (_, None) => "It is about to be replaced.".to_owned(),
-        (_, Some(hold)) => format!("Create it again; regcred does not replace it, because {hold}."),
+        (_, Some(obstacle)) => format!("Create it again; regcred does not replace it, because {obstacle}."),
     }
 }

@@ -154,9 +154,12 @@ fn every_guard_holds_a_pod_back() {
         (json!({"enforces": true, "listed": false}), Some(SuccessorWouldLack)),
         (json!({"listed": false, "spec": {"target": {"pods": {"inject": false}}}}), Some(SuccessorWouldLack)),
     ] {
-        let (history, found) = (History::default(), [examine(&change).unwrap()]);
-        assert_eq!(history.hold(&found[0]), expected, "{change}");
-        assert_eq!(matches!(history.next(&found, Instant::now()), Next::Evict(_)), expected.is_none());
+        let (history, found) = (EvictionHistory::default(), [examine(&change).unwrap()]);
+        assert_eq!(history.obstacle(&found[0]), expected, "{change}");
+        assert_eq!(
+            matches!(history.next(&found, Instant::now()), NextEviction::Evict(_)),
+            expected.is_none()
+        );
     }
 }
 
@@ -170,7 +173,7 @@ fn stuck_under(name: &str, owner: &str) -> StuckPod {
 
 /// Runs until nothing is left to do, and returns who was evicted when. `successor` makes each one's.
 fn evictions(
-    history: &mut History,
+    history: &mut EvictionHistory,
     start: Instant,
     mut stuck: Vec<StuckPod>,
     successor: impl Fn(&StuckPod) -> Option<StuckPod>,
@@ -180,9 +183,9 @@ fn evictions(
         let pending: Vec<_> = stuck.iter().map(|found| found.context.pod.clone()).collect();
         history.observe(&pending, now);
         match history.next(&stuck, now) {
-            Next::Wait(None) => break,
-            Next::Wait(Some(until)) => now = until,
-            Next::Evict(found) => {
+            NextEviction::Wait(None) => break,
+            NextEviction::Wait(Some(until)) => now = until,
+            NextEviction::Evict(found) => {
                 history.evicted(found, &pending, now);
                 let (uid, successor) = (found.context.pod.uid.clone(), successor(found));
                 stuck.retain(|found| found.context.pod.uid != uid);
@@ -199,7 +202,7 @@ fn goes_slowly_and_lets_no_owner_starve_another() {
     let stuck = vec![stuck_under("a1", "a"), stuck_under("a2", "a"), stuck_under("b1", "b")];
     let expected = [("a1", Duration::ZERO), ("b1", PAUSE), ("a2", PAUSE_PER_OWNER)];
     assert_eq!(
-        evictions(&mut History::default(), Instant::now(), stuck, |_| None),
+        evictions(&mut EvictionHistory::default(), Instant::now(), stuck, |_| None),
         expected.map(|(name, time)| (name.to_owned(), time))
     );
 }
@@ -209,7 +212,7 @@ fn a_namespace_with_endless_owners_does_not_starve_another() {
     let mut bystander = stuck_under("z", "z");
     bystander.context.key = ResourceKey::new("zoo", "z");
     let stuck = vec![stuck_under("a", "a"), stuck_under("b", "b"), stuck_under("c", "c"), bystander];
-    let evicted = evictions(&mut History::default(), Instant::now(), stuck, |_| None);
+    let evicted = evictions(&mut EvictionHistory::default(), Instant::now(), stuck, |_| None);
     assert_eq!(evicted[1], ("z".to_owned(), PAUSE));
 }
 
@@ -227,29 +230,29 @@ fn little_is_kept_of_a_huge_pod() {
     let stuck = examine(&json!({"pod": pod})).unwrap();
     assert_eq!(stuck.context.pod.failures.len(), 16);
     assert_eq!(stuck.context.pod.controller.as_ref().unwrap().kind.len(), 253);
-    assert_eq!(History::default().hold(&stuck), Some(EvictionObstacle::OtherCause));
+    assert_eq!(EvictionHistory::default().obstacle(&stuck), Some(EvictionObstacle::OtherCause));
 }
 
 #[test]
 fn stops_for_an_owner_whose_successor_lacks_the_secret_until_its_pods_are_cured() {
-    let (mut history, start) = (History::default(), Instant::now());
+    let (mut history, start) = (EvictionHistory::default(), Instant::now());
     let stuck = vec![stuck_under("a1", "a"), stuck_under("a2", "a"), stuck_under("b1", "b")];
     let evicted = evictions(&mut history, start, stuck, |old| {
         (old.context.pod.uid == "a1").then(|| stuck_under("a3", "a"))
     });
     assert_eq!(evicted.iter().map(|(name, _)| name).collect::<Vec<_>>(), ["a1", "b1"]);
-    assert_eq!(history.hold(&stuck_under("a2", "a")), Some(EvictionObstacle::SuccessorLacked));
+    assert_eq!(history.obstacle(&stuck_under("a2", "a")), Some(EvictionObstacle::SuccessorLacked));
 
     history.observe(&[], start + 2 * MEMORY);
-    assert_eq!(history.hold(&stuck_under("a4", "a")), None);
+    assert_eq!(history.obstacle(&stuck_under("a4", "a")), None);
 }
 
 #[test]
 fn a_refused_eviction_is_tried_again_after_the_others() {
-    let (mut history, start) = (History::default(), Instant::now());
+    let (mut history, start) = (EvictionHistory::default(), Instant::now());
     let stuck = vec![stuck_under("a1", "a"), stuck_under("b1", "b")];
     history.spared(&stuck[0], Some(EvictionObstacle::Refused), start);
-    assert_eq!(history.hold(&stuck[0]), Some(EvictionObstacle::Refused));
+    assert_eq!(history.obstacle(&stuck[0]), Some(EvictionObstacle::Refused));
     let evicted = evictions(&mut history, start, stuck, |_| None);
     assert_eq!(evicted, [("b1".to_owned(), PAUSE), ("a1".to_owned(), Duration::from_secs(10))]);
 }

@@ -1,11 +1,11 @@
 //! What to do next about one API token. Pure: the caller passes in the time, carries out the
-//! [`Action`], and reports the [`Outcome`].
+//! [`TokenAction`], and reports the [`TokenOutcome`].
 //!
-//! A rotation is: see that the token works, rehearse the write, record the intent, see that the token
-//! still works, call, store. These rules keep a rotated token from ever reaching the route again:
+//! A rotation is: inspect the token, try the write as a dry run, record the intent, inspect the token again,
+//! call, store. These rules keep a rotated token from ever being sent to be rotated again:
 //!
-//! 1. A call follows directly on a recorded intent and on GitLab's word that the token works.
-//! 2. After a call whose outcome is unknown, or an intent that is not ours, GitLab's word counts only
+//! 1. A call follows directly on a recorded intent and on an inspection that found the token working.
+//! 2. After a call whose outcome is unknown, or an intent that is not ours, an inspection counts only
 //!    once that call can no longer be under way.
 //! 3. A token that is known to have been rotated is never rotated, whatever GitLab says of it.
 
@@ -15,8 +15,8 @@ mod storing;
 use chrono::{DateTime, NaiveDate, TimeDelta, Utc};
 
 use super::{
-    schedule::Schedule,
-    secret::{Change, Policy, Rotation, StoredToken},
+    schedule::RotationSchedule,
+    secret::{PastRotation, RotationPolicy, SecretUpdate, StoredToken},
 };
 use crate::{
     api::{Failure, Reason, condition::API_TOKEN_NOTICE, lineage::fingerprint_of},
@@ -24,13 +24,13 @@ use crate::{
     gitlab::{Inspection, RotateError, RotatedToken},
     util::{backoff::doubling_delta, token::Token},
 };
-pub use storing::Unstored;
+pub use storing::UnstoredToken;
 
 pub type Time = DateTime<Utc>;
 
-/// By then a rotate call has taken effect or never will. GitLab ends a request after a minute.
+/// After this long, a rotate call has taken effect or never will. GitLab ends a request after a minute.
 pub const CALL_SETTLES: TimeDelta = TimeDelta::minutes(15);
-/// How long a new token may take from GitLab to the Secret without that being news.
+/// How long a new token may take from GitLab to the Secret before the delay is reported.
 pub const STORE_TAKES: TimeDelta = TimeDelta::seconds(5);
 const INSPECT_EVERY: TimeDelta = TimeDelta::hours(1);
 const LONGEST_INSPECT_RETRY: TimeDelta = TimeDelta::minutes(5);
@@ -40,13 +40,13 @@ const INSPECT_GAP: TimeDelta = TimeDelta::seconds(5);
 const LONGEST_READ_PAUSE: TimeDelta = TimeDelta::seconds(2);
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Action {
+pub enum TokenAction {
     Read,
     Inspect(Token),
     /// A dry run of the write that would store a new token.
-    Rehearse(Change),
+    DryRun(SecretUpdate),
     /// Records or withdraws the intent. Only the leader may.
-    Record(Change),
+    Record(SecretUpdate),
     /// Only the leader may start it, and only until `by`. It must then be seen through.
     Rotate {
         token: Token,
@@ -54,27 +54,27 @@ pub enum Action {
         by: Time,
     },
     /// Stores the new token, leader or not.
-    Store(Change),
+    Store(SecretUpdate),
 }
 
-pub enum Outcome {
+pub enum TokenOutcome {
     /// The inner error says why the Secret holds no token.
     Read(Result<Result<StoredToken, Failure>, ApiError>),
     Inspected(Result<Inspection, Failure>),
-    Rehearsed(Result<(), ApiError>),
+    DryRunDone(Result<(), ApiError>),
     /// The error, or the Secret's new resourceVersion.
-    Recorded(Change, Result<String, ApiError>),
+    Recorded(SecretUpdate, Result<String, ApiError>),
     Rotated(Result<RotatedToken, RotateError>),
-    Stored(Change, Result<String, ApiError>),
+    Stored(SecretUpdate, Result<String, ApiError>),
 }
 
-pub enum Step {
-    Act(Action),
+pub enum TokenStep {
+    Act(TokenAction),
     Wait(Option<Time>),
 }
 
 #[derive(Default)]
-pub struct Planner {
+pub struct TokenPlanner {
     /// When the last action began.
     began_at: Time,
 
@@ -88,30 +88,30 @@ pub struct Planner {
     /// Why the token's other users rule out a rotation.
     shared_with: Option<String>,
 
-    /// GitLab's last word on the token in the Secret. An outage says nothing about a token.
+    /// GitLab's last answer about the token in the Secret. An outage leaves it as it was.
     pub(super) answer: Option<Result<Inspection, Failure>>,
     outage: Option<Failure>,
-    /// What an earlier leader reported is about another token.
+    /// The Secret's token has changed in this term, so the status that an earlier leader wrote is outdated.
     pub(super) has_been_replaced: bool,
     asked_at: Time,
     inspect_at: Time,
     inspect_failures: u32,
 
-    attempt: rotating::Attempt,
+    attempt: rotating::RotationAttempt,
     /// Why the last attempt came to nothing.
-    pub(super) setback: Option<Failure>,
-    /// The token whose intent is known to have no call behind it.
+    pub(super) last_failure: Option<Failure>,
+    /// The fingerprint of a token whose intent is recorded, and with which no rotate call is under way.
     idle_intent: Option<String>,
-    /// The token with which a call may be under way, and since when at the latest.
-    doubt: Option<(String, Time)>,
+    /// The fingerprint of a token with which a rotate call may be under way, and since when at the latest.
+    unsettled_call: Option<(String, Time)>,
     /// Until when an earlier leader, whose intent is in the Secret, may yet store a new token.
     successor_awaited_until: Time,
-    pub(super) unstored: Option<Unstored>,
+    pub(super) unstored: Option<UnstoredToken>,
     /// The last rotation that this planner made. Someone may take it out of the Secret's record.
-    last: Option<Rotation>,
+    last: Option<PastRotation>,
 }
 
-impl Planner {
+impl TokenPlanner {
     pub fn secret_changed(&mut self) {
         self.is_read = false;
     }
@@ -120,15 +120,15 @@ impl Planner {
         self.shared_with = why;
     }
 
-    /// A user's call with the token has failed.
-    pub fn doubt_token(&mut self) {
+    /// Brings the next inspection forward, because a user's call with the token has failed.
+    pub fn request_inspection(&mut self) {
         if self.inspect_failures == 0 {
             self.inspect_at = self.inspect_at.min(self.asked_at + INSPECT_GAP);
         }
     }
 
-    /// The way to GitLab has changed, which may end a failure.
-    pub fn route_changed(&mut self) {
+    /// Another CA bundle may end a failure, so a failed inspection is soon repeated.
+    pub fn ca_bundles_changed(&mut self) {
         if self.inspect_failures > 0 {
             self.inspect_at = self.inspect_at.min(self.asked_at + TimeDelta::seconds(1));
         }
@@ -144,49 +144,50 @@ impl Planner {
     }
 
     /// The Secret's policy, as far as the token's users and scopes allow it.
-    pub fn policy(&self) -> Policy {
+    pub fn policy(&self) -> RotationPolicy {
         let lacks_scope = matches!(self.answer, Some(Ok(Inspection { lacks_scope: true, .. })));
-        match (self.stored().map_or(Policy::Off, |stored| stored.policy.clone()), &self.shared_with) {
-            (Policy::Rotate(_), Some(why)) => Policy::Refused(why.clone()),
-            (Policy::Rotate(_), None) if lacks_scope => {
-                Policy::Refused("it lacks the scope; store a token that has api or self_rotate".to_owned())
-            }
+        match (self.stored().map_or(RotationPolicy::Off, |stored| stored.policy.clone()), &self.shared_with) {
+            (RotationPolicy::Rotate(_), Some(why)) => RotationPolicy::Refused(why.clone()),
+            (RotationPolicy::Rotate(_), None) if lacks_scope => RotationPolicy::Refused(
+                "it lacks the scope; store a token that has api or self_rotate".to_owned(),
+            ),
             (policy, _) => policy,
         }
     }
 
-    pub fn next(&mut self, now: Time) -> Step {
+    pub fn next(&mut self, now: Time) -> TokenStep {
         self.began_at = now;
         self.drop_unwanted_token(now);
-        let when = |at: Time, action| if at <= now { Step::Act(action) } else { Step::Wait(Some(at)) };
+        let when =
+            |at: Time, action| if at <= now { TokenStep::Act(action) } else { TokenStep::Wait(Some(at)) };
         if !self.is_read {
-            return when(self.read_at, Action::Read);
+            return when(self.read_at, TokenAction::Read);
         }
         if self.unstored.is_some() {
-            return Step::Act(self.store());
+            return TokenStep::Act(self.store());
         }
-        let Some(stored) = self.stored() else { return Step::Wait(None) };
+        let Some(stored) = self.stored() else { return TokenStep::Wait(None) };
         if self.inspect_at <= now {
-            return Step::Act(Action::Inspect(stored.token.clone()));
+            return TokenStep::Act(TokenAction::Inspect(stored.token.clone()));
         }
         match self.rotation_step(stored, now) {
-            Step::Act(action) => Step::Act(action),
-            Step::Wait(until) => {
+            TokenStep::Act(action) => TokenStep::Act(action),
+            TokenStep::Wait(until) => {
                 let notice = self.expires_at().map(|at| at - API_TOKEN_NOTICE);
                 let times = [until, notice, Some(self.successor_awaited_until), Some(self.inspect_at)];
-                Step::Wait(times.into_iter().flatten().filter(|at| *at > now).min())
+                TokenStep::Wait(times.into_iter().flatten().filter(|at| *at > now).min())
             }
         }
     }
 
-    pub fn take(&mut self, outcome: Outcome, now: Time) {
+    pub fn take(&mut self, outcome: TokenOutcome, now: Time) {
         match outcome {
-            Outcome::Read(result) => self.read(result, now),
-            Outcome::Inspected(result) => self.inspected(result, now),
-            Outcome::Rehearsed(result) => self.rehearsed(result, now),
-            Outcome::Recorded(change, result) => self.recorded(change, result, now),
-            Outcome::Rotated(result) => self.rotated(result, now),
-            Outcome::Stored(change, result) => self.take_stored(change, result, now),
+            TokenOutcome::Read(result) => self.read(result, now),
+            TokenOutcome::Inspected(result) => self.inspected(result, now),
+            TokenOutcome::DryRunDone(result) => self.dry_run_done(result, now),
+            TokenOutcome::Recorded(change, result) => self.recorded(change, result, now),
+            TokenOutcome::Rotated(result) => self.rotated(result, now),
+            TokenOutcome::Stored(change, result) => self.take_stored(change, result, now),
         }
     }
 
@@ -204,45 +205,49 @@ impl Planner {
         self.has_been_replaced |= !is_first && token(before.as_ref()) != token(self.stored());
         self.earlier = before.clone().or(self.earlier.take());
         self.restore_lost_token(now);
-        self.compare(before, now);
+        self.forget_outdated(before, now);
         let intent = self.stored().and_then(|stored| stored.record.rotating.clone());
-        if let Some(token) = intent.filter(|token| self.is_stored(token) && !self.is_in_doubt())
+        if let Some(token) = intent.filter(|token| self.is_stored(token) && !self.has_unsettled_call())
             && self.idle_intent.as_ref() != Some(&token)
         {
-            (self.doubt, self.successor_awaited_until) = (Some((token, now)), now + CALL_SETTLES);
+            (self.unsettled_call, self.successor_awaited_until) = (Some((token, now)), now + CALL_SETTLES);
         }
     }
 
-    /// Drops what was known or begun that a change to the Secret has outdated.
-    fn compare(&mut self, before: Option<StoredToken>, now: Time) {
+    /// Forgets GitLab's answer and the attempt under way, as far as a change to the Secret has outdated them.
+    fn forget_outdated(&mut self, before: Option<StoredToken>, now: Time) {
         match before.as_ref().zip(self.stored()) {
             Some((before, stored)) if before.token == stored.token && before.policy == stored.policy => {
                 if before.version != stored.version && self.attempt.has_begun() {
-                    self.set_back(Failure::new(Reason::WriteFailed, "the Secret keeps changing"), now);
+                    self.fail_attempt(Failure::new(Reason::WriteFailed, "the Secret keeps changing"), now);
                 }
                 return;
             }
             Some((before, stored)) if before.token == stored.token => {}
             _ => (self.answer, self.outage) = (None, None),
         }
-        (self.attempt, self.setback) = Default::default();
+        (self.attempt, self.last_failure) = Default::default();
         (self.inspect_at, self.inspect_failures) = (now, 0);
     }
 
     fn inspected(&mut self, result: Result<Inspection, Failure>, now: Time) {
         self.asked_at = self.began_at;
         self.attempt.confirmed_at = result.is_ok().then_some(self.began_at);
-        let settled_at = self.doubt.as_ref().filter(|_| self.is_in_doubt()).map(|(_, at)| *at + CALL_SETTLES);
+        let settled_at = self
+            .unsettled_call
+            .as_ref()
+            .filter(|_| self.has_unsettled_call())
+            .map(|(_, at)| *at + CALL_SETTLES);
         if result.is_ok() && settled_at.is_some_and(|at| at <= self.began_at) {
-            self.idle_intent = self.doubt.take().map(|(token, _)| token);
+            self.idle_intent = self.unsettled_call.take().map(|(token, _)| token);
         }
-        let (first, longest) = match (self.is_in_doubt(), &result) {
+        let (first, longest) = match (self.has_unsettled_call(), &result) {
             (_, Err(failure)) if failure.reason.is_terminal() => (INSPECT_GAP, INSPECT_EVERY),
-            // The call may take effect at any moment, and the loss is to be told at once.
+            // An unsettled rotate call may end the token at any moment, and that is to be reported at once.
             (true, _) => (TimeDelta::seconds(1), TimeDelta::minutes(1)),
             (false, _) => (INSPECT_GAP, LONGEST_INSPECT_RETRY),
         };
-        if result.is_ok() && !self.is_in_doubt() {
+        if result.is_ok() && !self.has_unsettled_call() {
             (self.inspect_at, self.inspect_failures) = (now + INSPECT_EVERY, 0);
         } else {
             let asked =
@@ -265,17 +270,17 @@ impl Planner {
     }
 
     /// Whether a rotate call with the stored token may have been made, with nobody to take its reply.
-    pub(super) fn is_in_doubt(&self) -> bool {
-        self.doubt.as_ref().is_some_and(|(token, _)| self.is_stored(token))
+    pub(super) fn has_unsettled_call(&self) -> bool {
+        self.unsettled_call.as_ref().is_some_and(|(token, _)| self.is_stored(token))
     }
 
     /// Whether an earlier leader may be about to store the token's successor. Not while this planner holds it:
     /// the intent in the Secret is then its own.
     pub fn awaits_successor(&self, now: Time) -> bool {
-        self.unstored.is_none() && self.is_in_doubt() && now < self.successor_awaited_until
+        self.unstored.is_none() && self.has_unsettled_call() && now < self.successor_awaited_until
     }
 
-    fn rotations(&self) -> impl Iterator<Item = &Rotation> {
+    fn rotations(&self) -> impl Iterator<Item = &PastRotation> {
         self.last.iter().chain(self.stored().and_then(|stored| stored.record.last.as_ref()))
     }
 
@@ -284,7 +289,7 @@ impl Planner {
         self.rotations().any(|rotation| self.is_stored(&rotation.from) && rotation.from != rotation.to)
     }
 
-    pub(super) fn made_by(&self) -> Option<&Rotation> {
+    pub(super) fn made_by(&self) -> Option<&PastRotation> {
         self.rotations().find(|rotation| self.is_stored(&rotation.to))
     }
 
@@ -295,9 +300,9 @@ impl Planner {
     }
 
     /// `None` unless the token works and is to be rotated.
-    pub(super) fn schedule(&self) -> Option<Schedule> {
-        let (Policy::Rotate(life), Some(Ok(_))) = (self.policy(), &self.answer) else { return None };
-        Some(Schedule::new(life, self.expires_at(), self.made_by()))
+    pub(super) fn schedule(&self) -> Option<RotationSchedule> {
+        let (RotationPolicy::Rotate(life), Some(Ok(_))) = (self.policy(), &self.answer) else { return None };
+        Some(RotationSchedule::new(life, self.expires_at(), self.made_by()))
     }
 
     pub(super) fn clock_offset(&self) -> TimeDelta {

@@ -2,29 +2,29 @@
 
 use chrono::{NaiveDate, SubsecRound, TimeDelta};
 
-use super::{Action, Planner, Step, Time, Unstored};
+use super::{Time, TokenAction, TokenPlanner, TokenStep, UnstoredToken};
 use crate::{
     api::{Failure, Reason, lineage::fingerprint_of},
     cluster::ApiError,
     controller::api_token::{
         schedule::{SHORTEST_GRANT, expiry_date, start_of},
-        secret::{Change, Policy, Record, Rotation, StoredToken},
+        secret::{PastRotation, RotationPolicy, RotationRecord, SecretUpdate, StoredToken},
     },
     gitlab::{RotateError, RotatedToken},
     util::{backoff::doubling_delta, token::Token},
 };
 
-/// How long GitLab's word that the token works is good for.
+/// How long after a successful inspection a rotation may rely on it.
 const CONFIRMATION_KEEPS: TimeDelta = TimeDelta::seconds(30);
 const LONGEST_RETRY: TimeDelta = TimeDelta::minutes(15);
-/// Nothing tells when a setting in GitLab has changed.
+/// A refusal is retried after this long, since nothing announces that a setting in GitLab has changed.
 const RETRY_AFTER_REFUSAL: TimeDelta = TimeDelta::hours(6);
 
 /// How far a rotation of the stored token has come.
 #[derive(Default)]
-pub struct Attempt {
-    stage: Stage,
-    /// When GitLab was asked, if it has accepted the token since the last step that counts.
+pub struct RotationAttempt {
+    stage: AttemptStage,
+    /// When the last inspection began, if it succeeded and no intent was recorded since.
     pub confirmed_at: Option<Time>,
     /// The life that the call asks for, before it is cut to `latest_expiry`.
     life: TimeDelta,
@@ -36,87 +36,88 @@ pub struct Attempt {
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Stage {
+enum AttemptStage {
     #[default]
     Idle,
-    Rehearsed,
+    DryRunDone,
     Recorded,
 }
 
-impl Attempt {
+impl RotationAttempt {
     pub fn has_begun(&self) -> bool {
-        self.stage != Stage::Idle
+        self.stage != AttemptStage::Idle
     }
 }
 
-impl Planner {
-    pub(super) fn rotation_step(&self, stored: &StoredToken, now: Time) -> Step {
+impl TokenPlanner {
+    pub(super) fn rotation_step(&self, stored: &StoredToken, now: Time) -> TokenStep {
         let (attempt, offset) = (&self.attempt, self.clock_offset());
         let intent = Some(fingerprint_of(&stored.token));
         let change = |rotating: Option<String>, token| {
-            let record = Record {
+            let record = RotationRecord {
                 since: rotating.is_some().then_some(now),
                 rotating,
                 last: stored.record.last.clone(),
             };
-            Change { version: stored.version.clone(), record, token }
+            SecretUpdate { version: stored.version.clone(), record, token }
         };
-        let schedule = self.schedule().filter(|_| !self.is_in_doubt() && !self.is_reverted());
+        let schedule = self.schedule().filter(|_| !self.has_unsettled_call() && !self.is_reverted());
         let due = schedule.map(|schedule| (schedule.due_at(now + offset) - offset).max(attempt.retry_at));
         if due.is_none_or(|due| due > now) {
-            // Left there, it would have a successor wait, and take a revoked token for a lost one.
+            // An unused intent is withdrawn. The next leader would wait on it, and take a revoked token for a lost one.
             return match stored.record.rotating == intent && self.idle_intent == intent {
-                true if attempt.withdraw_at <= now => Step::Act(Action::Record(change(None, None))),
-                true => Step::Wait(due.into_iter().chain([attempt.withdraw_at]).min()),
-                false => Step::Wait(due),
+                true if attempt.withdraw_at <= now => TokenStep::Act(TokenAction::Record(change(None, None))),
+                true => TokenStep::Wait(due.into_iter().chain([attempt.withdraw_at]).min()),
+                false => TokenStep::Wait(due),
             };
         }
         let Some(by) = attempt.confirmed_at.map(|at| at + CONFIRMATION_KEEPS).filter(|by| now < *by) else {
             return match self.inspect_failures {
-                0 => Step::Act(Action::Inspect(stored.token.clone())),
-                _ => Step::Wait(None),
+                0 => TokenStep::Act(TokenAction::Inspect(stored.token.clone())),
+                _ => TokenStep::Wait(None),
             };
         };
-        Step::Act(match attempt.stage {
-            // An admission policy may let the annotations change, and not the data.
-            Stage::Idle => {
+        TokenStep::Act(match attempt.stage {
+            // The dry run changes the data too: an admission policy may refuse that and allow annotations.
+            AttemptStage::Idle => {
                 let stand_in = (Token::new("glpat-rehearsal"), stored.lineage.after(&stored.token));
-                Action::Rehearse(change(intent, Some(stand_in)))
+                TokenAction::DryRun(change(intent, Some(stand_in)))
             }
-            Stage::Rehearsed => Action::Record(change(intent, None)),
-            Stage::Recorded => {
+            AttemptStage::DryRunDone => TokenAction::Record(change(intent, None)),
+            AttemptStage::Recorded => {
                 let wanted = expiry_date(attempt.life, now + offset);
                 let expires_on = attempt.latest_expiry.map_or(wanted, |latest| latest.min(wanted));
-                Action::Rotate { token: stored.token.clone(), expires_on, by }
+                TokenAction::Rotate { token: stored.token.clone(), expires_on, by }
             }
         })
     }
 
-    pub(super) fn rehearsed(&mut self, result: Result<(), ApiError>, now: Time) {
+    pub(super) fn dry_run_done(&mut self, result: Result<(), ApiError>, now: Time) {
         match (result, self.policy()) {
-            (Ok(()), Policy::Rotate(life)) => {
-                (self.attempt.stage, self.attempt.life) = (Stage::Rehearsed, life)
+            (Ok(()), RotationPolicy::Rotate(life)) => {
+                (self.attempt.stage, self.attempt.life) = (AttemptStage::DryRunDone, life)
             }
             (Ok(()), _) => {}
             (Err(error), _) => self.write_failed(&error, now),
         }
     }
 
-    pub(super) fn recorded(&mut self, change: Change, result: Result<String, ApiError>, now: Time) {
+    pub(super) fn recorded(&mut self, change: SecretUpdate, result: Result<String, ApiError>, now: Time) {
         let is_intent = change.record.rotating.is_some();
         if is_intent {
-            // Also after an error, since the write may have been made all the same.
+            // The intent is noted also after an error, since the write may have been made all the same.
             self.idle_intent.clone_from(&change.record.rotating);
         }
         match (result, &mut self.secret) {
             (Ok(version), Some(Ok(stored))) => {
                 (stored.version, stored.record) = (version, change.record);
-                self.attempt.stage = if is_intent { Stage::Recorded } else { Stage::Idle };
+                self.attempt.stage = if is_intent { AttemptStage::Recorded } else { AttemptStage::Idle };
                 self.attempt.confirmed_at = None;
             }
             (Err(error), _) if is_intent => self.write_failed(&error, now),
             _ => {
-                (self.attempt.stage, self.attempt.withdraw_at) = (Stage::Idle, now + TimeDelta::minutes(1));
+                (self.attempt.stage, self.attempt.withdraw_at) =
+                    (AttemptStage::Idle, now + TimeDelta::minutes(1));
                 self.is_read = false;
             }
         }
@@ -124,20 +125,20 @@ impl Planner {
 
     fn write_failed(&mut self, error: &ApiError, now: Time) {
         let reason = if error.is_refusal() { Reason::SelfRotationRefused } else { Reason::WriteFailed };
-        self.set_back(Failure::new(reason, format!("the Secret cannot be written: {error}")), now);
+        self.fail_attempt(Failure::new(reason, format!("the Secret cannot be written: {error}")), now);
         self.is_read = false;
     }
 
-    pub(super) fn set_back(&mut self, failure: Failure, now: Time) {
+    pub(super) fn fail_attempt(&mut self, failure: Failure, now: Time) {
         let asked = failure.retry_after.and_then(|wait| TimeDelta::from_std(wait).ok()).unwrap_or_default();
         let wait = doubling_delta(TimeDelta::seconds(1), self.attempt.failures, LONGEST_RETRY);
-        self.attempt = Attempt {
+        self.attempt = RotationAttempt {
             failures: self.attempt.failures.saturating_add(1),
             retry_at: now + wait.max(asked.min(LONGEST_RETRY)),
             withdraw_at: self.attempt.withdraw_at,
-            ..Attempt::default()
+            ..RotationAttempt::default()
         };
-        self.setback = Some(failure);
+        self.last_failure = Some(failure);
     }
 
     pub(super) fn rotated(&mut self, result: Result<RotatedToken, RotateError>, now: Time) {
@@ -147,7 +148,7 @@ impl Planner {
         let refusal = match result {
             Ok(new) => {
                 let shortened = new.expires_at.is_some_and(|expiry| expiry < at + self.attempt.life);
-                let rotation = Rotation {
+                let rotation = PastRotation {
                     from,
                     to: fingerprint_of(&new.token),
                     at,
@@ -155,17 +156,17 @@ impl Planner {
                     shortened,
                 };
                 self.unstored =
-                    Some(Unstored::new(new.token, lineage, rotation.clone(), self.clock_offset(), now));
+                    Some(UnstoredToken::new(new.token, lineage, rotation.clone(), self.clock_offset(), now));
                 (self.last, self.idle_intent) = (Some(rotation), None);
-                (self.attempt, self.setback) = Default::default();
+                (self.attempt, self.last_failure) = Default::default();
                 return;
             }
             Err(RotateError::Unknown(failure)) => {
-                (self.doubt, self.idle_intent) = (Some((from, now)), None);
+                (self.unsettled_call, self.idle_intent) = (Some((from, now)), None);
                 (self.inspect_at, self.inspect_failures) = (now, 0);
-                return self.set_back(failure, now);
+                return self.fail_attempt(failure, now);
             }
-            Err(RotateError::Failed(failure)) => return self.set_back(failure, now),
+            Err(RotateError::Failed(failure)) => return self.fail_attempt(failure, now),
             Err(RotateError::TooLate(latest))
                 if self.attempt.latest_expiry.is_none() && start_of(latest) >= at + SHORTEST_GRANT =>
             {
@@ -180,7 +181,7 @@ impl Planner {
             ),
             Err(RotateError::Refused(failure)) => failure,
         };
-        self.set_back(refusal, now);
+        self.fail_attempt(refusal, now);
         self.attempt.retry_at = now + RETRY_AFTER_REFUSAL;
     }
 }

@@ -2,23 +2,23 @@
 
 use chrono::TimeDelta;
 
-use super::{Action, INSPECT_EVERY, Planner, Time};
+use super::{INSPECT_EVERY, Time, TokenAction, TokenPlanner};
 use crate::{
     api::lineage::{Lineage, fingerprint_of},
     cluster::ApiError,
-    controller::api_token::secret::{Change, Record, Rotation},
+    controller::api_token::secret::{PastRotation, RotationRecord, SecretUpdate},
     gitlab::Inspection,
     util::token::Token,
 };
 
-/// A Secret that was deleted may be applied again, with the old token. One that stays away was meant to go.
+/// How long a new token is kept for a deleted Secret, which may be applied again with the old token.
 const SECRET_RETURNS_WITHIN: TimeDelta = TimeDelta::hours(1);
 
 /// The only copy of a new token.
-pub struct Unstored {
+pub struct UnstoredToken {
     pub token: Token,
     lineage: Lineage,
-    pub rotation: Rotation,
+    pub rotation: PastRotation,
     /// The Secret has held it before.
     pub was_lost: bool,
     pub since: Time,
@@ -29,11 +29,11 @@ pub struct Unstored {
     secret_seen_at: Time,
 }
 
-impl Unstored {
+impl UnstoredToken {
     pub fn new(
         token: Token,
         lineage: Lineage,
-        rotation: Rotation,
+        rotation: PastRotation,
         clock_offset: TimeDelta,
         now: Time,
     ) -> Self {
@@ -50,10 +50,16 @@ impl Unstored {
     }
 }
 
-impl Planner {
+impl TokenPlanner {
     /// The new token, while it is held only here. Until then the caller must not stop, leader or not.
     pub fn unstored_token(&self) -> Option<&Token> {
         self.unstored.as_ref().map(|unstored| &unstored.token)
+    }
+
+    /// The token that GitLab accepts, as far as is known, with those that it has replaced.
+    pub fn latest_token(&self) -> Option<(&Token, &Lineage)> {
+        let unstored = self.unstored.as_ref().map(|unstored| (&unstored.token, &unstored.lineage));
+        unstored.or(self.stored().map(|stored| (&stored.token, &stored.lineage)))
     }
 
     /// Takes up the latest token again if the whole Secret was replaced by one with a token that it had ended.
@@ -61,15 +67,15 @@ impl Planner {
         let Some((earlier, stored)) = self.earlier.as_ref().zip(self.stored()) else { return };
         let latest = fingerprint_of(&earlier.token);
         // The intent went with the Secret, so a later leader would not know of a call that may be under way.
-        let is_in_doubt = self.doubt.as_ref().is_some_and(|(token, _)| *token == latest);
+        let has_unsettled_call = self.unsettled_call.as_ref().is_some_and(|(token, _)| *token == latest);
         if self.unstored.is_none()
-            && !is_in_doubt
+            && !has_unsettled_call
             && earlier.lineage.has(&stored.token)
             && let Some(rotation) = earlier.record.last.iter().chain(&self.last).find(|it| it.to == latest)
         {
             let (token, lineage) = (earlier.token.clone(), earlier.lineage.clone());
-            let unstored = Unstored::new(token, lineage, rotation.clone(), self.clock_offset(), now);
-            self.unstored = Some(Unstored { was_lost: true, ..unstored });
+            let unstored = UnstoredToken::new(token, lineage, rotation.clone(), self.clock_offset(), now);
+            self.unstored = Some(UnstoredToken { was_lost: true, ..unstored });
         }
     }
 
@@ -87,7 +93,7 @@ impl Planner {
                 unstored.lineage.has(&stored.token) || self.is_reverted()
             }
             None => {
-                // It is polled, since the watch ends with the term.
+                // A missing Secret is polled, since the watch ends with the term.
                 let is_awaited = now < unstored.secret_seen_at + SECRET_RETURNS_WITHIN;
                 self.is_read = !is_awaited;
                 is_awaited
@@ -96,16 +102,18 @@ impl Planner {
         self.unstored = is_wanted.then_some(unstored);
     }
 
-    pub(super) fn store(&self) -> Action {
-        let Some((stored, unstored)) = self.stored().zip(self.unstored.as_ref()) else { return Action::Read };
-        Action::Store(Change {
+    pub(super) fn store(&self) -> TokenAction {
+        let Some((stored, unstored)) = self.stored().zip(self.unstored.as_ref()) else {
+            return TokenAction::Read;
+        };
+        TokenAction::Store(SecretUpdate {
             version: stored.version.clone(),
-            record: Record { last: Some(unstored.rotation.clone()), ..Record::default() },
+            record: RotationRecord { last: Some(unstored.rotation.clone()), ..RotationRecord::default() },
             token: Some((unstored.token.clone(), unstored.lineage.clone())),
         })
     }
 
-    pub(super) fn take_stored(&mut self, change: Change, result: Result<String, ApiError>, now: Time) {
+    pub(super) fn take_stored(&mut self, change: SecretUpdate, result: Result<String, ApiError>, now: Time) {
         let (Some(mut unstored), Some(Ok(stored))) = (self.unstored.take(), &mut self.secret) else { return };
         match result {
             Ok(version) => {
@@ -120,9 +128,13 @@ impl Planner {
         }
     }
 
-    /// The reply has said all that there is to ask, and GitLab's replicas may not know the token yet.
-    /// A token that was lost is older than that, and is asked about.
-    fn take_new_token(&mut self, Unstored { rotation, clock_offset, was_lost, .. }: &Unstored, now: Time) {
+    /// Uses the rotate call's reply in place of an inspection, since GitLab's replicas may not know the new token
+    /// yet. A token that was restored to the Secret is older, and is inspected.
+    fn take_new_token(
+        &mut self,
+        UnstoredToken { rotation, clock_offset, was_lost, .. }: &UnstoredToken,
+        now: Time,
+    ) {
         if *was_lost {
             (self.answer, self.inspect_at) = (None, now);
             return;
@@ -139,8 +151,8 @@ mod tests {
     use super::*;
     use crate::{
         controller::api_token::{
-            planner::{Outcome, Step},
-            secret::{Policy, StoredToken},
+            planner::{TokenOutcome, TokenStep},
+            secret::{RotationPolicy, StoredToken},
         },
         gitlab::RotatedToken,
     };
@@ -149,9 +161,11 @@ mod tests {
     fn only_another_leaders_intent_makes_calls_wait_for_a_successor() {
         let (old, now) = (Token::new("old"), Time::UNIX_EPOCH);
         let read = |rotating| {
-            let (policy, record) =
-                (Policy::Rotate(TimeDelta::days(30)), Record { rotating, ..Record::default() });
-            Outcome::Read(Ok(Ok(StoredToken {
+            let (policy, record) = (
+                RotationPolicy::Rotate(TimeDelta::days(30)),
+                RotationRecord { rotating, ..RotationRecord::default() },
+            );
+            TokenOutcome::Read(Ok(Ok(StoredToken {
                 token: old.clone(),
                 lineage: Lineage::default(),
                 version: "1".into(),
@@ -159,16 +173,16 @@ mod tests {
                 record,
             })))
         };
-        let mut other = Planner::default();
+        let mut other = TokenPlanner::default();
         other.take(read(Some(fingerprint_of(&old))), now);
         assert!(other.awaits_successor(now));
 
         // The watch tells of the intent only after the call, or a failed write has the Secret read again.
-        let mut own = Planner::default();
+        let mut own = TokenPlanner::default();
         own.take(read(None), now);
-        own.take(Outcome::Rotated(Ok(RotatedToken { token: Token::new("new"), expires_at: None })), now);
+        own.take(TokenOutcome::Rotated(Ok(RotatedToken { token: Token::new("new"), expires_at: None })), now);
         own.take(read(Some(fingerprint_of(&old))), now);
         assert!(!own.awaits_successor(now));
-        assert!(matches!(own.next(now), Step::Act(Action::Store(_))));
+        assert!(matches!(own.next(now), TokenStep::Act(TokenAction::Store(_))));
     }
 }

@@ -12,8 +12,8 @@ use crate::{
     },
     controller::api_token::{
         health::health,
-        planner::{Action, Outcome, Planner, Step, Time},
-        secret::Record,
+        planner::{Time, TokenAction, TokenOutcome, TokenPlanner, TokenStep},
+        secret::RotationRecord,
     },
 };
 
@@ -60,10 +60,10 @@ pub const FAULTS: [Fault; 12] = {
 enum Event {
     Plan(usize),
     /// The planner has decided, and the leader's check is yet to come.
-    Send(usize, Action),
+    Send(usize, TokenAction),
     /// The task, if it is still to get a reply.
-    Arrive(Option<usize>, Action),
-    Reply(usize, Box<Outcome>),
+    Arrive(Option<usize>, TokenAction),
+    Reply(usize, Box<TokenOutcome>),
     Elect,
     Apply,
 }
@@ -71,7 +71,7 @@ enum Event {
 /// The task of one term.
 #[derive(Default)]
 struct Task {
-    planner: Planner,
+    planner: TokenPlanner,
     has_ended: bool,
     is_busy: bool,
     leads_until: Option<Time>,
@@ -96,7 +96,7 @@ pub struct Run {
     next_request: Option<Fault>,
 }
 
-fn name(action: &Action) -> String {
+fn name(action: &TokenAction) -> String {
     format!("{action:?}").chars().take_while(char::is_ascii_alphabetic).collect()
 }
 
@@ -152,7 +152,7 @@ impl Run {
                 self.log.push(format!("{} {} arrives", self.now, name(&action)));
                 let outcome = self.world.serve(&action, self.now);
                 let is_unheard = task.is_none_or(|task| self.tasks[task].has_ended);
-                self.loss_is_excused |= is_unheard && matches!(outcome, Outcome::Rotated(Ok(_)));
+                self.loss_is_excused |= is_unheard && matches!(outcome, TokenOutcome::Rotated(Ok(_)));
                 if let Some(task) = task {
                     self.after(1..500, Event::Reply(task, outcome.into()));
                     self.maybe_strike(task, "after", &action);
@@ -191,34 +191,34 @@ impl Run {
             task.planner.secret_changed();
         }
         let step = task.planner.next(self.now);
-        task.is_busy = matches!(step, Step::Act(_));
+        task.is_busy = matches!(step, TokenStep::Act(_));
         task.has_ended = !leads && task.planner.unstored_token().is_none();
         if leads {
             self.health =
                 health(&task.planner, &ResourceKey::new("shop", "api"), self.now).or(self.health.take());
         }
         match step {
-            Step::Act(action) => {
+            TokenStep::Act(action) => {
                 self.after(0..2, Event::Send(id, action.clone()));
                 self.maybe_strike(id, "before", &action);
             }
             // Hourly inspections would take most of the run's time.
-            Step::Wait(Some(until)) if until - self.now > TimeDelta::minutes(50) => {
+            TokenStep::Wait(Some(until)) if until - self.now > TimeDelta::minutes(50) => {
                 self.events.push((until + TimeDelta::hours(3), Event::Plan(id)));
             }
-            Step::Wait(until) => self.events.extend(until.map(|until| (until, Event::Plan(id)))),
+            TokenStep::Wait(until) => self.events.extend(until.map(|until| (until, Event::Plan(id)))),
         }
     }
 
-    fn send(&mut self, task: usize, action: Action) {
+    fn send(&mut self, task: usize, action: TokenAction) {
         let is_permitted = match &action {
-            Action::Rehearse(_) | Action::Record(_) => self.leads(task),
-            Action::Rotate { by, .. } => self.leads(task) && self.now < *by,
+            TokenAction::DryRun(_) | TokenAction::Record(_) => self.leads(task),
+            TokenAction::Rotate { by, .. } => self.leads(task) && self.now < *by,
             _ => true,
         };
         let fault = if is_permitted { self.next_request.take() } else { Some(Fault::Refusal) };
         self.log.push(format!("{} term {task} sends {} ({fault:?})", self.now, name(&action)));
-        if let (Action::Rotate { token, .. }, true) = (&action, is_permitted) {
+        if let (TokenAction::Rotate { token, .. }, true) = (&action, is_permitted) {
             let mut contents = self.world.history.iter().chain([&self.world.secret]);
             if !contents.any(|secret| secret.record.rotating == Some(fingerprint_of(token))) {
                 self.world.broken.push(format!("token {} is rotated without an intent", index(token)));
@@ -233,8 +233,8 @@ impl Run {
         }
     }
 
-    fn maybe_strike(&mut self, task: usize, when: &str, action: &Action) {
-        let odds = if matches!(action, Action::Inspect(_) | Action::Read) { 16 } else { 5 };
+    fn maybe_strike(&mut self, task: usize, when: &str, action: &TokenAction) {
+        let odds = if matches!(action, TokenAction::Inspect(_) | TokenAction::Read) { 16 } else { 5 };
         let Some(fault) = self.rng.choice(self.faults.clone()).filter(|_| self.rng.u8(..odds) == 0) else {
             return;
         };
@@ -242,7 +242,7 @@ impl Run {
         self.struck.insert((fault, format!("{when} {}", name(action))));
         match fault {
             Fault::Crash => {
-                let has_reply = |(_, event): &(Time, Event)| matches!(event, Event::Reply(_, outcome) if matches!(**outcome, Outcome::Rotated(Ok(_))));
+                let has_reply = |(_, event): &(Time, Event)| matches!(event, Event::Reply(_, outcome) if matches!(**outcome, TokenOutcome::Rotated(Ok(_))));
                 let holds_token = self.tasks[task].planner.unstored_token().is_some();
                 self.loss_is_excused |= holds_token || self.events.iter().any(has_reply);
                 self.tasks[task].has_ended = true;
@@ -278,8 +278,10 @@ impl Run {
                 let rotated = world.history.iter().filter(|old| world.was_rotated(index(&old.token)));
                 let Some(old) = self.rng.choice(rotated.cloned().collect::<Vec<_>>()) else { return };
                 // All of the data is replaced, and the annotations may be too.
-                let record =
-                    self.rng.choice([world.secret.record.clone(), old.record, Record::default()]).unwrap();
+                let record = self
+                    .rng
+                    .choice([world.secret.record.clone(), old.record, RotationRecord::default()])
+                    .unwrap();
                 self.world.edit(|secret| {
                     (secret.token, secret.lineage, secret.record) = (old.token, old.lineage, record)
                 });

@@ -6,9 +6,9 @@ use crate::{
     api::{Failure, Reason, lineage::Lineage},
     cluster::ApiError,
     controller::api_token::{
-        planner::{Action, Outcome, Time},
+        planner::{Time, TokenAction, TokenOutcome},
         schedule::start_of,
-        secret::{Change, Policy, Record, StoredToken},
+        secret::{RotationPolicy, RotationRecord, SecretUpdate, StoredToken},
     },
     gitlab::{Inspection, RotateError, RotatedToken},
     util::token::Token,
@@ -48,7 +48,7 @@ impl World {
         clock_offset: TimeDelta,
         longest_life: TimeDelta,
     ) -> Self {
-        let (token, policy) = (Token::new("0"), Policy::Rotate(life));
+        let (token, policy) = (Token::new("0"), RotationPolicy::Rotate(life));
         Self {
             tokens: vec![Row { expires_at, is_revoked: false, parent: None }],
             secret: StoredToken {
@@ -56,7 +56,7 @@ impl World {
                 lineage: Lineage::default(),
                 version: "0".into(),
                 policy,
-                record: Record::default(),
+                record: RotationRecord::default(),
             },
             secret_exists: true,
             history: Vec::new(),
@@ -88,25 +88,27 @@ impl World {
     }
 
     /// What a request does when it arrives.
-    pub fn serve(&mut self, action: &Action, now: Time) -> Outcome {
+    pub fn serve(&mut self, action: &TokenAction, now: Time) -> TokenOutcome {
         let rejected = || Failure::new(Reason::ApiTokenRejected, "revoked");
         match action {
-            Action::Read if self.secret_exists => Outcome::Read(Ok(Ok(self.secret.clone()))),
-            Action::Read => Outcome::Read(Ok(Err(Failure::new(Reason::SecretNotFound, "gone")))),
-            Action::Inspect(token) if self.works(index(token), now) => Outcome::Inspected(Ok(Inspection {
-                expires_at: Ok(self.tokens[index(token)].expires_at),
-                lacks_scope: false,
-                clock_offset: self.clock_offset,
-            })),
-            Action::Inspect(_) => Outcome::Inspected(Err(rejected())),
-            Action::Rehearse(change) => Outcome::Rehearsed(self.check_version(change)),
-            Action::Record(change) => Outcome::Recorded(change.clone(), self.write(change, now)),
-            Action::Store(change) => Outcome::Stored(change.clone(), self.write(change, now)),
-            Action::Rotate { token, expires_on, .. } => {
+            TokenAction::Read if self.secret_exists => TokenOutcome::Read(Ok(Ok(self.secret.clone()))),
+            TokenAction::Read => TokenOutcome::Read(Ok(Err(Failure::new(Reason::SecretNotFound, "gone")))),
+            TokenAction::Inspect(token) if self.works(index(token), now) => {
+                TokenOutcome::Inspected(Ok(Inspection {
+                    expires_at: Ok(self.tokens[index(token)].expires_at),
+                    lacks_scope: false,
+                    clock_offset: self.clock_offset,
+                }))
+            }
+            TokenAction::Inspect(_) => TokenOutcome::Inspected(Err(rejected())),
+            TokenAction::DryRun(change) => TokenOutcome::DryRunDone(self.check_version(change)),
+            TokenAction::Record(change) => TokenOutcome::Recorded(change.clone(), self.write(change, now)),
+            TokenAction::Store(change) => TokenOutcome::Stored(change.clone(), self.write(change, now)),
+            TokenAction::Rotate { token, expires_on, .. } => {
                 if self.was_rotated(index(token)) {
                     self.broken.push(format!("token {} reached the route after its rotation", index(token)));
                 }
-                Outcome::Rotated(match self.works(index(token), now) {
+                TokenOutcome::Rotated(match self.works(index(token), now) {
                     true => self.rotate(index(token), *expires_on, now),
                     false => Err(RotateError::Failed(rejected())),
                 })
@@ -131,7 +133,7 @@ impl World {
         Ok(RotatedToken { token: self.issue(expires_at, Some((old, now))), expires_at })
     }
 
-    fn check_version(&self, change: &Change) -> Result<(), ApiError> {
+    fn check_version(&self, change: &SecretUpdate) -> Result<(), ApiError> {
         match self.secret_exists {
             true if change.version == self.secret.version => Ok(()),
             true => Err(api_error(Some(409))),
@@ -139,7 +141,7 @@ impl World {
         }
     }
 
-    fn write(&mut self, change: &Change, now: Time) -> Result<String, ApiError> {
+    fn write(&mut self, change: &SecretUpdate, now: Time) -> Result<String, ApiError> {
         self.check_version(change)?;
         let (token, lineage) =
             change.token.clone().unwrap_or((self.secret.token.clone(), self.secret.lineage.clone()));
@@ -157,15 +159,15 @@ impl World {
 }
 
 /// What the caller makes of a request that failed. Unless it was `refused`, it may have been carried out.
-pub fn failure(action: &Action, refused: bool) -> Outcome {
+pub fn failure(action: &TokenAction, refused: bool) -> TokenOutcome {
     let (error, failure) = (api_error(refused.then_some(403)), Failure::new(Reason::Unreachable, "down"));
     match action.clone() {
-        Action::Read => Outcome::Read(Err(error)),
-        Action::Inspect(_) => Outcome::Inspected(Err(failure)),
-        Action::Rehearse(_) => Outcome::Rehearsed(Err(error)),
-        Action::Record(change) => Outcome::Recorded(change, Err(error)),
-        Action::Store(change) => Outcome::Stored(change, Err(error)),
-        Action::Rotate { .. } if refused => Outcome::Rotated(Err(RotateError::Failed(failure))),
-        Action::Rotate { .. } => Outcome::Rotated(Err(RotateError::Unknown(failure))),
+        TokenAction::Read => TokenOutcome::Read(Err(error)),
+        TokenAction::Inspect(_) => TokenOutcome::Inspected(Err(failure)),
+        TokenAction::DryRun(_) => TokenOutcome::DryRunDone(Err(error)),
+        TokenAction::Record(change) => TokenOutcome::Recorded(change, Err(error)),
+        TokenAction::Store(change) => TokenOutcome::Stored(change, Err(error)),
+        TokenAction::Rotate { .. } if refused => TokenOutcome::Rotated(Err(RotateError::Failed(failure))),
+        TokenAction::Rotate { .. } => TokenOutcome::Rotated(Err(RotateError::Unknown(failure))),
     }
 }

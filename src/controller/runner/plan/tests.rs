@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use chrono::DateTime;
 use proptest::prelude::*;
 
-use super::{TokenStep::*, *};
+use super::{RunnerStep::*, *};
 use crate::gitlab::{
     BaseUrl,
     runner_record::{RunnerScope, candidates},
@@ -37,8 +37,8 @@ fn observed<'a>(
     token: Option<(&'a TokenRecord, TokenCheck)>,
     marked: &'a [u64],
     runner: Option<(u64, &'a Runner)>,
-) -> Observations<'a> {
-    Observations { token, marked, runner, is_latest: None, now: DateTime::UNIX_EPOCH }
+) -> RunnerObservations<'a> {
+    RunnerObservations { token, marked, runner, is_latest: None, now: DateTime::UNIX_EPOCH }
 }
 
 #[test]
@@ -54,8 +54,8 @@ fn an_expiring_token_is_reset_unless_that_could_cut_a_runner_off() {
     ] {
         let record = TokenRecord { expires_at: DateTime::from_timestamp(seconds_left, 0), ..record(2) };
         let runner = Runner { is_online, ..online() };
-        let facts = observed(Some((&record, TokenCheck::Refused)), &[2], Some((2, &runner)));
-        assert_eq!(plan(&Observations { is_latest, ..facts }, &wanted()).token, step, "{situation}");
+        let observed = observed(Some((&record, TokenCheck::Refused)), &[2], Some((2, &runner)));
+        assert_eq!(plan(&RunnerObservations { is_latest, ..observed }, &wanted()).token, step, "{situation}");
     }
 }
 
@@ -84,8 +84,12 @@ fn each_situation_gets_its_step() {
         ("then a lost reply", Some((&expiring, TokenCheck::Refused)), vec![3], Some(3), Reset(3), vec![]),
     ] {
         let runner = online();
-        let facts = observed(token, &marked, existing.map(|id| (id, &runner)));
-        assert_eq!(plan(&facts, &wanted()), Plan { token: step, update: None, surplus }, "{situation}");
+        let observed = observed(token, &marked, existing.map(|id| (id, &runner)));
+        assert_eq!(
+            plan(&observed, &wanted()),
+            RunnerPlan { token: step, update: None, surplus },
+            "{situation}"
+        );
     }
 }
 
@@ -93,8 +97,8 @@ fn each_situation_gets_its_step() {
 fn changed_settings_update_the_runner_and_keep_its_token() {
     let (record, stale) =
         (record(2), Runner { settings: RunnerSettings { locked: true, ..wanted() }, ..online() });
-    let facts = observed(Some((&record, accepted(2))), &[2], Some((2, &stale)));
-    assert_eq!(plan(&facts, &wanted()), Plan { token: Keep, update: Some(2), surplus: vec![] });
+    let observed = observed(Some((&record, accepted(2))), &[2], Some((2, &stale)));
+    assert_eq!(plan(&observed, &wanted()), RunnerPlan { token: Keep, update: Some(2), surplus: vec![] });
 }
 
 #[test]
@@ -119,7 +123,7 @@ struct World {
 
 impl World {
     /// One check. With `crash`, GitLab acts but the Secret is not written.
-    fn check(&mut self, crash: bool) -> TokenStep {
+    fn check(&mut self, crash: bool) -> RunnerStep {
         let marked: Vec<u64> = self.tokens_by_runner.keys().copied().collect();
         let token = self.secret.as_ref().map(|(record, token)| {
             let holder = self.tokens_by_runner.iter().find(|(_, current)| *current == token);
