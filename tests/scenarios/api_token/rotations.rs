@@ -131,7 +131,13 @@ async fn a_shared_token_is_rotated_and_nobody_notices(w: World) -> Result<()> {
 fn stores(account: &Account, rotation: usize) -> impl Fn(&Request) -> bool + use<> {
     let (gitlab, first) = (account.w.gitlab().clone(), account.home.api_token.clone());
     let secret = account.secret.name().to_owned();
-    move |it| it.is_write() && it.name == secret && gitlab.api_token_family(&first).len() > rotation
+    // The issuer has the same name.
+    move |it| {
+        it.is_write()
+            && it.resource == "secrets"
+            && it.name == secret
+            && gitlab.api_token_family(&first).len() > rotation
+    }
 }
 
 async fn calls_with_the_old_token_are_made_again(account: &Account<'_>, users: &Users) -> Result<()> {
