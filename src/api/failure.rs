@@ -130,3 +130,18 @@ impl Failure {
         self.cause.as_deref().unwrap_or(&self.message)
     }
 }
+
+/// The failure of a call that creates a token or a runner.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{failure}")]
+pub struct MintError {
+    pub failure: Failure,
+    /// The provider may have created it all the same, so it has to be looked for.
+    pub maybe_created: bool,
+}
+
+impl From<Failure> for MintError {
+    fn from(failure: Failure) -> Self {
+        Self { failure, maybe_created: false }
+    }
+}

@@ -27,7 +27,7 @@ mod token_health;
 pub use condition::{Condition, ConditionStatus, ConditionType, Conditions};
 pub use credential::{DeletionPolicy, RegistryCredential};
 pub use duration::{GoDuration, human_duration};
-pub use failure::{Failure, Reason};
+pub use failure::{Failure, MintError, Reason};
 pub use reference::{CaBundleKind, CaBundleRef, PathOrId, ResourceKey, TokenRef, is_name};
 pub use rotate::RotateRequest;
 pub use sources::{SourceId, SourceSpec};

@@ -24,14 +24,16 @@ pub fn cloud_reply(input: &[u8]) {
         assert_fit_to_show(&failure.message);
     }
 
-    let logins = [ecr::replies::authorization(&reply), acr::replies::refresh_token(&reply)];
+    let logins = [
+        ecr::replies::authorization(&reply),
+        acr::replies::refresh_token(&reply),
+        google::replies::federated(&reply, DateTime::UNIX_EPOCH),
+        google::replies::impersonated(&reply),
+    ];
     let logins = logins.into_iter().flatten().map(|minted| (minted.login.password, minted.expires_at));
-    let googles =
-        [google::replies::federated(&reply, DateTime::UNIX_EPOCH), google::replies::impersonated(&reply)];
-    let googles = googles.into_iter().flatten().map(|access| (access.token, Some(access.expires_at)));
     let session = ecr::replies::session(&reply).ok().and_then(|keys| keys.session);
     let steps = session.into_iter().chain(acr::replies::access_token(&reply)).map(|token| (token, None));
-    for (token, expiry) in logins.chain(googles).chain(steps) {
+    for (token, expiry) in logins.chain(steps) {
         assert!(!token.expose().is_empty() && HeaderValue::from_str(token.expose()).is_ok());
         assert!(expiry.is_none_or(|expiry| (1970..=9999).contains(&expiry.year())));
     }

@@ -76,7 +76,7 @@ pub fn gitlab_reply(input: &[u8]) {
             check_expiry(token.expires_at);
             token.scopes.iter().for_each(|scope| assert_fit_to_show(scope));
         }
-        if let Ok(owner) = replies::owner(object) {
+        if let Ok(owner) = replies::owner(object, OwnerKind::Project) {
             owner.path.iter().chain(&owner.image_prefix).for_each(|text| assert_fit_to_show(text));
         }
         if let Ok(minted) = replies::new_deploy_token(object) {

@@ -17,7 +17,7 @@ use super::{
     replies,
 };
 use crate::{
-    api::{Failure, Reason},
+    api::{Failure, MintError, Reason},
     net::{self, Admitted, BadReply, ClockOffset, Reply, Request, json},
     util::token::Token,
 };
@@ -44,14 +44,6 @@ pub struct ApiToken {
     pub expires_at: Option<DateTime<Utc>>,
 }
 
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{failure}")]
-pub struct CreateError {
-    pub failure: Failure,
-    /// GitLab may have created the thing all the same, so it has to be looked for.
-    pub maybe_created: bool,
-}
-
 /// Reads the body of one kind of reply.
 type Parser<T> = fn(&[u8]) -> Result<T, BadReply>;
 
@@ -70,11 +62,15 @@ impl GitLab {
     }
 
     pub async fn api_token(&self) -> Result<ApiToken, Failure> {
-        let request =
-            self.request(Method::GET, &["personal_access_tokens", "self"]).operation("get_api_token");
+        let (request, purpose) = self.about_api_token();
+        self.fetch(request, &purpose, replies::api_token).await
+    }
+
+    pub(super) fn about_api_token(&self) -> (Request, CallPurpose) {
+        let request = self.request(Method::GET, &["personal_access_tokens", "self"]);
         let purpose =
             CallPurpose::new("read its own expiry", "a personal, project or group access token", "api");
-        self.fetch(request, &purpose, replies::api_token).await
+        (request.operation("get_api_token"), purpose)
     }
 
     pub(super) fn request(&self, method: Method, route: &[&str]) -> Request {
@@ -129,15 +125,10 @@ impl GitLab {
         body: impl FnOnce() -> serde_json::Value,
         purpose: &CallPurpose,
         parse: Parser<T>,
-    ) -> Result<T, CreateError> {
-        let unanswered =
-            |error: net::Error| CreateError { failure: error.failure, maybe_created: error.maybe_sent };
-        let call = self.http.admit(request).await.map_err(unanswered)?.json(&body());
-        let reply = self.send_admitted(call).await.map_err(unanswered)?;
-        read(&self.base, &reply, purpose, parse).map_err(|failure| CreateError {
-            failure,
-            maybe_created: ErrorReply::of(&reply).may_have_acted(),
-        })
+    ) -> Result<T, MintError> {
+        let reply = self.send_admitted(self.http.admit(request).await?.json(&body())).await?;
+        let maybe_created = ErrorReply::of(&reply).may_have_acted();
+        read(&self.base, &reply, purpose, parse).map_err(|failure| MintError { failure, maybe_created })
     }
 
     /// What `keep` makes of every row, or an error. A row that moves between two pages comes twice.

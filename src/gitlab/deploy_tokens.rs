@@ -5,12 +5,12 @@ use http::Method;
 use serde_json::json;
 
 use super::{
-    CreateError, GitLab, OwnerId,
+    GitLab, OwnerId,
     refusal::{CallPurpose, ErrorReply, MAINTAINER, role_to_write},
     replies,
 };
 use crate::{
-    api::Failure,
+    api::{Failure, MintError},
     util::{hash::digest, token::Token},
 };
 
@@ -57,7 +57,7 @@ impl GitLab {
         name: &str,
         scopes: &[String],
         lifetime: TimeDelta,
-    ) -> Result<NewDeployToken, CreateError> {
+    ) -> Result<NewDeployToken, MintError> {
         let request = self
             .request(Method::POST, &[owner.kind.collection(), &owner.id.to_string(), "deploy_tokens"])
             .operation("create_deploy_token");

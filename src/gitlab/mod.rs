@@ -17,7 +17,7 @@ mod tests;
 
 pub use self::{
     address::{BaseUrl, OwnerId, OwnerKind, OwnerRef},
-    client::{ApiToken, CreateError, GitLab},
+    client::{ApiToken, GitLab},
     deploy_tokens::{DeployToken, NewDeployToken},
     destination::Destination,
     owner::Owner,

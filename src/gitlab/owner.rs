@@ -129,21 +129,12 @@ impl GitLab {
             reply = self.get_owner(&OwnerId { kind, id }.into()).await?;
         }
         let purpose = CallPurpose::new(format!("read {kind} {owner}"), "membership", "api");
-        let found = read(&self.base, &reply, &purpose, replies::owner);
+        let found = read(&self.base, &reply, &purpose, |json| replies::owner(json, kind));
         // A fine-grained token may manage deploy tokens without the right to read their owner. The id will do.
         if let Some(id) = owner.id().filter(|_| ErrorReply::of(&reply).lacks_fine_grained_permission()) {
             return Ok(Owner { withheld: found.err(), ..Owner::with_id(id) });
         }
-        let found = found?;
-        Ok(Owner {
-            id: OwnerId { kind, id: found.id },
-            path: found.path,
-            image_prefix: found.image_prefix,
-            access_level: found.access_level,
-            withheld: None,
-            registry_off: found.registry_off,
-            marked_for_deletion: found.marked_for_deletion,
-        })
+        found
     }
 
     async fn get_owner(&self, owner: &OwnerRef) -> Result<Reply, Failure> {

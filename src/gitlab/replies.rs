@@ -10,7 +10,10 @@ use std::collections::BTreeSet;
 use chrono::{DateTime, Utc};
 use serde::Deserialize;
 
-use super::{ApiToken, DeployToken, NewDeployToken, RotatedToken, Runner, RunnerSettings, RunnerToken};
+use super::{
+    ApiToken, DeployToken, NewDeployToken, Owner, OwnerId, OwnerKind, RotatedToken, Runner, RunnerSettings,
+    RunnerToken,
+};
 use crate::{
     net::{
         BadReply, Timestamp,
@@ -100,18 +103,7 @@ pub fn rotated_token(json: &[u8]) -> Result<RotatedToken, BadReply> {
     })
 }
 
-/// A project or a group.
-#[derive(Debug, PartialEq)]
-pub struct OwnerDetails {
-    pub id: u64,
-    pub path: Option<String>,
-    pub image_prefix: Option<String>,
-    pub access_level: Option<u8>,
-    pub registry_off: bool,
-    pub marked_for_deletion: bool,
-}
-
-pub fn owner(json: &[u8]) -> Result<OwnerDetails, BadReply> {
+pub fn owner(json: &[u8], kind: OwnerKind) -> Result<Owner, BadReply> {
     #[derive(Deserialize)]
     struct Fields {
         id: IdField,
@@ -138,23 +130,21 @@ pub fn owner(json: &[u8]) -> Result<OwnerDetails, BadReply> {
     let image_prefix = fields.container_registry_image_prefix.get("registry address")?;
     let permissions = fields.permissions.get("role")?;
     let roles = permissions.into_iter().flat_map(|held| [held.project_access, held.group_access]);
-    Ok(OwnerDetails {
-        id: fields.id.get("id")?.0,
+    let registry_level = fields.container_registry_access_level.ok().flatten();
+    Ok(Owner {
+        id: OwnerId { kind, id: fields.id.get("id")?.0 },
+        withheld: None,
         path: path.map(|path| clean(&path, 512)),
         image_prefix: image_prefix.map(|prefix| clean(&prefix, 1024)),
         access_level: roles.flatten().map(|role| role.access_level).max(),
-        registry_off: fields
-            .container_registry_access_level
-            .ok()
-            .flatten()
-            .is_some_and(|it| it == "disabled"),
+        registry_off: registry_level.is_some_and(|level| level == "disabled"),
         marked_for_deletion: fields.marked_for_deletion_on.ok().flatten().is_some(),
     })
 }
 
 /// The registry's host, by the first of a list of projects.
 pub fn registry_host(json: &[u8]) -> Result<Option<String>, BadReply> {
-    let project = rows(json)?.first().map(|row| owner(row)).transpose()?;
+    let project = rows(json)?.first().map(|row| owner(row, OwnerKind::Project)).transpose()?;
     Ok(project.and_then(|project| Some(clean(project.image_prefix?.split_once('/')?.0, 260))))
 }
 

@@ -8,13 +8,13 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{
-    BaseUrl, CreateError, GitLab, OwnerId, OwnerKind, PROVIDER,
+    BaseUrl, GitLab, OwnerId, OwnerKind, PROVIDER,
     client::read,
     refusal::{CallPurpose, ErrorReply, MAINTAINER, role_to_write},
     replies,
 };
 use crate::{
-    api::Failure,
+    api::{Failure, MintError},
     net::{self, BadReply, Reply, Request},
     util::token::Token,
 };
@@ -89,8 +89,8 @@ impl GitLab {
         let reply = self
             .send(self.request(Method::GET, &["runners", &id.to_string()]).operation("get_runner"))
             .await?;
-        let purpose = CallPurpose::new(format!("read runner {id}"), MAINTAINER, "api or read_api");
-        let (refusal, runner) = (ErrorReply::of(&reply), read(&self.base, &reply, &purpose, replies::runner));
+        let (refusal, runner) =
+            (ErrorReply::of(&reply), read(&self.base, &reply, &read_purpose(id), replies::runner));
         // A tenant holds one large reply at a time, and a listing may follow.
         drop(reply);
         if self.is_gone(&refusal, owner, id).await? { Ok(None) } else { runner.map(Some) }
@@ -102,8 +102,7 @@ impl GitLab {
         let url =
             self.base.graphql(&format!(r#"{{ runner(id: "gid://gitlab/Ci::Runner/{id}") {{ shortSha }} }}"#));
         let request = self.request_to(Method::GET, url).operation("get_runner_short_sha");
-        let purpose = CallPurpose::new(format!("read runner {id}"), MAINTAINER, "api or read_api");
-        let short_sha = self.fetch(request, &purpose, replies::runner_short_sha).await;
+        let short_sha = self.fetch(request, &read_purpose(id), replies::runner_short_sha).await;
         let short_sha =
             short_sha.inspect_err(|failure| tracing::debug!(%failure, "GraphQL gave no answer")).ok()??;
         // It is the first eight or nine characters after prefixes that differ from version to version.
@@ -123,7 +122,7 @@ impl GitLab {
         &self,
         owner: Option<OwnerId>,
         settings: &RunnerSettings,
-    ) -> Result<(u64, RunnerToken), CreateError> {
+    ) -> Result<(u64, RunnerToken), MintError> {
         let mut body = json!(settings);
         body["runner_type"] = json!(runner_type(owner));
         if let Some(owner) = owner {
@@ -146,13 +145,8 @@ impl GitLab {
         settings: &RunnerSettings,
     ) -> Result<(), Failure> {
         let request = self.request(Method::PUT, &["runners", &id.to_string()]).operation("update_runner");
-        self.fetch(
-            request.json(&json!(settings)),
-            &self.manage("update", owner, id),
-            replies::runner_settings,
-        )
-        .await
-        .map(drop)
+        let purpose = self.manage("update", owner, id);
+        self.fetch(request.json(&json!(settings)), &purpose, replies::runner_settings).await.map(drop)
     }
 
     /// The old token stops working at once.
@@ -236,6 +230,10 @@ fn place(owner: Option<OwnerId>) -> String {
 
 fn needs(owner: Option<OwnerId>) -> &'static str {
     owner.map_or(ADMINISTRATOR, |owner| role_to_write(owner.kind))
+}
+
+fn read_purpose(id: u64) -> CallPurpose {
+    CallPurpose::new(format!("read runner {id}"), MAINTAINER, "api or read_api")
 }
 
 fn own_purpose(action: &str) -> CallPurpose {

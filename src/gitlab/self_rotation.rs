@@ -60,12 +60,9 @@ impl ApiToken {
 
 impl GitLab {
     pub async fn inspect_api_token(&self) -> Result<Inspection, Failure> {
-        let request =
-            self.request(Method::GET, &["personal_access_tokens", "self"]).operation("get_api_token");
+        let (request, purpose) = self.about_api_token();
         let reply = self.http.send(request).await?;
         let clock_offset = reply.clock_offset.ok().flatten().map(Into::into).unwrap_or_default();
-        let purpose =
-            CallPurpose::new("read its own expiry", "a personal, project or group access token", "api");
         match read(&self.base, &reply, &purpose, replies::api_token) {
             Ok(token) => Ok(Inspection {
                 expires_at: Ok(token.expires_at),

@@ -5,7 +5,7 @@ use std::{error::Error as StdError, io, time::Duration};
 use rustls::CertificateError;
 
 use crate::{
-    api::{Failure, Reason},
+    api::{Failure, MintError, Reason},
     util::text,
 };
 
@@ -24,6 +24,12 @@ pub struct Error {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         error.failure
+    }
+}
+
+impl From<Error> for MintError {
+    fn from(error: Error) -> Self {
+        Self { failure: error.failure, maybe_created: error.maybe_sent }
     }
 }
 

@@ -73,8 +73,9 @@ pub fn objection<'a>(successor: Successor<'a>, incumbent: Option<Incumbent>) -> 
     }
     // One dead log-in among several does not make the others worthless.
     let is_in_use = |target| incumbent.verification.verdict_on(target) == Some(&Verdict::Accepted);
-    let about_one = verification.open_targets().find(|(target, _)| is_in_use(*target)).map(|(_, why)| why);
-    let question = verification.open_question().filter(|_| works).or(about_one)?;
+    let about_one =
+        verification.inconclusive_targets().find(|(target, _)| is_in_use(*target)).map(|(_, why)| why);
+    let question = verification.inconclusive().filter(|_| works).or(about_one)?;
     let may_be_worse = if credential.is_minted() {
         // A provider's next token is as good as its last, so a registry that is down stops no rotation.
         follows_a_refusal
@@ -179,7 +180,7 @@ impl Trust {
             || verification.rejections().any(|(_, failure)| failure.reason != Reason::ImageNotFound);
         let level = if verification.tried_at.is_none() || verification.is_deferred() || is_denied {
             TrustLevel::Unproven
-        } else if verification.open_question().is_some() || verification.rejections().next().is_some() {
+        } else if verification.inconclusive().is_some() || verification.rejections().next().is_some() {
             TrustLevel::Presumed
         } else {
             TrustLevel::Accepted

@@ -7,7 +7,7 @@ use chrono::TimeDelta;
 use super::{
     RotationPlanner,
     state::{Credential, Retired, RotationState, Time, TokenHandle},
-    sweeps::{LATE_COMMIT, Sweep},
+    sweeps::{Sweep, urgent_retry_limit},
 };
 use crate::{
     api::{Failure, Reason},
@@ -22,7 +22,7 @@ const GIVE_UP_AFTER: TimeDelta = TimeDelta::days(1);
 /// The ledger has to fit in a Secret. Past this it drops what it fails to revoke, for a sweep to find again.
 const MOST_ENTRIES: usize = 700;
 /// A listing is a server's word, and may be endless. The ledger holds this many of its tokens at a time.
-const MOST_FOUND: usize = 100;
+const MOST_SWEPT: usize = 100;
 
 /// Revocations at one location that keep failing. Each location has its own, so that a former one cannot
 /// hold up the present one.
@@ -50,13 +50,8 @@ impl RotationPlanner {
         let is_worth_knowing =
             expires_at.is_some() && deadline.is_none() && self.state.retired.len() < MOST_ENTRIES;
         if handle.is_some() || is_worth_knowing {
-            self.state.retired.push(Retired {
-                handle,
-                expires_at,
-                serial: Some(serial),
-                replaced_at: None,
-                deadline,
-            });
+            let serial = Some(serial);
+            self.state.retired.push(Retired { handle, expires_at, serial, replaced_at: None, deadline });
         }
     }
 
@@ -79,7 +74,7 @@ impl RotationPlanner {
     }
 
     /// The resource is ending. With `Retain`, the tokens that copies may hold are left to run out.
-    pub(super) fn wind_up(&mut self, now: Time) {
+    pub(super) fn revoke_for_deletion(&mut self, now: Time) {
         if !self.desired.retain {
             self.state.current.take_if(|current| current.handle.is_none());
             return self.revoke_all(now, now);
@@ -92,18 +87,13 @@ impl RotationPlanner {
     }
 
     fn set_deadlines(&mut self, which: impl Fn(&Retired) -> bool, deadline: Time) {
-        for retired in self.revocable().filter(|retired| which(retired)) {
-            retired.deadline = Some(retired.deadline.map_or(deadline, |earlier| earlier.min(deadline)));
-        }
+        let revocable = self.state.retired.iter_mut().filter(|retired| retired.handle.is_some());
+        revocable.filter(|retired| which(retired)).for_each(|retired| retired.revoke_by(deadline));
         self.retry_revocations();
     }
 
     pub(super) fn has_deadline(&self, handle: &TokenHandle) -> bool {
         self.state.retired.iter().any(|it| it.deadline.is_some() && it.handle.as_ref() == Some(handle))
-    }
-
-    fn revocable(&mut self) -> impl Iterator<Item = &mut Retired> {
-        self.state.retired.iter_mut().filter(|retired| retired.handle.is_some())
     }
 
     /// New input may have ended the failures.
@@ -208,10 +198,8 @@ impl RotationPlanner {
         {
             return Some((handle, failure));
         }
-        // A live token that someone wants gone is retried every few seconds.
-        let is_pressing = retired.deadline.is_some_and(|deadline| now < deadline + LATE_COMMIT);
         let mut backoff = known.map(|failing| failing.backoff).unwrap_or_default();
-        backoff.fail(&failure, now, is_pressing.then_some(now + TimeDelta::seconds(10)), self.rng.f64());
+        backoff.fail(&failure, now, urgent_retry_limit(retired.deadline, now), self.rng.f64());
         self.failing_revocations.push(FailingRevocations { location: handle.location, backoff, failure });
         // To the back, so that one token that cannot be deleted does not shield the rest.
         self.state.retired.push(retired);
@@ -265,7 +253,7 @@ impl RotationPlanner {
         // The first sweep may meet the very token that pods are using, if the state was lost.
         let deadline = sweep.and_then(|sweep| if sweep.was_listed { Some(now) } else { sweep.deadline });
         let held = self.state.retired.iter().filter(|retired| retired.serial.is_none()).count();
-        let room = MOST_FOUND.saturating_sub(held).min(MOST_ENTRIES.saturating_sub(self.state.retired.len()));
+        let room = MOST_SWEPT.saturating_sub(held).min(MOST_ENTRIES.saturating_sub(self.state.retired.len()));
         let all_fit = found.len() <= room;
         if deadline.is_none() && self.state.current.is_none() && !found.is_empty() {
             // The wait was chosen before we knew how long pods can go on.
@@ -284,20 +272,20 @@ impl RotationPlanner {
     }
 
     /// Whether a token that someone wants gone may be alive, with nothing yet to say why.
-    pub(super) fn has_pressing_work(&self) -> bool {
+    pub(super) fn has_urgent_work(&self) -> bool {
         let is_untried = |it: Revocation| it.has_deadline && self.failing_at(&it.handle.location).is_none();
-        let is_unsearched = self.is_unlocated() && self.sweeps.unplaced.is_untried();
+        let is_unsearched = self.is_unlocated() && self.sweeps.unlocated.is_untried();
         is_unsearched || self.sweeps.any(Sweep::is_untried) || self.revocations().any(is_untried)
     }
 
     /// Where tokens that someone wants gone could not be looked for, and why. The place itself may be unknown.
     pub(super) fn unlisted(&self) -> Vec<(Option<TokenLocation>, Failure)> {
         let may_be_withdrawn = self.lost.is_some() && self.is_not_granted();
-        let search = self.is_unlocated().then_some((None, &self.sweeps.unplaced));
+        let search = self.is_unlocated().then_some((None, &self.sweeps.unlocated));
         let sweeps =
             search.into_iter().chain(self.sweeps.iter().map(|(location, sweep)| (Some(location), sweep)));
-        let pressing =
+        let urgent =
             sweeps.filter(|(_, sweep)| sweep.deadline.is_some() || (may_be_withdrawn && !sweep.was_listed));
-        pressing.filter_map(|(location, sweep)| Some((location.cloned(), sweep.failure.clone()?))).collect()
+        urgent.filter_map(|(location, sweep)| Some((location.cloned(), sweep.failure.clone()?))).collect()
     }
 }

@@ -59,8 +59,8 @@ impl RotationPlanner {
     /// in time: they are to be revoked, or may have lost their grant.
     pub(super) fn search_time(&self, now: Time) -> Option<Time> {
         let cannot_renew = self.desired.suspended || self.is_not_granted();
-        let is_needed = self.sweeps.unplaced.deadline.is_some() || (cannot_renew && !self.desired.ending);
-        (is_needed && self.is_unlocated()).then(|| self.sweeps.unplaced.delay(now))
+        let is_needed = self.sweeps.unlocated.deadline.is_some() || (cannot_renew && !self.desired.ending);
+        (is_needed && self.is_unlocated()).then(|| self.sweeps.unlocated.delay(now))
     }
 
     pub(super) fn searched(&mut self, found: Result<TokenLocation, Failure>, now: Time) {
@@ -69,7 +69,7 @@ impl RotationPlanner {
                 self.lost.iter_mut().for_each(|lost| lost.was_located = true);
                 self.add_location(&mut location, now);
             }
-            Err(failure) => self.sweeps.unplaced.failed(&failure, true, now, self.rng.f64()),
+            Err(failure) => self.sweeps.unlocated.failed(&failure, true, now, self.rng.f64()),
         }
     }
 }

@@ -82,7 +82,7 @@ pub struct RotationPlanner {
     /// Drawn once, so that sources with one seed which fail together also try again together.
     mint_jitter: f64,
     /// The mints of the last minute that a person or a change of spec asked for.
-    asked_mints: Vec<Time>,
+    requested_mints: Vec<Time>,
     /// Tokens in a row that replaced a dead one, since the last that lasted until its rotation.
     early_mints: u32,
     /// See [`Snapshot::revoked_username`].
@@ -111,7 +111,7 @@ impl RotationPlanner {
     pub fn new(
         cluster: Arc<str>,
         stored: RotationState,
-        recollection: PriorStatus,
+        prior: PriorStatus,
         desired: DesiredSource,
         led_since: Time,
         now: Time,
@@ -126,8 +126,8 @@ impl RotationPlanner {
             cluster,
             desired: DesiredSource { ending: false, ..desired.clone() },
             sweeps: Sweeps::new(&stored.locations, led_since),
-            is_unreadable: recollection.is_unreadable,
-            lost: LostCredential::of(recollection).filter(|_| stored.current.is_none()),
+            is_unreadable: prior.is_unreadable,
+            lost: LostCredential::of(prior).filter(|_| stored.current.is_none()),
             state: stored.clone(),
             stored,
             overwritten: false,
@@ -138,7 +138,7 @@ impl RotationPlanner {
             renewal: None,
             mint_backoff: Backoff::default(),
             mint_jitter: rng.f64(),
-            asked_mints: Vec::new(),
+            requested_mints: Vec::new(),
             early_mints: 0,
             revoked_username: None,
             replaces_leak: false,
@@ -146,14 +146,14 @@ impl RotationPlanner {
             routine_serial: None,
             candidate_verification: Verification::new(now, false),
             current_verification: Verification::new(now, established),
-            previous_refused: recollection.was_denied,
+            previous_refused: prior.was_denied,
             copies: DeliveredCopies::default(),
             failing_revocations: Vec::new(),
             rng,
         };
-        planner.current_verification.was_answered = recollection.was_answered;
+        planner.current_verification.was_answered = prior.was_answered;
         // The sweep that a leak calls for is not recorded, so an earlier leader may have left it undone.
-        if recollection.is_request_open && planner.last_request_revokes() {
+        if prior.is_request_open && planner.last_request_revokes() {
             planner.sweeps.request_urgently(now, now);
         }
         planner.set_desired(desired, now);
@@ -177,7 +177,7 @@ impl RotationPlanner {
         self.state.retain = self.desired.retain;
         self.take_rotate_request(now);
         if self.desired.ending && !before.ending {
-            self.wind_up(now);
+            self.revoke_for_deletion(now);
         } else if self.may_renew() {
             self.take_copied(now);
         }
@@ -203,7 +203,7 @@ impl RotationPlanner {
         }
         self.state.rotate = Some(request);
         self.retry_renewal();
-        self.current_verification.doubt(now);
+        self.current_verification.recheck_soon(now);
     }
 
     fn last_request_revokes(&self) -> bool {
@@ -221,7 +221,7 @@ impl RotationPlanner {
 
     /// A pod was refused, so someone else may have revoked the credential.
     pub fn recheck_current(&mut self, now: Time) {
-        self.current_verification.doubt(now);
+        self.current_verification.recheck_soon(now);
     }
 
     /// Someone else changed the state Secret. While we lead, what we remember is written over that.
@@ -271,8 +271,8 @@ impl RotationPlanner {
     pub fn is_over(&self) -> bool {
         self.desired.ending
             && self.state.retired.iter().all(|kept| kept.deadline.is_none())
-            && !self.sweeps.any(Sweep::is_owed)
-            && !(self.is_unlocated() && self.sweeps.unplaced.deadline.is_some())
+            && !self.sweeps.any(Sweep::is_requested)
+            && !(self.is_unlocated() && self.sweeps.unlocated.deadline.is_some())
     }
 
     /// No copy holds a credential of this source, and no token of it is left.
@@ -288,7 +288,7 @@ impl RotationPlanner {
     }
 
     /// Suspension stops the routine revocations and sweeps. It never keeps alive what someone has ended.
-    fn may_tidy(&self) -> bool {
+    fn may_clean_up(&self) -> bool {
         self.desired.ending || !self.desired.suspended
     }
 
@@ -314,7 +314,7 @@ impl RotationPlanner {
             RotationOutcome::Resolved(Ok(scope)) => self.resolved(scope, now),
             RotationOutcome::Resolved(Err(failure)) => {
                 if failure.reason == Reason::NotGranted {
-                    self.paths.doubt(now);
+                    self.paths.recheck_all(now);
                 }
                 self.renewal_failed(failure, now);
             }

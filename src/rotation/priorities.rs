@@ -14,60 +14,69 @@ use crate::{
 /// A kind of work. Actions are built only once one is chosen, since some hold a copy of the whole state.
 #[derive(Clone, Copy, PartialEq)]
 enum WorkKind {
-    Withdrawal,
-    Locate,
-    UrgentRevocation,
     Record,
-    FailingWithdrawal,
-    Search,
-    FirstCheck,
     Renew,
-    UrgentSweep,
-    OtherUrgentRevocation,
-    RepeatedCheck,
-    Revocation,
-    CurrentCheck,
-    Sweep,
-    FormerSweep,
+    Locate,
+    Search,
+    Check(CheckKind),
+    Revoke(RevocationKind),
+    Sweep(SweepKind),
 }
 
-/// One action runs at a time, so whatever stands earlier can delay all that follows.
+#[derive(Clone, Copy, PartialEq)]
+enum RevocationKind {
+    Withdrawal,
+    FailingWithdrawal,
+    Urgent,
+    UrgentButSlow,
+    AfterOverlap,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum SweepKind {
+    Urgent,
+    LatestLocation,
+    FormerLocation,
+}
+
+/// The order of work, each with the priority of its calls. One action runs at a time, so a slow one delays all below.
 const BY_URGENCY: [(WorkKind, Priority); 15] = [
-    // These two call only the issuer's GitLab. They stand before every call that a tenant can make hang.
-    (WorkKind::Withdrawal, Leak),
+    // Taking back what an issuer does not grant, and noticing that a project has moved out of its grant. Both call
+    // only the issuer's GitLab, and come before every call that a tenant can make hang.
+    (WorkKind::Revoke(RevocationKind::Withdrawal), Leak),
     (WorkKind::Locate, Renewal),
     // A leaked token does harm for as long as it lives, and revoking it needs no record first.
-    (WorkKind::UrgentRevocation, Leak),
+    (WorkKind::Revoke(RevocationKind::Urgent), Leak),
     // Nothing is delivered or minted until the state is stored.
     (WorkKind::Record, Renewal),
-    // While the issuer's GitLab is down, the entry must still be taken out of the copies.
-    (WorkKind::FailingWithdrawal, Leak),
-    // No lost token can be revoked without it.
+    // A withdrawal that has failed yields to the record, so that the log-in leaves the copies while GitLab is down.
+    (WorkKind::Revoke(RevocationKind::FailingWithdrawal), Leak),
+    // The tokens of a lost state cannot be revoked until their location is found.
     (WorkKind::Search, Leak),
-    // Delivery waits for it.
-    (WorkKind::FirstCheck, Renewal),
-    // Pulls stop without it.
+    // Delivery waits for a new candidate's first check.
+    (WorkKind::Check(CheckKind::NewCandidate), Renewal),
+    // Pulls fail if the current token expires without a successor.
     (WorkKind::Renew, Renewal),
-    // A leak also covers tokens that were never recorded.
-    (WorkKind::UrgentSweep, Leak),
-    // Where the provider has failed us, or the spec has moved on, every try may wait for a timeout.
-    (WorkKind::OtherUrgentRevocation, Leak),
-    // The current credential still works, and this check may be slow, so it must not hold up a mint.
-    (WorkKind::RepeatedCheck, Renewal),
-    // A late revocation only lengthens an overlap.
-    (WorkKind::Revocation, Renewal),
-    // It finds a token that was revoked by hand, which is rare.
-    (WorkKind::CurrentCheck, Routine),
-    // What it finds is a token whose password nobody has.
-    (WorkKind::Sweep, Routine),
-    // A former location may be gone for good.
-    (WorkKind::FormerSweep, Routine),
+    // After a leak or a deletion, tokens that were never recorded must be found and revoked too.
+    (WorkKind::Sweep(SweepKind::Urgent), Leak),
+    // Where revoking has failed before, or at a location that the spec has left, every try may run into a timeout.
+    (WorkKind::Revoke(RevocationKind::UrgentButSlow), Leak),
+    // While a candidate is held back the current credential works, so a slow second check must not delay a mint.
+    (WorkKind::Check(CheckKind::HeldCandidate), Renewal),
+    // A late routine revocation only lengthens an overlap.
+    (WorkKind::Revoke(RevocationKind::AfterOverlap), Renewal),
+    // Checking the current credential finds a token that was revoked by hand, which is rare.
+    (WorkKind::Check(CheckKind::Current), Routine),
+    // A routine sweep finds only tokens that were never recorded, whose passwords nobody has.
+    (WorkKind::Sweep(SweepKind::LatestLocation), Routine),
+    // A location that the spec has left may never answer again.
+    (WorkKind::Sweep(SweepKind::FormerLocation), Routine),
 ];
 
 impl RotationPlanner {
     pub(super) fn choose(&self, now: Time) -> RotationStep {
         let future = |time: &Time| *time > now;
-        let mut until = self.turning_points(now).into_iter().flatten().filter(future).min();
+        let mut until = self.delivery_changes(now).into_iter().flatten().filter(future).min();
         for (work, priority) in BY_URGENCY {
             let Some(due) = self.due(work, now) else { continue };
             if due > now {
@@ -76,8 +85,8 @@ impl RotationPlanner {
             }
             // Abandoning these could lose a token, so only the end of someone's access interrupts them.
             if matches!(work, WorkKind::Record | WorkKind::Renew) {
-                let urgent = [WorkKind::Withdrawal, WorkKind::UrgentRevocation];
-                until = urgent.into_iter().filter_map(|work| self.due(work, now)).min();
+                let urgent = [RevocationKind::Withdrawal, RevocationKind::Urgent];
+                until = urgent.into_iter().filter_map(|kind| self.due(WorkKind::Revoke(kind), now)).min();
             }
             let priority = if work == WorkKind::Renew && self.replaces_leak { Leak } else { priority };
             return RotationStep { action: self.action(work, now).map(|action| (action, priority)), until };
@@ -86,7 +95,7 @@ impl RotationPlanner {
     }
 
     /// The times at which what is delivered changes, though no action is due.
-    fn turning_points(&self, now: Time) -> [Option<Time>; 3] {
+    fn delivery_changes(&self, now: Time) -> [Option<Time>; 3] {
         [
             self.hold(now).and_then(|hold| hold.until),
             self.recorded_current().and_then(|current| current.expires_at),
@@ -103,90 +112,71 @@ impl RotationPlanner {
             WorkKind::Locate => self.to_locate().map(|(due, _)| due),
             WorkKind::Search => self.search_time(now),
             WorkKind::Renew => self.renewal_time(now).filter(|_| self.may_renew()),
-            WorkKind::FirstCheck | WorkKind::RepeatedCheck => {
-                self.to_check(work, now).map(|_| self.candidate_verification.next_at)
+            WorkKind::Check(kind @ CheckKind::Current) => {
+                self.to_check(kind, now).map(|_| self.current_verification.next_at)
             }
-            WorkKind::CurrentCheck => self.to_check(work, now).map(|_| self.current_verification.next_at),
-            WorkKind::Withdrawal
-            | WorkKind::FailingWithdrawal
-            | WorkKind::UrgentRevocation
-            | WorkKind::OtherUrgentRevocation
-            | WorkKind::Revocation => self.to_revoke(work).map(|revocation| revocation.due),
-            WorkKind::UrgentSweep | WorkKind::Sweep | WorkKind::FormerSweep => {
-                self.to_sweep(work, now).map(|(due, _)| due)
-            }
+            WorkKind::Check(kind) => self.to_check(kind, now).map(|_| self.candidate_verification.next_at),
+            WorkKind::Revoke(kind) => self.to_revoke(kind).map(|revocation| revocation.due),
+            WorkKind::Sweep(kind) => self.to_sweep(kind, now).map(|(due, _)| due),
         }
     }
 
     fn action(&self, work: WorkKind, now: Time) -> Option<RotationAction> {
-        let check = |check| Some(RotationAction::Check(self.to_check(work, now)?.clone().into(), check));
-        match work {
-            WorkKind::Record => Some(RotationAction::Record(self.state.clone().into())),
-            WorkKind::Locate => {
-                self.to_locate().map(|(_, location)| RotationAction::Locate(location.clone()))
-            }
-            WorkKind::Search => Some(RotationAction::Search),
-            WorkKind::Renew => Some(self.renewal_action(now)),
-            WorkKind::FirstCheck => check(CheckKind::NewCandidate),
-            WorkKind::RepeatedCheck => check(CheckKind::HeldCandidate),
-            WorkKind::CurrentCheck => check(CheckKind::Current),
-            WorkKind::Withdrawal
-            | WorkKind::FailingWithdrawal
-            | WorkKind::UrgentRevocation
-            | WorkKind::OtherUrgentRevocation
-            | WorkKind::Revocation => {
-                self.to_revoke(work).map(|revocation| RotationAction::Revoke(revocation.handle.clone()))
-            }
-            WorkKind::UrgentSweep | WorkKind::Sweep | WorkKind::FormerSweep => {
-                self.to_sweep(work, now).map(|(_, sweep)| sweep)
-            }
-        }
+        Some(match work {
+            WorkKind::Record => RotationAction::Record(self.state.clone().into()),
+            WorkKind::Locate => RotationAction::Locate(self.to_locate()?.1.clone()),
+            WorkKind::Search => RotationAction::Search,
+            WorkKind::Renew => self.renewal_action(now),
+            WorkKind::Check(kind) => RotationAction::Check(self.to_check(kind, now)?.clone().into(), kind),
+            WorkKind::Revoke(kind) => RotationAction::Revoke(self.to_revoke(kind)?.handle.clone()),
+            WorkKind::Sweep(kind) => self.to_sweep(kind, now)?.1,
+        })
     }
 
-    fn to_check(&self, work: WorkKind, now: Time) -> Option<&Credential> {
-        let credential = if work == WorkKind::CurrentCheck {
+    fn to_check(&self, kind: CheckKind, now: Time) -> Option<&Credential> {
+        let credential = if kind == CheckKind::Current {
             self.deliverable(now).filter(|_| self.current_is_recorded())
         } else {
             let is_first = self.candidate_verification.tried_at.is_none();
             self.usable_candidate(now)
-                .filter(|_| self.may_renew() && is_first == (work == WorkKind::FirstCheck))
+                .filter(|_| self.may_renew() && is_first == (kind == CheckKind::NewCandidate))
         };
         credential.filter(|it| self.desired.verify && !self.desired.ending && !it.is_empty())
     }
 
-    fn to_revoke(&self, work: WorkKind) -> Option<Revocation<'_>> {
-        let work_for = |it: &Revocation| {
+    fn to_revoke(&self, kind: RevocationKind) -> Option<Revocation<'_>> {
+        let kind_of = |it: &Revocation| {
             let location = &it.handle.location;
             match (it.has_deadline, location.access().is_some(), it.is_failing) {
-                (false, ..) => WorkKind::Revocation,
-                (true, true, false) => WorkKind::Withdrawal,
-                (true, true, true) => WorkKind::FailingWithdrawal,
+                (false, ..) => RevocationKind::AfterOverlap,
+                (true, true, false) => RevocationKind::Withdrawal,
+                (true, true, true) => RevocationKind::FailingWithdrawal,
                 (true, false, false) if self.replaces_leak || self.is_latest(location) => {
-                    WorkKind::UrgentRevocation
+                    RevocationKind::Urgent
                 }
-                (true, false, _) => WorkKind::OtherUrgentRevocation,
+                (true, false, _) => RevocationKind::UrgentButSlow,
             }
         };
         // A successor would deliver the recorded candidate, so one that a newer has displaced outlives that record.
         let displaced = self.state.candidate.as_ref().and(self.stored.candidate.as_ref());
         let may_go = |it: &Revocation| {
-            (it.has_deadline || self.may_tidy())
+            (it.has_deadline || self.may_clean_up())
                 && displaced.is_none_or(|old| old.handle.as_ref() != Some(it.handle))
         };
-        let revocations = self.revocations().filter(|it| may_go(it) && work_for(it) == work);
+        let revocations = self.revocations().filter(|it| may_go(it) && kind_of(it) == kind);
         revocations.min_by_key(|it| (it.due, !self.is_latest(&it.handle.location)))
     }
 
-    fn to_sweep(&self, work: WorkKind, now: Time) -> Option<(Time, RotationAction)> {
-        let work_for = |location: &TokenLocation, sweep: &Sweep| match self.is_latest(location) {
-            true if sweep.is_untried() => WorkKind::UrgentSweep,
-            true => WorkKind::Sweep,
-            false => WorkKind::FormerSweep,
+    fn to_sweep(&self, kind: SweepKind, now: Time) -> Option<(Time, RotationAction)> {
+        let kind_of = |location: &TokenLocation, sweep: &Sweep| match self.is_latest(location) {
+            true if sweep.is_untried() => SweepKind::Urgent,
+            true => SweepKind::LatestLocation,
+            false => SweepKind::FormerLocation,
         };
         // A first listing revokes nothing by itself, and a withdrawal needs it to know of lost tokens.
-        let may_list = |sweep: &Sweep| self.may_tidy() || sweep.deadline.is_some() || !sweep.was_listed;
+        let may_list = |sweep: &Sweep| self.may_clean_up() || sweep.deadline.is_some() || !sweep.was_listed;
         let wanted =
-            |location: &TokenLocation, sweep: &Sweep| may_list(sweep) && work_for(location, sweep) == work;
+            |location: &TokenLocation, sweep: &Sweep| may_list(sweep) && kind_of(location, sweep) == kind;
         let (due, location, since) = self.sweeps.next(wanted, now)?;
         Some((due, RotationAction::Sweep { location: location.clone(), since }))
     }

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Resolving also reads the provider's clock, so a scope is minted in only while it is this fresh.
-const SCOPE_KEEPS: TimeDelta = TimeDelta::seconds(30);
+const SCOPE_VALID_FOR: TimeDelta = TimeDelta::seconds(30);
 /// `revoke:` is exempt from the limit on mints that are asked for, and is paced by this alone.
 const LEAK_MINT_GAP: TimeDelta = TimeDelta::seconds(5);
 
@@ -56,7 +56,7 @@ impl RotationPlanner {
     /// When the next mint is due, not counting the wait after a failure.
     pub(super) fn mint_time(&self, now: Time) -> Time {
         let Some((newest, verification)) = self.wanted_newest() else {
-            return self.next_asked_mint().map_or(now, |allowed| now.max(allowed));
+            return self.next_requested_mint().map_or(now, |allowed| now.max(allowed));
         };
         let scheduled = match newest.life().filter(|_| self.copies.is_blocked) {
             // The targets will take this one when they can be written again, so it only has to be alive then.
@@ -74,8 +74,8 @@ impl RotationPlanner {
     }
 
     /// When the limit on mints that people and changes of spec ask for has room again.
-    pub(super) fn next_asked_mint(&self) -> Option<Time> {
-        let mut latest_first = self.asked_mints.iter().rev();
+    pub(super) fn next_requested_mint(&self) -> Option<Time> {
+        let mut latest_first = self.requested_mints.iter().rev();
         let usual = *latest_first.clone().nth(self.desired.asked_per_minute.saturating_sub(1))?
             + TimeDelta::minutes(1);
         let after_leak = latest_first.next().filter(|_| self.replaces_leak).map(|last| *last + LEAK_MINT_GAP);
@@ -88,7 +88,7 @@ impl RotationPlanner {
     }
 
     pub(super) fn renewal_action(&self, now: Time) -> RotationAction {
-        if let Some((scope, _)) = self.scope.as_ref().filter(|(_, at)| now < *at + SCOPE_KEEPS) {
+        if let Some((scope, _)) = self.scope.as_ref().filter(|(_, at)| now < *at + SCOPE_VALID_FOR) {
             return RotationAction::Mint(scope.clone());
         }
         let same_source = self.newest().filter(|(newest, _)| newest.source_key == self.desired.source_key);
@@ -127,7 +127,7 @@ impl RotationPlanner {
             Ok(minted) => minted,
             Err(MintError { failure, maybe_created }) => {
                 if let Some(location) = scope.location.filter(|_| maybe_created) {
-                    self.sweeps.doubt(&location, now);
+                    self.sweeps.request_after_uncertain_mint(&location, now);
                 }
                 return self.renewal_failed(failure, now);
             }
@@ -172,8 +172,8 @@ impl RotationPlanner {
                     (Some(now), self.early_mints.saturating_add(1));
             }
             None => {
-                self.asked_mints.retain(|at| *at + TimeDelta::minutes(1) > now);
-                self.asked_mints.push(now);
+                self.requested_mints.retain(|at| *at + TimeDelta::minutes(1) > now);
+                self.requested_mints.push(now);
             }
         }
     }
@@ -215,14 +215,8 @@ impl RotationPlanner {
             serial: self.state.serial.wrapping_add(1),
             source_key: self.desired.source_key.clone(),
             logins: logins.into(),
-            repositories: Vec::new(),
-            endpoints: Vec::new(),
             issued_at: now,
-            expires_at: None,
-            minted_by: None,
-            handle: None,
-            lifetime_seconds: None,
-            superseded: false,
+            ..Credential::default()
         }
     }
 

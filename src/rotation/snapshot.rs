@@ -75,7 +75,7 @@ impl RotationPlanner {
             only_revokes || current.is_some_and(|it| !self.is_unwanted(it) && self.is_tried(it));
         let has_failed = matches!(issued, Some(Err(_))) && self.mint_limit(now).is_none();
         // Once the state can be read, the request has to be carried out on the tokens in it.
-        let is_handled = (is_carried_out || has_failed) && !self.has_pressing_work() && !self.is_unreadable;
+        let is_handled = (is_carried_out || has_failed) && !self.has_urgent_work() && !self.is_unreadable;
         let is_changing = self.state.candidate.is_some()
             || !self.current_is_recorded()
             || (self.can_mint() && self.mint_time(now) <= now);
@@ -158,9 +158,9 @@ impl RotationPlanner {
 
     /// Says so while a mint that was asked for waits for our own limit on those.
     fn mint_limit(&self, now: Time) -> Option<Failure> {
-        let is_asked_for =
+        let is_requested =
             self.can_mint() && self.may_renew() && !self.replaces_leak && self.wanted_newest().is_none();
-        (is_asked_for && self.next_asked_mint() > Some(now)).then(|| {
+        (is_requested && self.next_requested_mint() > Some(now)).then(|| {
             let most = self.desired.asked_per_minute;
             let message = format!(
                 "regcred mints at most {most} tokens a minute for changes and rotate requests of one resource. \

@@ -9,7 +9,7 @@ use super::state::Time;
 use crate::{api::Failure, source::TokenLocation, util::backoff::Backoff};
 
 /// A provider may commit a mint well after we stopped waiting for it.
-pub const LATE_COMMIT: TimeDelta = TimeDelta::seconds(65);
+const LATE_COMMIT: TimeDelta = TimeDelta::seconds(65);
 const HOUR: i64 = 3600;
 /// How often the last sweep of a location is tried: for about an hour if a token is likely to be there.
 const TRIES_IF_LIKELY: u32 = 60;
@@ -20,32 +20,32 @@ const TRIES_OTHERWISE: u32 = 2;
 pub struct Sweeps {
     known: Vec<(TokenLocation, Sweep)>,
     /// What was asked for while there was no location, as after the state was lost. The first inherits it.
-    pub unplaced: Sweep,
+    pub unlocated: Sweep,
 }
 
 #[derive(Default)]
 pub struct Sweep {
     /// Each time asks for a listing that was begun then or later.
-    owed: BTreeSet<Time>,
+    requested: BTreeSet<Time>,
     /// The routine sweep, which finds what a deposed replica minted.
     hourly: Option<Time>,
     backoff: Backoff,
     /// It was listed whole once, so any token that turns up now is one whose password nobody has.
     pub was_listed: bool,
     /// The outcome of a mint there is unknown, and no sweep has settled it.
-    doubtful: bool,
+    has_uncertain_mint: bool,
     /// The deadline for what is found after a leak or a deletion.
     pub deadline: Option<Time>,
     /// Why the last listing failed. A new deadline clears it.
     pub failure: Option<Failure>,
-    /// Nothing is minted there any more, so the sweeps that are owed are its last.
+    /// Nothing is minted there any more, so the sweeps that are requested are its last.
     is_former: bool,
 }
 
 impl Sweeps {
     pub fn new(locations: &[TokenLocation], since: Time) -> Self {
         let known = locations.iter().map(|location| (location.clone(), Sweep::default())).collect();
-        let mut sweeps = Self { known, unplaced: Sweep::default() };
+        let mut sweeps = Self { known, unlocated: Sweep::default() };
         sweeps.request(since);
         sweeps
     }
@@ -57,8 +57,8 @@ impl Sweeps {
             return;
         }
         let mut sweep =
-            Sweep { backoff: Backoff::default(), failure: None, ..std::mem::take(&mut self.unplaced) };
-        sweep.owed.insert(sweep.owed.last().copied().unwrap_or(now));
+            Sweep { backoff: Backoff::default(), failure: None, ..std::mem::take(&mut self.unlocated) };
+        sweep.requested.insert(sweep.requested.last().copied().unwrap_or(now));
         self.known.push((location.clone(), sweep));
     }
 
@@ -68,15 +68,15 @@ impl Sweeps {
             let is_former = present != Some(location);
             if std::mem::replace(&mut sweep.is_former, is_former) != is_former {
                 sweep.hourly = None;
-                sweep.owed.insert(now);
+                sweep.requested.insert(now);
             }
         }
     }
 
     pub fn request(&mut self, since: Time) {
         self.each(|sweep| {
-            sweep.owed.retain(|owed| *owed > since);
-            sweep.owed.insert(since);
+            sweep.requested.retain(|requested| *requested > since);
+            sweep.requested.insert(since);
         });
     }
 
@@ -87,11 +87,11 @@ impl Sweeps {
     }
 
     /// A mint there may have made a token that nobody has.
-    pub fn doubt(&mut self, location: &TokenLocation, now: Time) {
+    pub fn request_after_uncertain_mint(&mut self, location: &TokenLocation, now: Time) {
         if let Some(sweep) = self.at(location) {
-            sweep.doubtful = true;
-            sweep.owed.retain(|owed| *owed > now);
-            sweep.owed.extend([now, now + LATE_COMMIT]);
+            sweep.has_uncertain_mint = true;
+            sweep.requested.retain(|requested| *requested > now);
+            sweep.requested.extend([now, now + LATE_COMMIT]);
         }
     }
 
@@ -107,7 +107,7 @@ impl Sweeps {
     ) -> Option<(Time, &TokenLocation, Time)> {
         let timed = self.known.iter().filter(|(location, sweep)| wanted(location, sweep)).filter_map(
             |(location, sweep)| {
-                let times = || sweep.owed.iter().copied().chain(sweep.hourly);
+                let times = || sweep.requested.iter().copied().chain(sweep.hourly);
                 let since = times().filter(|time| *time <= now).max().or(times().min())?;
                 Some((sweep.backoff.delay(since), location, since))
             },
@@ -121,7 +121,7 @@ impl Sweeps {
 
     /// Forgets the location if its last sweep is done, and returns whether it did.
     pub fn forget_if_done(&mut self, location: &TokenLocation) -> bool {
-        let is_done = self.at(location).is_some_and(|sweep| sweep.is_former && sweep.owed.is_empty());
+        let is_done = self.at(location).is_some_and(|sweep| sweep.is_former && sweep.requested.is_empty());
         self.known.retain(|(known, _)| !(is_done && known.is_same_place(location)));
         is_done
     }
@@ -136,15 +136,15 @@ impl Sweeps {
 
     fn each(&mut self, change: impl Fn(&mut Sweep)) {
         if self.known.is_empty() {
-            change(&mut self.unplaced);
+            change(&mut self.unlocated);
         }
         self.known.iter_mut().for_each(|(_, sweep)| change(sweep));
     }
 }
 
 impl Sweep {
-    pub fn is_owed(&self) -> bool {
-        !self.owed.is_empty()
+    pub fn is_requested(&self) -> bool {
+        !self.requested.is_empty()
     }
 
     /// It follows a leak or a deletion, and has not failed yet.
@@ -169,20 +169,23 @@ impl Sweep {
 
     /// `is_likely` says that a token may well be there.
     pub fn failed(&mut self, failure: &Failure, is_likely: bool, now: Time, jitter: f64) {
-        // A token that someone wants gone is looked for every few seconds.
-        let is_pressing = self.deadline.is_some_and(|deadline| now < deadline + LATE_COMMIT);
-        self.backoff.fail(failure, now, is_pressing.then_some(now + TimeDelta::seconds(10)), jitter);
+        self.backoff.fail(failure, now, urgent_retry_limit(self.deadline, now), jitter);
         self.failure = Some(failure.clone());
-        let tries = if self.doubtful || is_likely { TRIES_IF_LIKELY } else { TRIES_OTHERWISE };
+        let tries = if self.has_uncertain_mint || is_likely { TRIES_IF_LIKELY } else { TRIES_OTHERWISE };
         if self.is_former && self.backoff.failures() >= tries {
             self.settle(Time::MAX_UTC);
         }
     }
 
     fn settle(&mut self, since: Time) {
-        self.owed.retain(|owed| *owed > since);
-        self.doubtful &= self.is_owed();
+        self.requested.retain(|requested| *requested > since);
+        self.has_uncertain_mint &= self.is_requested();
         (self.deadline, self.failure) = (None, None);
         self.backoff.reset();
     }
+}
+
+/// Caps the back-off, so that a failed revocation or listing is retried every few seconds around its deadline.
+pub fn urgent_retry_limit(deadline: Option<Time>, now: Time) -> Option<Time> {
+    deadline.filter(|deadline| now < *deadline + LATE_COMMIT).map(|_| now + TimeDelta::seconds(10))
 }

@@ -18,7 +18,7 @@ const RECHECK_IMAGES: TimeDelta = TimeDelta::seconds(25);
 /// The least time between two checks, however many pods are refused.
 const LEAST_GAP: TimeDelta = TimeDelta::seconds(5);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Verification {
     /// The last answer. One that proves nothing never hides a refusal.
     pub verdict: Option<Verdict>,
@@ -40,17 +40,7 @@ pub struct Verification {
 
 impl Verification {
     pub fn new(now: Time, established: bool) -> Self {
-        Self {
-            verdict: None,
-            images: None,
-            targets: Vec::new(),
-            was_answered: false,
-            tried_at: None,
-            next_at: now,
-            refusals: 0,
-            deferrals: 0,
-            established,
-        }
+        Self { next_at: now, established, ..Self::default() }
     }
 
     pub fn take(
@@ -83,10 +73,11 @@ impl Verification {
         self.next_at = now + if lacks_an_image { wait.min(RECHECK_IMAGES) } else { wait };
         self.images = images;
         let mut earlier = std::mem::replace(&mut self.targets, targets);
-        if question_in(&verdict).is_some() || self.open_targets().next().is_some() {
+        if why_inconclusive(&verdict).is_some() || self.inconclusive_targets().next().is_some() {
             // A denial stands until that very question is answered otherwise.
-            let is_open =
-                |target: &ProbeTarget| self.verdict_on(target).is_none_or(|it| question_in(it).is_some());
+            let is_open = |target: &ProbeTarget| {
+                self.verdict_on(target).is_none_or(|it| why_inconclusive(it).is_some())
+            };
             earlier.retain(|(target, verdict)| matches!(verdict, Verdict::Rejected(_)) && is_open(target));
             self.targets.retain(|(target, _)| earlier.iter().all(|(denied, _)| denied != target));
             self.targets.extend(earlier);
@@ -94,7 +85,7 @@ impl Verification {
         if self.refusals == 0 || !matches!(verdict, Verdict::Unknown(_) | Verdict::Deferred(_)) {
             self.verdict = Some(verdict);
         }
-        self.was_answered |= self.open_question().is_none();
+        self.was_answered |= self.inconclusive().is_none();
     }
 
     pub fn forget_unproven_refusal(&mut self) {
@@ -104,7 +95,7 @@ impl Verification {
     }
 
     /// Brings the next check forward.
-    pub fn doubt(&mut self, now: Time) {
+    pub fn recheck_soon(&mut self, now: Time) {
         self.next_at = self.next_at.min(self.tried_at.map_or(now, |tried_at| now.max(tried_at + LEAST_GAP)));
     }
 
@@ -133,12 +124,12 @@ impl Verification {
     }
 
     /// Why the last check gave no answer, where a later one may.
-    pub fn open_question(&self) -> Option<&Failure> {
-        self.verdict.iter().chain(&self.images).find_map(question_in)
+    pub fn inconclusive(&self) -> Option<&Failure> {
+        self.verdict.iter().chain(&self.images).find_map(why_inconclusive)
     }
 
-    pub fn open_targets(&self) -> impl Iterator<Item = (&ProbeTarget, &Failure)> {
-        self.targets.iter().filter_map(|(target, verdict)| Some((target, question_in(verdict)?)))
+    pub fn inconclusive_targets(&self) -> impl Iterator<Item = (&ProbeTarget, &Failure)> {
+        self.targets.iter().filter_map(|(target, verdict)| Some((target, why_inconclusive(verdict)?)))
     }
 
     /// It was refused, or denied a repository or an image.
@@ -169,7 +160,7 @@ impl Verification {
     }
 }
 
-fn question_in(verdict: &Verdict) -> Option<&Failure> {
+fn why_inconclusive(verdict: &Verdict) -> Option<&Failure> {
     match verdict {
         Verdict::Unknown(Failure { reason: Reason::Disabled | Reason::LoginNotRequested, .. }) => None,
         Verdict::Unknown(failure) | Verdict::Deferred(failure) => Some(failure),

@@ -45,7 +45,7 @@ impl ProjectPaths {
     }
 
     /// A look-up was refused, which may be because the project has moved.
-    pub fn doubt(&mut self, now: Time) {
+    pub fn recheck_all(&mut self, now: Time) {
         self.first_at = now;
         self.known.iter_mut().for_each(|known| known.next_at = now);
     }
@@ -87,7 +87,7 @@ impl RotationPlanner {
             }
             for retired in &mut self.state.retired {
                 if retired.handle.as_ref().is_some_and(|handle| handle.location == location) {
-                    retired.deadline = Some(retired.deadline.map_or(now, |earlier| earlier.min(now)));
+                    retired.revoke_by(now);
                 }
             }
         }

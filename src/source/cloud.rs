@@ -2,10 +2,10 @@
 
 use http::Method;
 
-use super::WorkloadIdentity;
+use super::{WorkloadIdentity, exchange};
 use crate::{
     api::{Failure, Reason},
-    net::Request,
+    net::{BadReply, Client, Reply, Request, Service},
     registry::RegistryKey,
     util::text,
 };
@@ -13,6 +13,10 @@ use crate::{
 /// `field` must be as `form` says. Its value is not shown, as it may be a secret pasted in the wrong place.
 pub fn malformed(field: &str, form: &str) -> Failure {
     Failure::new(Reason::InvalidSpec, format!("{field} must be {form}."))
+}
+
+pub fn needs_exactly_one(field: &str, other: &str) -> Failure {
+    Failure::new(Reason::InvalidSpec, format!("Set exactly one of {field} and {other}."))
 }
 
 /// The key in `field`, and what `read_host` makes of its host.
@@ -78,4 +82,17 @@ pub fn is_number(text: &str) -> bool {
 pub fn post(host: &str, path: &str) -> Result<Request, Failure> {
     let url = format!("https://{host}{path}").parse().map_err(|_| malformed(host, "a host name"))?;
     Ok(Request::new(Method::POST, url))
+}
+
+/// [`exchange::call`], where `explain` gets only refusals: an outage or a rate limit is worded alike for all clouds.
+pub async fn call<T>(
+    client: &Client,
+    request: Request,
+    parse: impl FnOnce(&Reply) -> Result<T, BadReply>,
+    explain: impl FnOnce(&Reply) -> Failure,
+) -> Result<T, Failure> {
+    let explain = |host: &str, reply: &Reply| {
+        exchange::unavailable(Service::Cloud, host, reply).unwrap_or_else(|| explain(reply))
+    };
+    exchange::call(client, request, parse, explain).await
 }

@@ -31,8 +31,8 @@ struct Exchanger {
 }
 
 /// `revision` is that of [`Provider`].
-pub fn opened(scope: MintScope, revision: u64, exchange: Box<dyn Exchange>) -> Opened {
-    Opened::Provider(Arc::new(Exchanger { scope, revision, exchange }))
+pub fn opened(scope: MintScope, revision: u64, exchange: impl Exchange) -> Opened {
+    Opened::Provider(Arc::new(Exchanger { scope, revision, exchange: Box::new(exchange) }))
 }
 
 #[async_trait]
@@ -50,11 +50,19 @@ impl Provider for Exchanger {
     }
 }
 
-/// A reply of one of a cloud's own hosts that either grants or refuses the request.
-pub async fn send(client: &Client, request: Request) -> Result<Reply, Failure> {
+/// Sends a request. `parse` reads a successful reply, and `explain` words the failure for any other.
+pub async fn call<T>(
+    client: &Client,
+    request: Request,
+    parse: impl FnOnce(&Reply) -> Result<T, BadReply>,
+    explain: impl FnOnce(&str, &Reply) -> Failure,
+) -> Result<T, Failure> {
     let host = net::authority(request.url());
     let reply = client.send(request).await?;
-    unavailable(Service::Cloud, &host, &reply).map_or(Ok(reply), Err)
+    match reply.status.is_success() {
+        true => parse(&reply).map_err(|fault| invalid(&host, fault)),
+        false => Err(explain(&host, &reply)),
+    }
 }
 
 /// The keys of the pull Secret: those that the resource lists, or else the source's own.

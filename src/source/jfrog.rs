@@ -57,7 +57,7 @@ impl CredentialSource for JFrogSource {
             url,
             identity,
         };
-        Ok(exchange::opened(scope, revision, Box::new(jfrog)))
+        Ok(exchange::opened(scope, revision, jfrog))
     }
 }
 
@@ -84,12 +84,12 @@ impl Exchange for JFrog {
                 .operation("exchange_token")
                 .json(&body)
                 .conceal(&assertion.token);
-        let (sent, host) = (Utc::now(), self.url.host());
-        let reply = self.http.send(request).await?;
-        if !reply.status.is_success() {
-            return Err(explain(&host, &assertion, &reply));
-        }
-        usable(&host, read(&reply, sent).map_err(|fault| exchange::invalid(&host, fault))?)
+        let sent = Utc::now();
+        let explain = |host: &str, reply: &Reply| explain(host, &assertion, reply);
+        usable(
+            &self.url.host(),
+            exchange::call(&self.http, request, |reply| read(reply, sent), explain).await?,
+        )
     }
 }
 

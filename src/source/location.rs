@@ -6,7 +6,10 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 use super::{GrantedAccess, Inputs, RevokeError, Revoker, gitlab, harbor};
-use crate::api::{Failure, Reason, SourceId};
+use crate::{
+    api::{CaBundleRef, Failure, Reason, SourceId},
+    net::Client,
+};
 
 /// A project at a provider, and how it was reached. Every token in a ledger has one, so clones share it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -89,6 +92,17 @@ impl TokenLocation {
 impl fmt::Display for TokenLocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         (**self).fmt(f)
+    }
+}
+
+/// The client for revoking at a stored location. If its CA bundle is gone, the system's roots or `--ca-file` may do.
+pub(super) async fn revoking_client(
+    inputs: &mut dyn Inputs,
+    bundle: Option<&CaBundleRef>,
+) -> Result<Client, Failure> {
+    match inputs.client(bundle).await {
+        Err(_) => inputs.client(None).await,
+        client => client,
     }
 }
 

@@ -29,10 +29,11 @@ pub use self::{
     identity::WorkloadIdentity,
     issuer::{GrantQuery, GrantedAccess, Grants, Issuer},
     location::{Locator, TokenId, TokenLocation},
-    provider::{ListedToken, Listing, MintError, MintScope, Minted, Provider, Retry, RevokeError, Revoker},
+    provider::{ListedToken, Listing, MintScope, Minted, Provider, Retry, RevokeError, Revoker},
     revokers::Revokers,
     service_url::ServiceUrl,
 };
+pub use crate::api::MintError;
 use crate::{
     api::{CaBundleRef, Failure, SourceId, SourceSpec, TokenRef, credential::RegistryCredentialSpec},
     gitlab::Destination,

@@ -7,9 +7,9 @@ use chrono::{DateTime, TimeDelta, Utc};
 
 use super::{TokenId, TokenLocation};
 use crate::{
-    api::{Failure, Reason},
+    api::{Failure, MintError, Reason},
     registry::{Endpoint, Login, RegistryKey},
-    util::hash::digest,
+    util::{hash::digest, token::Token},
 };
 
 /// Mints tokens for one resource. All times are by our clock.
@@ -77,6 +77,11 @@ pub struct MintScope {
     pub endpoints: Vec<Endpoint>,
 }
 
+/// The failure of a mint whose scope did not come from [`Provider::resolve`].
+pub(super) fn unresolved() -> Failure {
+    Failure::new(Reason::Progressing, "The project has not been looked up yet.")
+}
+
 pub struct Minted {
     pub login: Login,
     /// A revocable source gives one.
@@ -84,16 +89,14 @@ pub struct Minted {
     pub expires_at: Option<DateTime<Utc>>,
 }
 
-#[derive(Debug)]
-pub struct MintError {
-    pub failure: Failure,
-    /// The provider may have made the token all the same, so it has to be looked for.
-    pub maybe_created: bool,
-}
-
-impl From<Failure> for MintError {
-    fn from(failure: Failure) -> Self {
-        Self { failure, maybe_created: false }
+impl Minted {
+    /// A token that cannot be revoked, and so needs no id.
+    pub fn expiring(username: &str, password: Token, expires_at: DateTime<Utc>) -> Self {
+        Self {
+            login: Login { username: username.to_owned(), password },
+            id: None,
+            expires_at: Some(expires_at),
+        }
     }
 }
 

@@ -12,7 +12,6 @@ use super::{
 use crate::{
     api::{Failure, Reason, quay::QuaySource},
     net::{self, BadReply, Client, Reply, Service, json},
-    registry::Login,
 };
 
 #[async_trait]
@@ -47,7 +46,7 @@ impl CredentialSource for QuaySource {
         let revision = identity.revision();
         let quay =
             Quay { http: inputs.client(request.ca_bundle).await?, robot: self.robot.clone(), url, identity };
-        Ok(exchange::opened(scope, revision, Box::new(quay)))
+        Ok(exchange::opened(scope, revision, quay))
     }
 }
 
@@ -62,16 +61,11 @@ struct Quay {
 impl Exchange for Quay {
     async fn exchange(&self) -> Result<Minted, Failure> {
         let assertion = self.identity.assertion(Audience::Host(self.url.as_url())).await?;
-        let request =
-            net::Request::new(Method::GET, self.url.route(&["oauth2", "federation", "robot", "token"]))
-                .provider("quay")
-                .operation("exchange_token")
-                .basic(&self.robot, &assertion.token);
-        let (reply, host) = (self.http.send(request).await?, self.url.host());
-        if !reply.status.is_success() {
-            return Err(explain(&host, &assertion, &reply));
-        }
-        read(&self.robot, &reply).map_err(|fault| exchange::invalid(&host, fault))
+        let url = self.url.route(&["oauth2", "federation", "robot", "token"]);
+        let request = net::Request::new(Method::GET, url).provider("quay").operation("exchange_token");
+        let request = request.basic(&self.robot, &assertion.token);
+        let explain = |host: &str, reply: &Reply| explain(host, &assertion, reply);
+        exchange::call(&self.http, request, |reply| read(&self.robot, reply), explain).await
     }
 }
 
@@ -81,8 +75,8 @@ pub fn read(robot: &str, reply: &Reply) -> Result<Minted, BadReply> {
         token: exchange::Password,
     }
     let password = json::object::<Fields>(&reply.body)?.token.get()?;
-    let expires_at = Some(exchange::jwt_expiry(&password, reply)?);
-    Ok(Minted { login: Login { username: robot.to_owned(), password }, id: None, expires_at })
+    let expires_at = exchange::jwt_expiry(&password, reply)?;
+    Ok(Minted::expiring(robot, password, expires_at))
 }
 
 pub fn explain(host: &str, assertion: &Assertion, reply: &Reply) -> Failure {

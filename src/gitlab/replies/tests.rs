@@ -31,9 +31,10 @@ fn ordinary_replies_are_read_whole() {
     assert_eq!(api_token(json), Ok(ApiToken { user_id: Some(8), scopes: vec!["api".into()], expires_at }));
     let (path, image_prefix) = (Some("team/app".into()), Some("reg.test:5050/team/app".into()));
     let (registry_off, marked_for_deletion) = (false, true);
+    let (id, withheld) = (OwnerId { kind: OwnerKind::Project, id: 7 }, None);
     let details =
-        OwnerDetails { id: 7, path, image_prefix, access_level: Some(40), registry_off, marked_for_deletion };
-    assert_eq!(owner(json), Ok(details));
+        Owner { id, withheld, path, image_prefix, access_level: Some(40), registry_off, marked_for_deletion };
+    assert_eq!(owner(json, OwnerKind::Project), Ok(details));
     assert_eq!(registry_host(json!([ordinary()]).to_string().as_bytes()), Ok(Some("reg.test:5050".into())));
     let (username, token) = ("gitlab+deploy-token-7".into(), Token::new("gldt-a_1"));
     assert_eq!(runner_token(json), Ok(RunnerToken { token: token.clone(), expires_at: None }));
@@ -109,7 +110,7 @@ proptest! {
         prop_assert!(bounded(id(&json), is_id));
         prop_assert!(bounded(access_level(&json), |_| false));
         prop_assert!(bounded(api_token(&json), |it| it.scopes.concat().len() <= 2048 && is_expiry(it.expires_at)));
-        prop_assert!(bounded(owner(&json), |it| is_id(it.id) && is_short(it.path) && is_short(it.image_prefix)));
+        prop_assert!(bounded(owner(&json, OwnerKind::Project), |it| is_id(it.id.id) && is_short(it.path) && is_short(it.image_prefix)));
         prop_assert!(bounded(registry_host(&[b"[", &json[..], b"]"].concat()), is_short));
         let is_usable = |it: NewDeployToken| {
             is_id(it.id) && is_word(&it.username) && is_word(it.token.expose()) && is_expiry(it.expires_at)

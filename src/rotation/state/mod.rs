@@ -58,7 +58,7 @@ impl fmt::Display for TokenHandle {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Credential {
     pub serial: u64,
@@ -120,6 +120,13 @@ pub struct Retired {
     pub replaced_at: Option<Time>,
     /// It gets no overlap, and is revoked at this time at the latest.
     pub deadline: Option<Time>,
+}
+
+impl Retired {
+    /// Sets the deadline, unless it has an earlier one.
+    pub(super) fn revoke_by(&mut self, deadline: Time) {
+        self.deadline = Some(self.deadline.map_or(deadline, |earlier| earlier.min(deadline)));
+    }
 }
 
 impl RotationState {

@@ -14,8 +14,8 @@ use super::{
     identity::{AZURE_CLIENT, AZURE_TENANT, Audience},
 };
 use crate::{
-    api::{Failure, Reason, acr::AcrSource},
-    net::Client,
+    api::{Failure, acr::AcrSource},
+    net::{Client, Reply},
     util::{hash::digest, token::Token},
 };
 
@@ -59,10 +59,7 @@ impl CredentialSource for AcrSource {
         let proof = match (&self.service_account_name, &self.client_secret_ref) {
             (Some(name), None) => Proof::Identity(inputs.identity(name).await?),
             (None, Some(secret)) => Proof::Secret(inputs.token(secret).await?),
-            _ => {
-                let message = "Set exactly one of acr.serviceAccountName and acr.clientSecretRef.";
-                return Err(Failure::new(Reason::InvalidSpec, message));
-            }
+            _ => return Err(cloud::needs_exactly_one("acr.serviceAccountName", "acr.clientSecretRef")),
         };
         let (identity, revision) = match &proof {
             Proof::Identity(identity) => (Some(identity), identity.revision()),
@@ -76,7 +73,7 @@ impl CredentialSource for AcrSource {
             entra,
             proof,
         };
-        Ok(exchange::opened(exchange::scope(registry, request.registries), revision, Box::new(acr)))
+        Ok(exchange::opened(exchange::scope(registry, request.registries), revision, acr))
     }
 }
 
@@ -119,11 +116,8 @@ impl Exchange for Acr {
         let (host, token) = (&self.registry, self.sign_in().await?);
         let request = cloud::post(host, "/oauth2/exchange")?.provider("acr").operation("exchange");
         let form = [("grant_type", "access_token"), ("service", host), ("access_token", token.expose())];
-        let reply = exchange::send(&self.client, request.form(&form).conceal(&token)).await?;
-        if !reply.status.is_success() {
-            return Err(replies::registry_failure(host, &reply, &self.client_id));
-        }
-        replies::refresh_token(&reply).map_err(|fault| exchange::invalid(host, fault))
+        let explain = |reply: &Reply| replies::registry_failure(host, reply, &self.client_id);
+        cloud::call(&self.client, request.form(&form).conceal(&token), replies::refresh_token, explain).await
     }
 }
 
@@ -145,10 +139,8 @@ impl Acr {
         form.push((field, secret.expose()));
         let request = cloud::post(self.entra, &format!("/{}/oauth2/v2.0/token", self.tenant_id))?;
         let request = request.provider("acr").operation("sign_in").form(&form).conceal(&secret);
-        let reply = exchange::send(&self.client, request).await?;
-        if !reply.status.is_success() {
-            return Err(replies::entra_failure(self.entra, &reply, assertion.as_ref(), &self.client_id));
-        }
-        replies::access_token(&reply).map_err(|fault| exchange::invalid(self.entra, fault))
+        let explain =
+            |reply: &Reply| replies::entra_failure(self.entra, reply, assertion.as_ref(), &self.client_id);
+        cloud::call(&self.client, request, replies::access_token, explain).await
     }
 }

@@ -5,7 +5,6 @@ use serde::Deserialize;
 use crate::{
     api::{Failure, Reason},
     net::{BadReply, Reply, Service, json},
-    registry::Login,
     source::{
         Minted,
         exchange::{self, Password},
@@ -31,8 +30,8 @@ pub fn refresh_token(reply: &Reply) -> Result<Minted, BadReply> {
         refresh_token: Password,
     }
     let password = json::object::<Fields>(&reply.body)?.refresh_token.get()?;
-    let expires_at = Some(exchange::jwt_expiry(&password, reply)?);
-    Ok(Minted { login: Login { username: USERNAME.to_owned(), password }, id: None, expires_at })
+    let expires_at = exchange::jwt_expiry(&password, reply)?;
+    Ok(Minted::expiring(USERNAME, password, expires_at))
 }
 
 /// Without the request's ids, which would change the status at every try.

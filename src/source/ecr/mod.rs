@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     api::{Failure, Reason, TokenRef, ecr::EcrSource},
-    net::Client,
+    net::{Client, Reply},
     util::{hash::digest, token::Token},
 };
 
@@ -70,23 +70,20 @@ impl CredentialSource for EcrSource {
                 (Principal::Role(Role { identity, arn, session }), revision)
             }
             (None, Some(name)) => {
-                let id = stored(inputs, name, "AWS_ACCESS_KEY_ID").await?;
-                let secret = stored(inputs, name, "AWS_SECRET_ACCESS_KEY").await?;
+                let id = access_key_part(inputs, name, "AWS_ACCESS_KEY_ID").await?;
+                let secret = access_key_part(inputs, name, "AWS_SECRET_ACCESS_KEY").await?;
                 let revision = digest((id.expose(), secret.expose()));
                 let caller = format!("the access key in Secret {}/{name}", request.id.resource.namespace);
                 (Principal::User(AwsKeys { id, secret, session: None }, caller), revision)
             }
-            _ => {
-                let message = "Set exactly one of ecr.serviceAccountName and ecr.accessKeySecretRef.";
-                return Err(Failure::new(Reason::InvalidSpec, message));
-            }
+            _ => return Err(cloud::needs_exactly_one("ecr.serviceAccountName", "ecr.accessKeySecretRef")),
         };
         let ecr = Ecr { client: inputs.client(request.ca_bundle).await?, endpoints, principal };
-        Ok(exchange::opened(exchange::scope(registry, request.registries), revision, Box::new(ecr)))
+        Ok(exchange::opened(exchange::scope(registry, request.registries), revision, ecr))
     }
 }
 
-async fn stored(inputs: &mut dyn Inputs, secret: &str, key: &str) -> Result<Token, Failure> {
+async fn access_key_part(inputs: &mut dyn Inputs, secret: &str, key: &str) -> Result<Token, Failure> {
     let token = inputs.token(&TokenRef { name: secret.to_owned(), key: key.to_owned() }).await;
     // The usual advice is to name another key, which this reference cannot.
     token.map_err(|failure| match failure.cause {
@@ -147,11 +144,8 @@ impl Ecr {
             ("RoleSessionName", &role.session),
             ("WebIdentityToken", assertion.token.expose()),
         ]);
-        let reply = exchange::send(&self.client, request.conceal(&assertion.token)).await?;
-        if !reply.status.is_success() {
-            return Err(replies::sts_failure(host, &reply, &assertion, &role.arn));
-        }
-        replies::session(&reply).map_err(|fault| exchange::invalid(host, fault))
+        let explain = |reply: &Reply| replies::sts_failure(host, reply, &assertion, &role.arn);
+        cloud::call(&self.client, request.conceal(&assertion.token), replies::session, explain).await
     }
 
     async fn authorize(&self, keys: &AwsKeys, caller: &str) -> Result<Minted, Failure> {
@@ -174,10 +168,7 @@ impl Ecr {
         // A key's id is no secret, but people do store the two the wrong way round.
         let request =
             keys.session.iter().fold(request.conceal(&keys.id), |request, token| request.conceal(token));
-        let reply = exchange::send(&self.client, request).await?;
-        if !reply.status.is_success() {
-            return Err(replies::ecr_failure(host, &reply, caller));
-        }
-        replies::authorization(&reply).map_err(|fault| exchange::invalid(host, fault))
+        let explain = |reply: &Reply| replies::ecr_failure(host, reply, caller);
+        cloud::call(&self.client, request, replies::authorization, explain).await
     }
 }

@@ -10,7 +10,6 @@ use crate::{
         BadReply, Reply, Service,
         json::{self, Bounded},
     },
-    registry::Login,
     source::{Minted, exchange, identity::Assertion},
 };
 
@@ -51,11 +50,8 @@ pub fn authorization(reply: &Reply) -> Result<Minted, BadReply> {
     let entry = json::object::<Fields>(&reply.body)?.authorization_data.get("token")?.pop().ok_or(bad)?;
     let pair = BASE64_STANDARD.decode(entry.authorization_token).map_err(|_| bad)?;
     let password = str::from_utf8(&pair).ok().and_then(|pair| pair.strip_prefix("AWS:")).ok_or(bad)?;
-    Ok(Minted {
-        login: Login { username: "AWS".to_owned(), password: exchange::password(password.to_owned())? },
-        id: None,
-        expires_at: Some(exchange::expires_at(entry.expires_at, reply)?),
-    })
+    let password = exchange::password(password.to_owned())?;
+    Ok(Minted::expiring("AWS", password, exchange::expires_at(entry.expires_at, reply)?))
 }
 
 /// An error in either of AWS's forms. Its code says what is wrong; its status does not.

@@ -1,8 +1,8 @@
 //! `spec.source.gitlab`: deploy tokens, minted with a stored API token.
 
 mod endpoints;
+mod grant_check;
 mod keys;
-mod permit;
 mod project;
 mod provider;
 mod revoker;
@@ -13,7 +13,7 @@ use async_trait::async_trait;
 use chrono::TimeDelta;
 
 pub use self::project::{GitLabLocation, origin};
-use self::{permit::GrantCheck, provider::GitLabProvider, revoker::GitLabSession};
+use self::{grant_check::GrantCheck, provider::GitLabProvider, revoker::GitLabSession};
 use super::{CredentialSource, DefaultRotation, Inputs, Issuer, OpenRequest, Opened, SourceKind};
 use crate::{
     api::{Failure, PathOrId, Reason, SourceId, TokenRef, credential::GitLabSource},
@@ -77,18 +77,19 @@ impl CredentialSource for GitLabSource {
     }
 
     async fn open(&self, request: OpenRequest<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {
-        let (owner, session, permit) = match (&self.issuer, &self.api_token_secret_ref) {
+        let (owner, session, grant_check) = match (&self.issuer, &self.api_token_secret_ref) {
             (Some(name), _) => {
                 let Issuer { url, grants, revision, api } = inputs.issuer(name).await?;
                 let grants = (!request.ignores_grants).then_some(grants);
-                let permit = GrantCheck { issuer: name.clone(), grants, revision, scopes: scopes(self) };
+                let grant_check = GrantCheck { issuer: name.clone(), grants, revision, scopes: scopes(self) };
                 // First, so that a namespace without any grant learns nothing more about the issuer.
-                permit.check(None, None)?;
-                let ((url, owner), (token, client)) = (place(self, &url)?, api?);
-                (owner, GitLabSession::of_issuer(client, url, token), Some(permit))
+                grant_check.check(None, None)?;
+                let ((url, owner), (token, client)) = (base_and_owner(self, &url)?, api?);
+                (owner, GitLabSession::of_issuer(client, url, token), Some(grant_check))
             }
             (None, Some(reference)) => {
-                let ((url, owner), token) = (place(self, &self.url)?, inputs.token(reference).await?);
+                let ((url, owner), token) =
+                    (base_and_owner(self, &self.url)?, inputs.token(reference).await?);
                 (owner, GitLabSession::new(inputs.client(request.ca_bundle).await?, url, token), None)
             }
             (None, None) => {
@@ -105,8 +106,8 @@ impl CredentialSource for GitLabSource {
             cluster: request.cluster.to_owned(),
             id: request.id.clone(),
             api_token: self.api_token_secret_ref.clone(),
-            ca_bundle: request.ca_bundle.filter(|_| permit.is_none()).cloned(),
-            permit,
+            ca_bundle: request.ca_bundle.filter(|_| grant_check.is_none()).cloned(),
+            grant_check,
         })))
     }
 }
@@ -116,7 +117,7 @@ fn destination(source: &GitLabSource, url: &str) -> Result<Destination, Failure>
     Destination::parse(url, source.project.as_ref(), source.group.as_ref())
 }
 
-fn place(source: &GitLabSource, url: &str) -> Result<(BaseUrl, OwnerRef), Failure> {
+fn base_and_owner(source: &GitLabSource, url: &str) -> Result<(BaseUrl, OwnerRef), Failure> {
     let destination = destination(source, url)?;
     let unnamed = || Failure::new(Reason::InvalidSpec, "Set exactly one of project and group.");
     Ok((destination.base().clone(), destination.owner().ok_or_else(unnamed)?.clone()))

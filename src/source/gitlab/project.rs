@@ -13,7 +13,10 @@ use super::GitLabSession;
 use crate::{
     api::{CaBundleRef, Failure, Reason, SourceId, TokenRef, names},
     gitlab::{BaseUrl, OwnerId},
-    source::{GrantedAccess, Inputs, Locator, Retry, RevokeError, Revoker, TokenId, TokenLocation},
+    source::{
+        GrantedAccess, Inputs, Locator, Retry, RevokeError, Revoker, TokenId, TokenLocation,
+        location::revoking_client,
+    },
     util::{hash::fingerprint, token::Token},
 };
 
@@ -140,11 +143,7 @@ impl Locator for GitLabLocation {
             Err(failure) if failure.reason == Reason::Unreachable => return Err(failure.into()),
             _ => return Err(self.api_token_is_gone(&format!("Secret {}", reference.name))),
         };
-        // A bundle that has gone is no reason to give up: the system's roots or `--ca-file` may do.
-        let client = match inputs.client(self.ca_bundle_ref.as_ref()).await {
-            Ok(client) => client,
-            Err(_) => inputs.client(None).await?,
-        };
+        let client = revoking_client(inputs, self.ca_bundle_ref.as_ref()).await?;
         Ok(Arc::new(GitLabSession::new(client, self.url.clone(), token)))
     }
 }

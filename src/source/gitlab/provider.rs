@@ -7,10 +7,12 @@ use chrono::TimeDelta;
 
 use super::{GitLabLocation, GitLabSession, GrantCheck, endpoints::with_endpoints, keys::keys};
 use crate::{
-    api::{CaBundleRef, Failure, Reason, SourceId, TokenRef},
-    gitlab::{CreateError, Owner, OwnerRef},
+    api::{CaBundleRef, Failure, SourceId, TokenRef},
+    gitlab::{Owner, OwnerRef},
     registry::{Login, RegistryKey},
-    source::{GrantedAccess, MintError, MintScope, Minted, Provider, Revoker, TokenLocation},
+    source::{
+        GrantedAccess, MintError, MintScope, Minted, Provider, Revoker, TokenLocation, provider::unresolved,
+    },
     util::hash::digest,
 };
 
@@ -23,16 +25,19 @@ pub struct GitLabProvider {
     pub is_for_pods: bool,
     pub cluster: String,
     pub id: SourceId,
-    /// It has either this or a `permit`.
+    /// It has either this or a `grant_check`.
     pub api_token: Option<TokenRef>,
-    pub permit: Option<GrantCheck>,
+    pub grant_check: Option<GrantCheck>,
     pub ca_bundle: Option<CaBundleRef>,
 }
 
 #[async_trait]
 impl Provider for GitLabProvider {
     fn revision(&self) -> u64 {
-        digest((self.session.fingerprint(), self.permit.as_ref().map(|permit| permit.revision)))
+        digest((
+            self.session.fingerprint(),
+            self.grant_check.as_ref().map(|grant_check| grant_check.revision),
+        ))
     }
 
     async fn resolve(&self, previous: Option<&TokenLocation>) -> Result<MintScope, Failure> {
@@ -53,23 +58,15 @@ impl Provider for GitLabProvider {
     }
 
     async fn mint(&self, scope: &MintScope, lifetime: TimeDelta) -> Result<Minted, MintError> {
-        let unresolved = || Failure::new(Reason::Progressing, "The project has not been looked up yet.");
         let location = scope.location.as_ref().ok_or_else(unresolved)?;
-        if let Some(permit) = &self.permit {
-            permit.check(Some(&location.access().ok_or_else(unresolved)?.path), Some(lifetime))?;
+        if let Some(grant_check) = &self.grant_check {
+            grant_check.check(Some(&location.access().ok_or_else(unresolved)?.path), Some(lifetime))?;
         }
-        let (api, name) = (&self.session.api, location.token_name(&self.id));
-        let created = api
-            .create_deploy_token(
-                GitLabLocation::at(location, api.base())?.owner,
-                &name,
-                &self.scopes,
-                lifetime,
-            )
-            .await;
-        let created = created.map_err(|CreateError { failure, maybe_created }| MintError {
-            failure: self.permit.iter().fold(failure, |failure, permit| permit.explain(failure)),
-            maybe_created,
+        let (owner, name) = (self.session.owner_at(location)?, location.token_name(&self.id));
+        let created = self.session.api.create_deploy_token(owner, &name, &self.scopes, lifetime).await;
+        let created = created.map_err(|error| match &self.grant_check {
+            Some(grant_check) => MintError { failure: grant_check.explain(error.failure), ..error },
+            None => error,
         })?;
         Ok(Minted {
             id: Some(created.id.into()),
@@ -79,7 +76,7 @@ impl Provider for GitLabProvider {
     }
 
     fn longest_lifetime(&self) -> Option<TimeDelta> {
-        Some(self.permit.as_ref()?.grants.as_ref()?.longest_lifetime())
+        Some(self.grant_check.as_ref()?.grants.as_ref()?.longest_lifetime())
     }
 
     fn revoker(&self) -> Option<Arc<dyn Revoker>> {
@@ -94,11 +91,11 @@ impl GitLabProvider {
     ) -> Result<(Owner, Option<GrantedAccess>), Failure> {
         let api = &self.session.api;
         // An issuer's url can change under a spec that stays the same.
-        let known = previous.and_then(|location| Some(GitLabLocation::at(location, api.base()).ok()?.owner));
+        let known = previous.and_then(|location| self.session.owner_at(location).ok());
         let look_up = Box::pin(api.owner(&self.owner, known));
-        let (owner, access) = match &self.permit {
-            Some(permit) => {
-                let (owner, access) = permit.look_up(&self.owner, known.is_some(), look_up).await?;
+        let (owner, access) = match &self.grant_check {
+            Some(grant_check) => {
+                let (owner, access) = grant_check.look_up(&self.owner, known.is_some(), look_up).await?;
                 (owner, Some(access))
             }
             None => (look_up.await?, None),

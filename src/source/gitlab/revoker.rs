@@ -5,7 +5,8 @@ use chrono::{DateTime, Utc};
 
 use super::{GitLabLocation, project::token_prefix};
 use crate::{
-    gitlab::{BaseUrl, GitLab},
+    api::Failure,
+    gitlab::{BaseUrl, GitLab, OwnerId},
     net::Client,
     source::{ListedToken, Listing, RevokeError, Revoker, TokenId, TokenLocation},
     util::{hash::fingerprint, token::Token},
@@ -28,6 +29,11 @@ impl GitLabSession {
         Self { is_issuers: true, ..Self::new(client, url, token) }
     }
 
+    /// The project or group of a location. It fails for one on another GitLab.
+    pub fn owner_at(&self, location: &TokenLocation) -> Result<OwnerId, Failure> {
+        Ok(GitLabLocation::at(location, self.api.base())?.owner)
+    }
+
     pub fn by_our_clock(&self, time: DateTime<Utc>) -> DateTime<Utc> {
         // Within what the state can hold, whatever GitLab says.
         let last = DateTime::from_timestamp(i64::from(u32::MAX) * 8, 0).unwrap_or_default();
@@ -41,8 +47,7 @@ impl GitLabSession {
 impl Revoker for GitLabSession {
     fn reaches(&self, location: &TokenLocation) -> bool {
         // A tenant could make calls with its own API token fail, and so put off a withdrawal.
-        GitLabLocation::at(location, self.api.base()).is_ok()
-            && (self.is_issuers || location.access().is_none())
+        self.owner_at(location).is_ok() && (self.is_issuers || location.access().is_none())
     }
 
     fn fingerprint(&self) -> &str {
@@ -50,10 +55,9 @@ impl Revoker for GitLabSession {
     }
 
     async fn list(&self, location: &TokenLocation, only: Option<&str>) -> Result<Listing, RevokeError> {
-        let project = GitLabLocation::at(location, self.api.base())?;
-        let prefix = token_prefix(&project.cluster);
+        let prefix = token_prefix(location.cluster());
         let is_wanted = |name: &str| only.map_or(name.starts_with(&prefix), |only| name == only);
-        let tokens = self.api.deploy_tokens(project.owner, is_wanted).await;
+        let tokens = self.api.deploy_tokens(self.owner_at(location)?, is_wanted).await;
         let listed = tokens.map_err(RevokeError::classify)?.into_iter().map(|(name, token)| {
             let expires_at = token.expires_at.map(|expiry| self.by_our_clock(expiry));
             (name, ListedToken { id: token.id.into(), expires_at })
@@ -64,14 +68,11 @@ impl Revoker for GitLabSession {
     async fn revoke(&self, location: &TokenLocation, id: &TokenId) -> Result<(), RevokeError> {
         // GitLab's ids are numbers, so it holds no token with any other.
         let Some(id) = id.number() else { return Ok(()) };
-        self.api
-            .delete_deploy_token(GitLabLocation::at(location, self.api.base())?.owner, id)
-            .await
-            .map_err(RevokeError::classify)
+        self.api.delete_deploy_token(self.owner_at(location)?, id).await.map_err(RevokeError::classify)
     }
 
     async fn path(&self, location: &TokenLocation) -> Result<Option<String>, RevokeError> {
-        let owner = GitLabLocation::at(location, self.api.base())?.owner.into();
+        let owner = self.owner_at(location)?.into();
         Ok(self.api.owner(&owner, None).await.map_err(RevokeError::classify)?.path)
     }
 }

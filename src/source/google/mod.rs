@@ -11,7 +11,7 @@ use serde_json::json;
 
 use self::{
     names::Pool,
-    replies::{AccessToken, IAM, STS},
+    replies::{IAM, STS},
 };
 use super::{
     CredentialSource, Inputs, Minted, OpenRequest, Opened, SourceKind, WorkloadIdentity,
@@ -21,8 +21,7 @@ use super::{
 };
 use crate::{
     api::{Failure, google::GoogleSource},
-    net::Client,
-    registry::Login,
+    net::{Client, Reply},
     util::token::Token,
 };
 
@@ -70,7 +69,7 @@ impl CredentialSource for GoogleSource {
         let impersonate = IMPERSONATE.read(self.impersonate.as_deref(), Some(&identity))?;
         let (scope, revision) = (exchange::scope(registry, request.registries), identity.revision());
         let google = Google { client: inputs.client(request.ca_bundle).await?, identity, pool, impersonate };
-        Ok(exchange::opened(scope, revision, Box::new(google)))
+        Ok(exchange::opened(scope, revision, google))
     }
 }
 
@@ -85,17 +84,16 @@ struct Google {
 impl Exchange for Google {
     async fn exchange(&self) -> Result<Minted, Failure> {
         let assertion = self.identity.assertion(self.pool.audience()).await?;
-        let mut access = self.federate(&assertion).await?;
-        if let Some(email) = &self.impersonate {
-            access = self.act_as(email, &access.token, &assertion).await?;
+        let federated = self.federate(&assertion).await?;
+        match &self.impersonate {
+            Some(email) => self.act_as(email, &federated.login.password, &assertion).await,
+            None => Ok(federated),
         }
-        let login = Login { username: "oauth2accesstoken".to_owned(), password: access.token };
-        Ok(Minted { login, id: None, expires_at: Some(access.expires_at) })
     }
 }
 
 impl Google {
-    async fn federate(&self, assertion: &Assertion) -> Result<AccessToken, Failure> {
+    async fn federate(&self, assertion: &Assertion) -> Result<Minted, Failure> {
         let request = cloud::post(STS, "/v1/token")?.provider("google").operation("exchange").form(&[
             ("grant_type", "urn:ietf:params:oauth:grant-type:token-exchange"),
             ("audience", &self.pool.target()),
@@ -105,28 +103,23 @@ impl Google {
             ("subject_token", assertion.token.expose()),
         ]);
         let sent = Utc::now();
-        let reply = exchange::send(&self.client, request.conceal(&assertion.token)).await?;
-        if !reply.status.is_success() {
-            return Err(replies::sts_failure(&reply, assertion));
-        }
-        replies::federated(&reply, sent).map_err(|fault| exchange::invalid(STS, fault))
+        let explain = |reply: &Reply| replies::sts_failure(reply, assertion);
+        cloud::call(
+            &self.client,
+            request.conceal(&assertion.token),
+            |reply| replies::federated(reply, sent),
+            explain,
+        )
+        .await
     }
 
-    async fn act_as(
-        &self,
-        email: &str,
-        token: &Token,
-        assertion: &Assertion,
-    ) -> Result<AccessToken, Failure> {
+    async fn act_as(&self, email: &str, token: &Token, assertion: &Assertion) -> Result<Minted, Failure> {
         let request =
             cloud::post(IAM, &format!("/v1/projects/-/serviceAccounts/{email}:generateAccessToken"))?;
         // Whoever reads the pull Secret gets this token, so it can change nothing.
         let body = json!({"scope": ["https://www.googleapis.com/auth/cloud-platform.read-only"], "lifetime": "3600s"});
         let request = request.provider("google").operation("impersonate").bearer(token).json(&body);
-        let reply = exchange::send(&self.client, request).await?;
-        if !reply.status.is_success() {
-            return Err(replies::iam_failure(&reply, assertion, email));
-        }
-        replies::impersonated(&reply).map_err(|fault| exchange::invalid(IAM, fault))
+        let explain = |reply: &Reply| replies::iam_failure(reply, assertion, email);
+        cloud::call(&self.client, request, replies::impersonated, explain).await
     }
 }

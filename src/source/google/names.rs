@@ -2,11 +2,11 @@
 
 use crate::{
     api::{
-        Failure, Reason,
+        Failure,
         google::{GkeCluster, GoogleSource},
     },
     source::{
-        cloud::{is_label, is_number, malformed},
+        cloud::{is_label, is_number, malformed, needs_exactly_one},
         identity::Audience,
     },
     util::text,
@@ -31,10 +31,7 @@ impl Pool {
                 Ok(Self::Gke(gke.clone()))
             }
             (None, Some(_)) => Err(malformed("Each field of google.gke", "lower-case letters, digits and hyphens")),
-            _ => {
-                let message = "Set exactly one of google.workloadIdentityProvider and google.gke.";
-                Err(Failure::new(Reason::InvalidSpec, message))
-            }
+            _ => Err(needs_exactly_one("google.workloadIdentityProvider", "google.gke")),
         }
     }
 

@@ -10,21 +10,17 @@ use crate::{
         json::{self, Bounded},
     },
     source::{
+        Minted,
         exchange::{self, Password},
         identity::Assertion,
     },
-    util::token::Token,
 };
 
 pub const STS: &str = "sts.googleapis.com";
 pub const IAM: &str = "iamcredentials.googleapis.com";
+const USERNAME: &str = "oauth2accesstoken";
 
-pub struct AccessToken {
-    pub token: Token,
-    pub expires_at: DateTime<Utc>,
-}
-
-pub fn federated(reply: &Reply, sent: DateTime<Utc>) -> Result<AccessToken, BadReply> {
+pub fn federated(reply: &Reply, sent: DateTime<Utc>) -> Result<Minted, BadReply> {
     #[derive(Deserialize)]
     struct Fields {
         access_token: Password,
@@ -32,10 +28,10 @@ pub fn federated(reply: &Reply, sent: DateTime<Utc>) -> Result<AccessToken, BadR
     }
     let Fields { access_token, expires_in } = json::object(&reply.body)?;
     let expires_at = exchange::expires_in(expires_in.get("expiry")?, sent)?;
-    Ok(AccessToken { token: access_token.get()?, expires_at })
+    Ok(Minted::expiring(USERNAME, access_token.get()?, expires_at))
 }
 
-pub fn impersonated(reply: &Reply) -> Result<AccessToken, BadReply> {
+pub fn impersonated(reply: &Reply) -> Result<Minted, BadReply> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Fields {
@@ -44,7 +40,7 @@ pub fn impersonated(reply: &Reply) -> Result<AccessToken, BadReply> {
     }
     let Fields { access_token, expire_time } = json::object(&reply.body)?;
     let seconds = DateTime::from(expire_time.get("expiry")?).timestamp();
-    Ok(AccessToken { token: access_token.get()?, expires_at: exchange::expires_at(seconds as f64, reply)? })
+    Ok(Minted::expiring(USERNAME, access_token.get()?, exchange::expires_at(seconds as f64, reply)?))
 }
 
 pub fn sts_failure(reply: &Reply, assertion: &Assertion) -> Failure {

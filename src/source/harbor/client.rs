@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     api::{Failure, Reason},
-    net::{self, BadReply, Client, Reply, Request},
+    net::{BadReply, Client, Reply, Request},
     registry::Login,
     source::{MintError, ServiceUrl, exchange},
     util::{hash::fingerprint, token::Token},
@@ -27,17 +27,17 @@ const MAX_PAGES: usize = 25;
 pub struct Harbor {
     http: Client,
     pub url: ServiceUrl,
-    parent: Login,
+    creator: Login,
     pub fingerprint: String,
 }
 
-pub fn fingerprint_of(parent: &Login) -> String {
-    fingerprint(format!("{}:{}", parent.username, parent.password.expose()).as_bytes())
+pub fn fingerprint_of(creator: &Login) -> String {
+    fingerprint(format!("{}:{}", creator.username, creator.password.expose()).as_bytes())
 }
 
 impl Harbor {
-    pub fn new(http: Client, url: ServiceUrl, parent: Login) -> Self {
-        Self { fingerprint: fingerprint_of(&parent), http, url, parent }
+    pub fn new(http: Client, url: ServiceUrl, creator: Login) -> Self {
+        Self { fingerprint: fingerprint_of(&creator), http, url, creator }
     }
 
     pub async fn project_id(&self, name: &str) -> Result<u64, Failure> {
@@ -61,9 +61,7 @@ impl Harbor {
         });
         let request =
             self.request(Method::POST, self.route(&["robots"]), HarborCall::CreateRobot).json(&body);
-        let unanswered =
-            |error: net::Error| MintError { failure: error.failure, maybe_created: error.maybe_sent };
-        let reply = self.http.send(request).await.map_err(unanswered)?;
+        let reply = self.http.send(request).await?;
         // A sweep must know it by its name, or it would never be deleted.
         let parse = |reply: &Reply| match replies::new_robot(reply)? {
             (robot, secret) if short_name(&robot.name) == name => Ok((robot, secret)),
@@ -126,7 +124,7 @@ impl Harbor {
     }
 
     fn request(&self, method: Method, url: Url, operation: HarborCall) -> Request {
-        let Login { username, password } = &self.parent;
+        let Login { username, password } = &self.creator;
         Request::new(method, url).provider("harbor").operation(operation.name()).basic(username, password)
     }
 

@@ -55,9 +55,9 @@ impl CredentialSource for HarborSource {
     async fn open(&self, request: OpenRequest<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {
         let url = ServiceUrl::parse(&self.url)?;
         let scope = exchange::scope(url.key(&self.project)?, request.registries);
-        let parent = parent(inputs, &self.robot_secret_ref.name, &url).await?;
+        let creator = creator(inputs, &self.robot_secret_ref.name, &url).await?;
         Ok(Opened::Provider(Arc::new(HarborProvider {
-            harbor: Arc::new(Harbor::new(inputs.client(request.ca_bundle).await?, url, parent)),
+            harbor: Arc::new(Harbor::new(inputs.client(request.ca_bundle).await?, url, creator)),
             source: self.clone(),
             scope,
             cluster: request.cluster.to_owned(),
@@ -68,7 +68,7 @@ impl CredentialSource for HarborSource {
 }
 
 /// The account that makes the robots. Its Secret may also be a pull Secret with an entry for this Harbor.
-async fn parent(inputs: &mut dyn Inputs, secret: &str, url: &ServiceUrl) -> Result<Login, Failure> {
+async fn creator(inputs: &mut dyn Inputs, secret: &str, url: &ServiceUrl) -> Result<Login, Failure> {
     let (stored, host) = (inputs.stored_logins(secret).await?, url.host());
     let login = match &*stored {
         StoredLogins::Bare(login) => Some(login),

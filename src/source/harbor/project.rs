@@ -12,10 +12,13 @@ use std::{
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
-use super::{Harbor, client, parent};
+use super::{Harbor, client, creator};
 use crate::{
     api::{CaBundleRef, Failure, Reason, SourceId, harbor::RobotSecretRef},
-    source::{Inputs, Locator, Retry, RevokeError, Revoker, ServiceUrl, TokenId, TokenLocation},
+    source::{
+        Inputs, Locator, Retry, RevokeError, Revoker, ServiceUrl, TokenId, TokenLocation,
+        location::revoking_client,
+    },
     util::hash::fingerprint,
 };
 
@@ -55,7 +58,7 @@ impl HarborLocation {
         (is_hex(owner.strip_prefix(&self.robot_prefix())?, 16) && is_hex(nonce, 8)).then_some(owner)
     }
 
-    fn parent_is_gone(&self) -> RevokeError {
+    fn creator_is_gone(&self) -> RevokeError {
         let (url, secret) = (&self.url, &self.robot_secret_ref.name);
         let message = format!(
             "Secret {secret} no longer holds the log-in for {url}. Put it back, or delete the robot in Harbor."
@@ -116,17 +119,13 @@ impl Locator for HarborLocation {
     }
 
     async fn revoker(&self, inputs: &mut dyn Inputs) -> Result<Arc<dyn Revoker>, RevokeError> {
-        let parent = match parent(inputs, &self.robot_secret_ref.name, &self.url).await {
-            Ok(parent) if client::fingerprint_of(&parent) == self.robot_fingerprint => parent,
+        let creator = match creator(inputs, &self.robot_secret_ref.name, &self.url).await {
+            Ok(creator) if client::fingerprint_of(&creator) == self.robot_fingerprint => creator,
             Err(failure) if failure.reason == Reason::Unreachable => return Err(failure.into()),
-            _ => return Err(self.parent_is_gone()),
+            _ => return Err(self.creator_is_gone()),
         };
-        // A bundle that has gone is no reason to give up: the system's roots or `--ca-file` may do.
-        let client = match inputs.client(self.ca_bundle_ref.as_ref()).await {
-            Ok(client) => client,
-            Err(_) => inputs.client(None).await?,
-        };
-        Ok(Arc::new(Harbor::new(client, self.url.clone(), parent)))
+        let client = revoking_client(inputs, self.ca_bundle_ref.as_ref()).await?;
+        Ok(Arc::new(Harbor::new(client, self.url.clone(), creator)))
     }
 }
 

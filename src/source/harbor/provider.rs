@@ -11,11 +11,11 @@ use super::{
     replies::Robot,
 };
 use crate::{
-    api::{CaBundleRef, Failure, Reason, SourceId, harbor::HarborSource},
+    api::{CaBundleRef, Failure, SourceId, harbor::HarborSource},
     registry::Login,
     source::{
         ListedToken, Listing, MintError, MintScope, Minted, Provider, RevokeError, Revoker, TokenId,
-        TokenLocation,
+        TokenLocation, provider::unresolved,
     },
     util::hash::digest,
 };
@@ -51,19 +51,13 @@ impl Provider for HarborProvider {
     }
 
     async fn mint(&self, scope: &MintScope, lifetime: TimeDelta) -> Result<Minted, MintError> {
-        let unresolved = || Failure::new(Reason::Progressing, "The project has not been looked up yet.");
         let location = scope.location.as_ref().ok_or_else(unresolved)?;
         let name = new_robot_name(&location.token_name(&self.id));
         let description = format!("Made by regcred for {} in cluster {}", self.id, self.cluster);
-        let (Robot { name: username, expires_at, .. }, password) = self
-            .harbor
-            .create_robot(
-                HarborLocation::at(location, &self.harbor.url)?,
-                &name,
-                &description,
-                whole_days(lifetime),
-            )
-            .await?;
+        let project = HarborLocation::at(location, &self.harbor.url)?;
+        let (robot, password) =
+            self.harbor.create_robot(project, &name, &description, whole_days(lifetime)).await?;
+        let Robot { name: username, expires_at, .. } = robot;
         Ok(Minted { id: Some(username.as_str().into()), expires_at, login: Login { username, password } })
     }
 
@@ -96,10 +90,8 @@ impl Revoker for Harbor {
         let prefix = project.robot_prefix();
         let robots = self.robots(project, only.unwrap_or(&prefix)).await.map_err(RevokeError::classify)?;
         let listed = robots.iter().filter_map(|Robot { name, expires_at, .. }| {
-            Some((
-                digest(project.owner_of(name)?),
-                ListedToken { id: name.as_str().into(), expires_at: *expires_at },
-            ))
+            let token = ListedToken { id: name.as_str().into(), expires_at: *expires_at };
+            Some((digest(project.owner_of(name)?), token))
         });
         Ok(Listing(listed.collect()))
     }
