@@ -117,8 +117,8 @@ impl<'a> Conditions<'a> {
         self.set(type_, ConditionStatus::Unknown, failure.reason, &failure.message);
     }
 
-    /// Sets `ApiTokenFresh`, or keeps it while nothing is known. Returns `apiTokenExpiresAt`, which is as
-    /// `before` if GitLab does not say.
+    /// Sets `ApiTokenFresh`, or keeps it while nothing is known. Returns the new `apiTokenExpiresAt`, which stays as
+    /// `before` if GitLab does not tell.
     pub fn token_health(
         &mut self,
         health: Option<&TokenHealth>,

@@ -23,7 +23,7 @@ use super::{
 
 /// The fields of [`Source`].
 const SOURCES: &[&str] = &["gitlab", "secret", "ecr", "google", "acr", "harbor", "quay", "jfrog"];
-/// Those that are asked for a lifetime.
+/// The sources whose tokens regcred gives a lifetime, and can revoke.
 const REVOCABLE_SOURCES: &[&str] = &["gitlab", "harbor"];
 
 pub(super) const KNOWN_SCOPES: (&str, &str) = (

@@ -120,12 +120,12 @@ impl Failure {
         Self { reason, message: message.into(), retry_after: None, cause: None }
     }
 
-    /// Ends the message with advice that some readers replace with their own.
+    /// Appends advice to the message, and remembers the cause alone for callers that have better advice.
     pub fn with_advice(self, advice: impl fmt::Display) -> Self {
         Self { message: format!("{}; {advice}", self.message), cause: Some(self.message.into()), ..self }
     }
 
-    /// What happened, for a reader that has better advice.
+    /// The message without its advice.
     pub fn cause(&self) -> &str {
         self.cause.as_deref().unwrap_or(&self.message)
     }

@@ -1,17 +1,17 @@
-//! What keeps a rotated API token when a manifest puts an ended one back over it. Pure.
+//! Keeps a self-rotated API token in use when a manifest writes a revoked one back over it. Pure.
 //!
-//! A tool that applies a manifest leaves alone the keys that the manifest lacks. So a rotation stores the new
-//! token a second time, beside a list of those that it replaces, and a reader who finds one of these takes the
-//! copy. Nothing is written back, so there is no fight with the tool.
+//! A tool that applies a manifest leaves alone the keys that the manifest lacks. So a rotation stores the new token
+//! under a second key, beside the fingerprints of the tokens that it replaces. A reader that finds one of those in the
+//! Secret's own key takes the second copy. Nothing is written back, so there is no fight with the tool.
 
 use super::names::{LATEST_KEY, REPLACED_KEY};
 use crate::util::{data::Data, hash::fingerprint, token::Token};
 
-/// The first, which is the one that a person has, and the latest of the others.
+/// How many fingerprints are kept: that of the first token, which is the one in the manifest, and the latest others.
 const KEPT: usize = 16;
 const FINGERPRINT_LENGTH: usize = 32;
 
-/// The fingerprints of the tokens that rotations ended on the way to the present one, oldest first.
+/// The fingerprints of the tokens that rotations have replaced on the way to the present one, oldest first.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Lineage(Vec<String>);
 
@@ -19,7 +19,7 @@ pub fn fingerprint_of(token: &Token) -> String {
     fingerprint(token.expose().as_bytes())
 }
 
-/// The token that counts in a Secret whose own key holds `found`. One that a person has stored has no lineage.
+/// The token to use from a Secret whose own key holds `found`. A new one that a person has stored has no lineage.
 pub fn resolve(found: Token, data: &Data) -> (Token, Lineage) {
     let list = data.get(REPLACED_KEY).and_then(|bytes| str::from_utf8(bytes).ok()).unwrap_or_default();
     let listed = list.split_whitespace().take(KEPT).filter(|word| word.len() == FINGERPRINT_LENGTH);
@@ -39,7 +39,7 @@ impl Lineage {
         &self.0
     }
 
-    /// That of the token which replaces `ended`.
+    /// The lineage of the token that replaces `ended`.
     pub fn after(&self, ended: &Token) -> Self {
         let mut all = self.0.clone();
         all.push(fingerprint_of(ended));
@@ -49,7 +49,7 @@ impl Lineage {
         Self(all)
     }
 
-    /// What a Secret holds beside the `latest` token's own key.
+    /// The extra keys to store in the Secret along with the `latest` token.
     pub fn entries(&self, latest: &Token) -> [(&'static str, Token); 2] {
         [(LATEST_KEY, latest.clone()), (REPLACED_KEY, Token::new(self.0.join("\n")))]
     }

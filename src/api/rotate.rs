@@ -7,7 +7,7 @@ const SOURCE_PREFIX: &str = "source=";
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RotateRequest<'a> {
     pub revokes: bool,
-    /// The one item of `spec.sources` that it is for.
+    /// The item of `spec.sources` that the request is for. `None` means every source.
     pub source: Option<&'a str>,
 }
 
@@ -19,7 +19,7 @@ impl<'a> RotateRequest<'a> {
         Self { revokes: rest.is_some(), source }
     }
 
-    /// `unique` makes it differ from earlier values.
+    /// Formats the annotation's value. `unique` makes it differ from earlier values.
     pub fn value(self, unique: &str) -> String {
         let source = self.source.map(|name| format!("{SOURCE_PREFIX}{name}:")).unwrap_or_default();
         format!("{}{source}{unique}", if self.revokes { REVOKE_PREFIX } else { "" })

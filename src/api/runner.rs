@@ -14,7 +14,7 @@ use super::{
 
 /// The Secret's key for the runner's token.
 pub const TOKEN_KEY: &str = "runner-token";
-/// Always empty, but the gitlab-runner chart mounts it, and its pod does not start without.
+/// A key that is always empty. The gitlab-runner chart mounts it, and its pod does not start without it.
 pub const REGISTRATION_TOKEN_KEY: &str = "runner-registration-token";
 /// On the Secret: a label, `"true"`, to find it by, and an annotation that says whose token it holds.
 pub const RECORD: &str = "regcred.dev/runner";

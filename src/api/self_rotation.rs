@@ -7,7 +7,8 @@ use serde_json::Value;
 
 use super::GoDuration;
 
-/// A token is rotated at half of its life and at most once a day, so this leaves time for an outage.
+/// The shortest life that may be asked for. A token is rotated at half of its life and at most once a day, so this
+/// leaves time for an outage.
 const SHORTEST_LIFE: TimeDelta = TimeDelta::hours(72);
 const LONGEST_LIFE: TimeDelta = TimeDelta::hours(87_600);
 
@@ -21,12 +22,12 @@ const MARKS: [(&str, &str); 9] = [
     ("argocd.argoproj.io/instance", "Argo CD"),
     ("reconcile.external-secrets.io/managed", "External Secrets"),
     ("reconcile.external-secrets.io/data-hash", "External Secrets"),
-    // What Argo CD tracks by unless it is told otherwise, before version 3.
+    // Before version 3, Argo CD tracks its objects by this label by default.
     ("app.kubernetes.io/instance", "Argo CD (going by the label app.kubernetes.io/instance)"),
 ];
 const KUBECTL: &str = "`kubectl apply`";
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
-/// The names under which tools apply on the server's side.
+/// The field managers under which tools use server-side apply.
 const APPLIERS: [(&str, &str); 4] = [
     ("kubectl", KUBECTL),
     ("argocd-controller", "Argo CD"),
@@ -42,7 +43,7 @@ pub fn life(text: &str) -> Result<TimeDelta, &'static str> {
         .ok_or("give a duration from 72h to 87600h, such as 720h; there is no unit for days")
 }
 
-/// Whatever writes that key of the Secret from a source of its own.
+/// The controller or tool that manages this key of the Secret, and so would overwrite a rotated token.
 pub fn manager(secret: &Secret, key: &str) -> Option<String> {
     if let Some(owner) = secret.owner_references().iter().find(|owner| owner.controller == Some(true)) {
         let shown = |text: &str| text.chars().filter(char::is_ascii_graphic).take(253).collect::<String>();

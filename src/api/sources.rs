@@ -34,7 +34,7 @@ pub struct NamedSource {
 
 /// One source of a resource, with the defaults that the spec gives it.
 pub struct SourceSpec<'a> {
-    /// `spec.source` has none.
+    /// The name of an item of `spec.sources`. `spec.source` has none.
     pub name: Option<&'a str>,
     pub source: &'a Source,
     pub registries: &'a [String],
@@ -45,7 +45,7 @@ pub struct SourceSpec<'a> {
 }
 
 impl RegistryCredentialSpec {
-    /// In order of precedence.
+    /// The sources in the spec's order. Of two with the same registry key, the earlier wins.
     pub fn sources(&self) -> impl Iterator<Item = SourceSpec<'_>> {
         let (ca_bundle, is_for_pods) = (self.ca_bundle_ref.as_ref(), self.target.secret.is_for_pods());
         let unnamed = self.source.iter().map(move |source| SourceSpec {
@@ -71,7 +71,8 @@ impl RegistryCredentialSpec {
     }
 }
 
-/// Whose a token is. It prints as `NAMESPACE/NAME`, followed by `/SOURCE` for an item of `spec.sources`.
+/// Identifies one source of one resource. It prints as `NAMESPACE/NAME`, followed by `/SOURCE` for an item of
+/// `spec.sources`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SourceId {
     pub resource: ResourceKey,

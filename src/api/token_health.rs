@@ -43,7 +43,8 @@ impl TokenHealth {
         matches!(self.reason, Reason::ApiTokenRejected | Reason::ApiTokenLost)
     }
 
-    /// Why nothing can be minted with it. A fine-grained token may mint and yet be forbidden to read itself.
+    /// Why nothing can be minted with the token, if so. `Forbidden` is no obstacle: a fine-grained token may be allowed
+    /// to mint and yet not to read itself.
     pub fn obstacle(&self) -> Option<Failure> {
         let reason = match self.status() {
             _ if self.is_dead() => Reason::ApiTokenRejected,
@@ -53,7 +54,7 @@ impl TokenHealth {
         Some(Failure::new(reason, &self.message))
     }
 
-    /// The most serious, and of those the first to expire. It is given the earliest expiry of all.
+    /// Sums up several tokens: the most serious state, with the earliest expiry of them all.
     pub fn worst(all: impl Iterator<Item = Self>) -> Option<Self> {
         let rank = |it: &Self| {
             let severity = WARNINGS.iter().position(|reason| *reason == it.reason);
@@ -65,7 +66,8 @@ impl TokenHealth {
         })
     }
 
-    /// Adds to the report of a lost token when the first of the delivered tokens expires.
+    /// Adds to the message about a lost API token when pulls begin to fail, which is when the first delivered token
+    /// expires.
     pub fn with_pulls_until(mut self, expiry: Option<DateTime<Utc>>) -> Self {
         if let Some(expiry) = expiry.filter(|_| self.reason == Reason::ApiTokenLost) {
             let expiry = expiry.to_rfc3339_opts(SecondsFormat::Secs, true);

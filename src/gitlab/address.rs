@@ -73,7 +73,8 @@ impl BaseUrl {
         url
     }
 
-    /// Refuses a project's URL on another host: the same path here may be someone else's project.
+    /// The path in a project's or group's URL. A URL on another host is refused: the same path here may be someone
+    /// else's.
     fn path_of(&self, kind: OwnerKind, address: &str) -> Result<String, Failure> {
         let invalid = |cause: String| Failure::new(Reason::InvalidSpec, cause);
         let url = Url::parse(address).map_err(|error| {

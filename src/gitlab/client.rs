@@ -23,7 +23,7 @@ use crate::{
 };
 
 const MAX_PAGES: usize = 200;
-/// Rows that one listing may keep. A thousand resources in one project have about 2,000 tokens.
+/// The most rows that one listing may keep. A thousand resources in one project have about 2,000 tokens.
 const MAX_KEPT: usize = 5000;
 /// No further page is asked for after this long.
 const LIST_DEADLINE: Duration = Duration::from_secs(90);
@@ -37,6 +37,7 @@ pub struct GitLab {
     clock_offset: Arc<Mutex<Option<ClockOffset>>>,
 }
 
+/// What GitLab tells about the API token itself.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ApiToken {
     pub(super) user_id: Option<u64>,
@@ -102,7 +103,7 @@ impl GitLab {
             drop(reply);
             reply = self.http.send(request.bearer(&successor)).await?;
         }
-        // An error page may be a proxy's, with a proxy's clock.
+        // The clock is read only from successful replies: an error page may come from a proxy with a clock of its own.
         if let (Ok(Some(offset)), true) = (reply.clock_offset, reply.status.is_success()) {
             *self.clock_offset.lock() = Some(offset);
         }
@@ -118,7 +119,8 @@ impl GitLab {
         read(&self.base, &self.send(request).await?, purpose, parse)
     }
 
-    /// `body` is asked for only once our own queue has let the call through.
+    /// Sends a call that creates something. `body` is built only after the wait in regcred's own rate limiter, so that
+    /// an expiry in it counts from the moment of sending.
     pub(super) async fn create<T>(
         &self,
         request: Request,
@@ -131,7 +133,7 @@ impl GitLab {
         read(&self.base, &reply, purpose, parse).map_err(|failure| MintError { failure, maybe_created })
     }
 
-    /// What `keep` makes of every row, or an error. A row that moves between two pages comes twice.
+    /// Reads all pages, and returns what `keep` makes of each row. A row that moves between pages may come twice.
     pub(super) async fn list<T>(
         &self,
         url: Url,
@@ -175,7 +177,7 @@ impl GitLab {
     }
 }
 
-/// Blames whichever took most of the time.
+/// The failure of a listing that ran out of time. It blames GitLab or our rate limiter, whichever took longer.
 fn too_slow(action: &str, time_at_gitlab: Duration) -> Failure {
     let (reason, cause) = if time_at_gitlab > LIST_DEADLINE / 2 {
         (Reason::Unreachable, "GitLab answers too slowly; check that it is healthy")

@@ -31,7 +31,7 @@ pub struct NewDeployToken {
 }
 
 impl GitLab {
-    /// Those whose name is `wanted`, expired and revoked ones too. Each comes with the [`digest`] of its
+    /// Lists the tokens whose name is `wanted`, expired and revoked ones too. Each comes with the [`digest`] of its
     /// name, so that a token costs 32 bytes whatever it is called.
     pub async fn deploy_tokens(
         &self,

@@ -1,12 +1,12 @@
-//! Where a spec points its API token.
+//! The GitLab, and the project or group in it, that a spec's API token is sent to.
 
 use super::{BaseUrl, OwnerKind, OwnerRef};
 use crate::api::{Failure, PathOrId, Reason, runner::RunnerGitLab};
 
-/// A GitLab and a place in it, from a spec whose fields agree on both.
+/// A GitLab's address and a project or group, checked to be on the same host.
 ///
-/// Whatever sends a spec's API token takes the address from here, and never from `url` alone: beside a
-/// project's URL on another host, `url` is most likely a default that nobody chose.
+/// Code that sends a spec's API token must take the address from here, never from `url` alone. If `project` is a URL on
+/// another host, `url` is most likely the default, gitlab.com, and the token would leak there.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Destination {
     base: BaseUrl,

@@ -1,4 +1,4 @@
-//! Looking up a project or a group.
+//! Looking up an owner: the project or group that deploy tokens and runners belong to.
 
 use std::fmt;
 
@@ -29,12 +29,12 @@ pub struct Owner {
     pub withheld: Option<Failure>,
     /// A project whose registry is turned off still has an `image_prefix`.
     pub registry_off: bool,
-    /// Until the day of its deletion it goes on answering, and minting.
+    /// GitLab has scheduled its deletion. Until that day it still answers and mints tokens.
     pub marked_for_deletion: bool,
 }
 
 impl Owner {
-    /// One of which nothing but the id is known.
+    /// An owner of which only the id is known.
     pub fn with_id(id: OwnerId) -> Self {
         Self {
             id,
@@ -47,15 +47,16 @@ impl Owner {
         }
     }
 
-    /// Fails if deleting it, or a group above it, has renamed it: no image has the name that pods ask for
-    /// any more. Whoever spells out the new path may still pull from there.
+    /// Fails if GitLab has renamed it because it, or a group above it, was deleted: its images have lost the names that
+    /// pods ask for. A spec that spells out the new path is accepted.
     pub fn require_not_deleted(&self, named: &OwnerRef) -> Result<(), Failure> {
         let Some(path) = &self.path else { return Ok(()) };
         let has_suffix = |segment: &str| {
             let stem = segment.trim_end_matches(|c: char| c.is_ascii_digit());
             stem.len() < segment.len() && stem.ends_with("-deletion_scheduled-")
         };
-        // Older versions used a suffix that a person might choose too.
+        // Older versions of GitLab use a suffix that a person might choose too, so it counts only with the deletion
+        // mark.
         let has_old_suffix = self.marked_for_deletion && path.ends_with(&format!("-deleted-{}", self.id.id));
         let is_deleted = has_old_suffix || path.split('/').any(has_suffix);
         if !is_deleted || path.eq_ignore_ascii_case(&named.to_string()) {
@@ -79,8 +80,8 @@ impl fmt::Display for Owner {
 }
 
 impl GitLab {
-    /// `known` is what the same name led to before, if anything. A project's role comes with it; a group's
-    /// takes [`Self::owner_and_role`].
+    /// Looks it up, with its registry. `known` is the id that the same name had before, if any. The API token's role is
+    /// included for a project; for a group, use [`Self::owner_and_role`].
     pub async fn owner(&self, owner: &OwnerRef, known: Option<OwnerId>) -> Result<Owner, Failure> {
         let mut found = self.follow(owner, known).await?;
         if let (OwnerKind::Group, Some(path)) = (owner.kind(), &found.path) {
@@ -101,13 +102,13 @@ impl GitLab {
         Ok(found)
     }
 
-    /// Takes one call, also for a group.
+    /// Looks up only the id, which saves the call for a group's registry.
     pub async fn owner_id(&self, owner: &OwnerRef, known: Option<OwnerId>) -> Result<OwnerId, Failure> {
         Ok(self.follow(owner, known).await?.id)
     }
 
-    /// The name comes first, since one that was deleted and made anew has another id, and the old id
-    /// answers for weeks. The id finds a group that was renamed, whose old path leads nowhere.
+    /// Looks up by name, and then by the `known` id. The name comes first because a deleted project's id answers for
+    /// weeks after another has taken its name. The id finds a renamed group, whose old path does not redirect.
     async fn follow(&self, owner: &OwnerRef, known: Option<OwnerId>) -> Result<Owner, Failure> {
         let is_lost = |failure: &Failure| matches!(failure.reason, Reason::NotFound | Reason::Forbidden);
         match (self.look_up(owner).await, known.filter(|_| owner.id().is_none())) {
@@ -151,7 +152,7 @@ impl GitLab {
             .await?)
     }
 
-    /// A group does not tell of the registry, but each of its projects does.
+    /// The registry's host. GitLab reports it only for projects, so one of the group's is read.
     async fn registry_host(&self, group: OwnerId) -> Result<Option<String>, Failure> {
         let mut url = self.base.api(&["groups", &group.id.to_string(), "projects"]);
         url.set_query(Some("include_subgroups=true&with_shared=false&per_page=1"));

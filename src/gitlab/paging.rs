@@ -9,8 +9,9 @@ pub const PAGE_SIZE: usize = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PageCursor {
-    /// On the way to the last page. What it holds counts only if it is the last.
+    /// A page read while looking for the last one. Its rows count only if it is the last.
     Ahead(usize),
+    /// A page read on the way back from the last one.
     Back(usize),
 }
 
@@ -28,7 +29,7 @@ impl PageCursor {
         let has_next = reply.header("x-next-page").map_or(rows == PAGE_SIZE, |next| !next.is_empty());
         match self {
             Self::Ahead(number) if has_next => {
-                // GitLab does not count beyond 10,000 rows.
+                // GitLab omits this header beyond 10,000 rows, and then the pages are stepped through one by one.
                 let last = reply.header("x-total-pages").and_then(|total| total.parse().ok());
                 Some(Self::Ahead(last.unwrap_or(0).max(number.saturating_add(1))))
             }

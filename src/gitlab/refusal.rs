@@ -1,4 +1,4 @@
-//! From a reply that is not what was asked for, to its cause and its cure.
+//! Turns GitLab's error replies into failures that name the cause and the cure.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use crate::{
     net::{self, Reply, Service, Words},
 };
 
-/// What a call was for and what it takes, in words that complete a message.
+/// What a call was for and which rights it needs, as phrases for an error message.
 pub struct CallPurpose {
     /// "create deploy tokens in project 42"
     pub action: String,
@@ -41,12 +41,12 @@ pub fn role_to_write(kind: OwnerKind) -> &'static str {
 #[derive(Default)]
 pub struct ErrorReply {
     pub status: u16,
-    /// The API answers with a JSON object. Anything else came from what stands in front of it.
+    /// The body is a JSON object, as the API's errors are. Anything else came from a proxy in front of it.
     from_api: bool,
     /// The `error` field, which unlike the message is never translated.
     code: String,
     words: Words,
-    /// The same, if the server has shown itself to be a GitLab.
+    /// The error text for showing. `None` unless the server has shown itself to be a GitLab.
     message: Option<String>,
     /// The scheme and host of a redirect.
     redirect: Option<String>,
@@ -83,7 +83,8 @@ impl ErrorReply {
         self.status == 403 && self.code == "insufficient_granular_scope"
     }
 
-    /// A crash or a gateway's timeout can come after the commit; maintenance mode refuses before it.
+    /// Whether the call may have taken effect. A crash or a gateway's timeout can come after GitLab's commit, while
+    /// maintenance mode refuses before it.
     pub fn may_have_acted(&self) -> bool {
         match self.status {
             300..=499 => false,
@@ -168,7 +169,7 @@ impl ErrorReply {
         Failure::new(reason, format!("cannot {action}: {base} {cause}"))
     }
 
-    /// To follow a clause; empty if there is nothing that may be shown.
+    /// GitLab's error text in parentheses, to append to a clause. Empty if there is none that may be shown.
     pub(super) fn quoted(&self) -> String {
         self.message.as_ref().map(|message| format!(" ({message})")).unwrap_or_default()
     }

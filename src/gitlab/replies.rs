@@ -1,6 +1,6 @@
-//! What GitLab's replies may hold. Every value is bounded here, and trusted from here on.
+//! Parses GitLab's replies. Every value is bounded here, and trusted from here on.
 //!
-//! The sizes are bytes of JSON, several times what GitLab's own validations let through.
+//! The limits are in bytes of JSON, and are several times what GitLab's own validations let through.
 
 #[cfg(test)]
 mod tests;
@@ -22,7 +22,7 @@ use crate::{
     util::{text::clean, token::Token},
 };
 
-/// GitLab allows 50.
+/// GitLab itself allows a runner 50 tags.
 const MAX_TAGS: usize = 256;
 
 type IdField = Bounded<Id, 20>;
@@ -30,7 +30,7 @@ type ExpiryField = Bounded<Option<Timestamp>, 64>;
 type NameField = Bounded<Option<String>, 2048>;
 type DescriptionField = Bounded<Option<String>, 8192>;
 
-/// Fits GitLab's `bigint`, and so Kubernetes' `int64`.
+/// An id that fits GitLab's `bigint`, and so Kubernetes' `int64`.
 #[derive(Deserialize)]
 #[serde(try_from = "i64")]
 struct Id(u64);
@@ -65,7 +65,7 @@ fn token(field: Bounded<Word, 1024>) -> Result<Token, BadReply> {
     Ok(Token::new(field.get("token")?.0))
 }
 
-/// Of any object that has one.
+/// The `id` field of any object.
 pub fn id(json: &[u8]) -> Result<u64, BadReply> {
     #[derive(Deserialize)]
     struct Fields {
@@ -96,7 +96,7 @@ pub fn rotated_token(json: &[u8]) -> Result<RotatedToken, BadReply> {
         expires_at: ExpiryField,
     }
     let fields: Fields = object(json)?;
-    // An odd expiry counts as none, so that the token is not lost over it.
+    // An unreadable expiry counts as none: refusing the reply would lose the only copy of the new token.
     Ok(RotatedToken {
         token: token(fields.token)?,
         expires_at: expiry(fields.expires_at).unwrap_or_default(),
@@ -109,7 +109,7 @@ pub fn owner(json: &[u8], kind: OwnerKind) -> Result<Owner, BadReply> {
         id: IdField,
         /// A project's path.
         path_with_namespace: NameField,
-        /// A group's.
+        /// A group's path.
         full_path: NameField,
         container_registry_image_prefix: NameField,
         container_registry_access_level: Bounded<Option<String>, 64>,
@@ -189,7 +189,7 @@ pub fn listed_deploy_token(
     }
     let fields: Fields = object(row)?;
     let Some(name) = fields.name.ok().flatten().filter(|name| wanted(name)) else { return Ok(None) };
-    // An odd expiry counts as none, so that the token can still be deleted.
+    // An unreadable expiry counts as none, so that the token can still be deleted.
     let expires_at = expiry(fields.expires_at).unwrap_or_default();
     Ok(Some((name, DeployToken { id: fields.id.get("id")?.0, expires_at })))
 }
@@ -211,12 +211,12 @@ pub fn runner(json: &[u8]) -> Result<Runner, BadReply> {
     struct Fields {
         online: Bounded<Option<bool>, 5>,
     }
-    // It is null for a runner that never made contact.
+    // `online` is null for a runner that never made contact.
     let is_online = object::<Fields>(json)?.online.get("online")?.unwrap_or_default();
     Ok(Runner { settings: runner_settings(json)?, is_online })
 }
 
-/// From GraphQL, which answers null for a runner that is gone or hidden.
+/// The start of a runner's token, from GraphQL, which answers null for a runner that is gone or hidden.
 pub fn runner_short_sha(json: &[u8]) -> Result<Option<String>, BadReply> {
     #[derive(Deserialize)]
     struct Fields {

@@ -21,7 +21,7 @@ use crate::{
 
 /// How GitLab 18.9 and 19.5 say that a runner does not exist.
 const GONE: [&str; 2] = ["404 Not found", "404 Runner Not Found"];
-/// What a fine-grained token is told, also of a runner whose owner it may not see.
+/// What a fine-grained token is told both of a deleted runner and of one whose owner it may not see.
 const GONE_OR_HIDDEN: &str = "404 Not Found";
 const ADMINISTRATOR: &str = "administrator access, and the admin_mode scope where Admin Mode is on";
 
@@ -51,7 +51,7 @@ pub struct RunnerToken {
     pub expires_at: Option<DateTime<Utc>>,
 }
 
-/// What GitLab makes of a runner's token.
+/// Whether GitLab accepts a runner's token, and for which runner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TokenCheck {
     Accepted { runner: u64 },
@@ -91,7 +91,7 @@ impl GitLab {
             .await?;
         let (refusal, runner) =
             (ErrorReply::of(&reply), read(&self.base, &reply, &read_purpose(id), replies::runner));
-        // A tenant holds one large reply at a time, and a listing may follow.
+        // A tenant may hold only one large reply at a time, and `is_gone` may need a listing.
         drop(reply);
         if self.is_gone(&refusal, owner, id).await? { Ok(None) } else { runner.map(Some) }
     }
@@ -105,7 +105,7 @@ impl GitLab {
         let short_sha = self.fetch(request, &read_purpose(id), replies::runner_short_sha).await;
         let short_sha =
             short_sha.inspect_err(|failure| tracing::debug!(%failure, "GraphQL gave no answer")).ok()??;
-        // It is the first eight or nine characters after prefixes that differ from version to version.
+        // `shortSha` is the token's first eight or nine characters after a prefix that differs between versions.
         Some(token.expose().contains(&short_sha))
     }
 
@@ -167,7 +167,8 @@ impl GitLab {
     }
 
     fn manage(&self, verb: &str, owner: Option<OwnerId>, id: u64) -> CallPurpose {
-        // GitLab looks for the routes of `manage_runner` at the very start of the path.
+        // The scope `manage_runner` does not work under a relative root: GitLab expects its routes at the start of the
+        // path.
         let scope = if self.base.has_relative_root() { "api" } else { "api or manage_runner" };
         CallPurpose::new(format!("{verb} runner {id}"), needs(owner), scope)
     }
@@ -198,7 +199,8 @@ impl RunnerApi<'_> {
         }
     }
 
-    /// None if GitLab itself refuses the token. A proxy's 403, or a read-only instance's, says nothing of it.
+    /// Returns `None` if GitLab itself refuses the token. A 403 from a proxy or a read-only instance is not such a
+    /// refusal.
     async fn send(
         &self,
         method: Method,

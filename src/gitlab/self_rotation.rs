@@ -1,4 +1,4 @@
-//! The API token's calls about itself.
+//! The calls by which an API token reads its own expiry and rotates itself.
 
 use std::time::Duration;
 
@@ -40,18 +40,18 @@ pub struct RotatedToken {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum RotateError {
-    /// Nothing happened, and may go better soon.
+    /// The token was not rotated, and a retry may work.
     Failed(Failure),
     /// GitLab will not rotate this token.
     Refused(Failure),
-    /// Refused, since no expiry may be later than this.
+    /// GitLab refused the expiry, and allows none later than this date.
     TooLate(NaiveDate),
-    /// The old token may be gone, and the new one with it.
+    /// The outcome is unknown: GitLab may have revoked the old token, and its reply with the new one is lost.
     Unknown(Failure),
 }
 
 impl ApiToken {
-    /// As far as its scopes tell: a fine-grained token has its permissions elsewhere.
+    /// Whether its scopes allow a rotation. A fine-grained token's permissions are not among them, so it is assumed to.
     pub fn may_rotate(&self) -> bool {
         let allows = |scope: &String| matches!(scope.as_str(), "api" | "self_rotate" | "granular");
         self.scopes.is_empty() || self.scopes.iter().any(allows)
@@ -69,7 +69,8 @@ impl GitLab {
                 lacks_scope: !token.may_rotate(),
                 clock_offset,
             }),
-            // Permissions are looked at only once the token has been accepted.
+            // GitLab checks permissions only after it has accepted the token, so this refusal shows that the token is
+            // alive.
             Err(failure) if ErrorReply::of(&reply).lacks_fine_grained_permission() => {
                 Ok(Inspection { expires_at: Err(failure), lacks_scope: false, clock_offset })
             }
@@ -77,8 +78,8 @@ impl GitLab {
         }
     }
 
-    /// Ends the token and gives its successor. **If the token has been rotated before, GitLab ends that
-    /// successor instead.** So this sends one request at most, and asks `permit` right before it.
+    /// Revokes the token and returns its successor. **If the token has been rotated before, GitLab revokes that
+    /// successor instead.** So this sends one request at most, and calls `permit` right before it.
     pub async fn rotate_api_token(
         &self,
         expires_on: NaiveDate,
@@ -109,7 +110,7 @@ fn outcome(base: &BaseUrl, reply: &Reply) -> Result<RotatedToken, RotateError> {
     let failure = refusal.explain(base, &purpose);
     let refused = |cause: String| RotateError::Refused(Failure::new(Reason::SelfRotationRefused, cause));
     Err(match refusal.status {
-        // A proxy that has stopped waiting.
+        // A proxy stopped waiting, while GitLab may have gone on.
         408 | 499 => RotateError::Unknown(failure),
         _ if refusal.may_have_acted() => RotateError::Unknown(failure),
         400 => {

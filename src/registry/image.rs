@@ -82,12 +82,12 @@ impl Image {
         })
     }
 
-    /// `host[:port]/repository`: what the kubelet holds against a Secret's keys.
+    /// `host[:port]/repository`, which the kubelet matches against a Secret's keys.
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// With its port, if the reference gave one.
+    /// The host, with its port if the reference gave one.
     pub fn host(&self) -> &str {
         split_path(&self.name).0
     }
@@ -123,7 +123,7 @@ pub(super) fn is_host(host: &str) -> bool {
             && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
     };
     let is_name = match name.strip_prefix('[').and_then(|name| name.strip_suffix(']')) {
-        // The grammar asks no more of an address than this, and has no room for a zone or an IPv4 tail.
+        // The reference grammar allows only hex digits and colons in an IPv6 address: no zone, and no IPv4 tail.
         Some(address) => !address.is_empty() && address.bytes().all(|b| b.is_ascii_hexdigit() || b == b':'),
         None => name.split('.').all(is_label),
     };

@@ -7,11 +7,11 @@ use std::{
 
 use super::{Image, RegistryKey, keyring};
 
-/// If more of a pod's hosts than this end as a wildcard key does, the key counts as a match unseen. A
-/// pull Secret too many does no harm.
+/// A wildcard key is compared with at most this many hosts that share its ending, and beyond that counts as a match.
+/// That bounds the work, and a pull Secret too many does no harm.
 const HOSTS_COMPARED: usize = 64;
 
-/// By the host spelt backwards, which puts the hosts with the same ending next to each other.
+/// Keyed by the host spelt backwards, which puts the hosts with the same ending next to each other.
 #[derive(Default)]
 pub struct ImageSet(BTreeMap<Vec<u8>, HostImages>);
 
@@ -26,7 +26,7 @@ fn backwards(text: &str) -> Vec<u8> {
 }
 
 impl ImageSet {
-    /// Leaves out what is no image reference.
+    /// Skips references that are not valid.
     pub fn parse<'a>(references: impl IntoIterator<Item = &'a str>) -> Self {
         let mut set = Self::default();
         references.into_iter().flat_map(Image::parse).for_each(|image| set.insert(&image));

@@ -32,7 +32,7 @@ pub enum BadKey {
 }
 
 impl RegistryKey {
-    /// Forgives a scheme, capitals, `/v2/` and a trailing slash.
+    /// Parses a key as a person typed it, accepting a scheme, capitals, `/v2/` and a trailing slash.
     pub fn parse(typed: &str) -> Result<Self, BadKey> {
         Self::as_typed(typed).map(|key| key.to_lower_case())
     }
@@ -42,8 +42,8 @@ impl RegistryKey {
         Ok(Self::as_typed(typed)?.with_other_spellings())
     }
 
-    /// The lower-case key first. The kubelet does not fold case, and images may be spelled either way. Nor
-    /// does it know that Docker Hub's servers are what `nginx` is pulled from.
+    /// This key in lower case, then as typed, then as `docker.io` if it names one of Docker Hub's servers. The kubelet
+    /// does not fold case, nor does it know that those servers are where `nginx` is pulled from.
     pub fn with_other_spellings(self) -> Vec<Self> {
         let lower = self.to_lower_case();
         let hub = DOCKER_HUB_SERVERS.contains(&lower.host());
@@ -52,7 +52,7 @@ impl RegistryKey {
         [lower].into_iter().chain(typed).chain(hub).collect()
     }
 
-    /// For the start of images' names as a provider gives it, where a `v1` or `v2` is part of the path.
+    /// The key for an image prefix that a provider reported. A leading `v1` or `v2` in it is part of the path.
     pub fn of_prefix(prefix: &str) -> Result<Self, BadKey> {
         let (host, path) = split_path(without_scheme(prefix));
         Self::parse(&format!("{host}/v2/{path}"))
@@ -81,7 +81,8 @@ impl RegistryKey {
         } else if !segments.iter().copied().all(is_path_prefix) {
             return Err(BadKey::Path);
         }
-        // The kubelet tries the index's key only as a last resort, and never with a path.
+        // `index.docker.io` becomes `docker.io`: the kubelet tries the former only as a last resort, and never with a
+        // path.
         let host =
             if matches!(&**host, DOCKER_HUB_INDEX | "hub.docker.com") { DOCKER_HUB } else { typed_host };
         match segments.as_mut_slice() {
@@ -105,7 +106,7 @@ impl RegistryKey {
         if self.is_lower_case() { self.clone() } else { Self(self.0.to_ascii_lowercase().into()) }
     }
 
-    /// With its port, if it has one.
+    /// The host, with its port if it has one.
     pub fn host(&self) -> &str {
         split_path(&self.0).0
     }

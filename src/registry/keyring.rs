@@ -1,4 +1,4 @@
-//! How the kubelet picks credentials for an image. It forgives far less than [`super::RegistryKey`].
+//! How the kubelet picks credentials for an image. It is far stricter about spelling than [`super::RegistryKey`].
 
 use percent_encoding::percent_decode_str;
 
@@ -44,7 +44,7 @@ fn matches(key: &str, name: &str) -> bool {
     path.starts_with(key_path) && host_matches(key_host, host)
 }
 
-/// No host is longer, port included, and a pod's author may write a megabyte.
+/// Longer hosts match no wildcard. No real host is this long, but a pod's author may write a megabyte.
 const LONGEST_HOST: usize = 512;
 
 pub(super) fn host_matches(key_host: &str, host: &str) -> bool {

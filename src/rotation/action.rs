@@ -1,4 +1,4 @@
-//! What the planner is told, what it asks for, and what comes of that.
+//! The planner's interface: what it is told, the actions that it asks for, and their outcomes.
 
 use std::sync::Arc;
 
@@ -13,18 +13,19 @@ use crate::{
     source::{ListedToken, MintError, MintScope, Minted, RevokeError, SourceKind, TokenLocation},
 };
 
-/// What the resource asks for.
+/// What the resource asks of one source.
 #[derive(Clone, Debug, PartialEq)]
 pub struct DesiredSource {
     pub generation: Option<i64>,
     /// The spec's [`key`](crate::source::key).
     pub source_key: String,
-    /// It is known whether or not the source works just now.
+    /// The kind of source, which is known even while `source` is an error.
     pub kind: SourceKind,
     pub source: Result<ReadySource, Failure>,
     pub schedule: RotationSchedule,
-    /// The schedule's lifetime is the spec's own, and not a default.
+    /// The spec sets the lifetime itself, and does not leave it to a default.
     pub sets_lifetime: bool,
+    /// The value of the rotate annotation.
     pub rotate: Option<String>,
     /// The most mints that spec changes and rotate requests get in one minute.
     pub asked_per_minute: usize,
@@ -38,7 +39,7 @@ pub struct DesiredSource {
 /// A source that is ready for use.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ReadySource {
-    /// What a copied source holds. Any other has to be asked to mint.
+    /// The log-ins of a copied source. `None` for a source that mints.
     pub logins: Option<Arc<Logins>>,
     /// Changes with the provider's credentials or the CA bundle, either of which may end a run of failures.
     pub revision: u64,
@@ -46,6 +47,7 @@ pub struct ReadySource {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum RotationAction {
+    /// Write this to the state Secret.
     Record(Box<RotationState>),
     /// See [`Provider::resolve`](crate::source::Provider::resolve).
     Resolve {
@@ -55,21 +57,24 @@ pub enum RotationAction {
     /// Log in with a credential.
     Check(Box<Credential>, CheckKind),
     Revoke(TokenHandle),
-    /// List the resource's tokens there, as they were at `since` or later.
+    /// List the source's tokens at a location. A cached listing will do if it began at `since` or later.
     Sweep {
         location: TokenLocation,
         since: Time,
     },
-    /// Ask for the path that it has now.
+    /// Look up a project's present path, to notice if it has moved out of its grant.
     Locate(TokenLocation),
-    /// Find where the spec has its tokens minted, whether or not that is still granted. Nothing is minted there.
+    /// Find the spec's location without minting, and even without a grant, so that the tokens of a lost state can be
+    /// revoked.
     Search,
 }
 
+/// Which credential a check is about.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CheckKind {
-    /// Delivery waits for it, so it saves a request by going to the log-in service that is remembered.
+    /// A candidate's first check. Delivery waits for it, so it saves a request by using the remembered log-in service.
     NewCandidate,
+    /// A further check of a candidate that is held back.
     HeldCandidate,
     Current,
 }
@@ -79,7 +84,7 @@ pub enum CheckKind {
 pub struct CheckResults {
     /// The worst verdict on its log-ins.
     pub login: Verdict,
-    /// The worst on `verify.images`, if they were tried.
+    /// The worst verdict on `verify.images`, if they were tried.
     pub images: Option<Verdict>,
     /// Each registry, repository and image that was asked about.
     pub targets: Vec<(ProbeTarget, Verdict)>,

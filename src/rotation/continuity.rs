@@ -1,9 +1,10 @@
-//! A pull that works keeps working. A log-in that a namespace holds is overwritten or revoked only if its
-//! successor is no worse and is in that Secret, if it is dead, or if a person ended it. Not knowing is never a
-//! reason.
+//! The rule that a pull which works keeps working.
 //!
-//! [`objection`] says whether a successor may go into the copies, [`DeliveredCopies::may_hold`] whether a token may then be
-//! revoked, and [`Trust`] whether a credential may displace a log-in that someone else wrote.
+//! A log-in that a namespace holds is overwritten or revoked only if its successor is no worse and has reached that
+//! Secret, if it is dead, or if a person asked. A check that gives no answer is never a reason.
+//!
+//! [`objection`] says whether a successor may go into the copies, [`DeliveredCopies::may_hold`] whether a token may
+//! then be revoked, and [`Trust`] whether a credential may displace a log-in that someone else wrote.
 
 use chrono::TimeDelta;
 
@@ -24,7 +25,7 @@ const FIRST_TOKEN_WAITS: TimeDelta = TimeDelta::seconds(2);
 /// The unexpired credential that the copies hold.
 #[derive(Clone, Copy)]
 pub struct Incumbent<'a> {
-    /// Absent if the state was lost, and only status tells of it.
+    /// `None` if the state was lost, and only the resource's status tells of the credential.
     pub credential: Option<&'a Credential>,
     pub verification: &'a Verification,
     pub expires_at: Option<Time>,
@@ -46,7 +47,7 @@ pub enum Objection<'a> {
     Refused(&'a Failure),
     /// It logs in, and is denied one of `verify.images`.
     CannotPull(&'a Failure),
-    /// The registry, or one of our own limits, left the question open.
+    /// The check gave no answer: the registry was down, or one of our own limits held the check back.
     Unanswered(&'a Failure),
 }
 
@@ -58,7 +59,8 @@ pub fn objection<'a>(successor: Successor<'a>, incumbent: Option<Incumbent>) -> 
         return (!(is_down && credential.is_minted() && !follows_a_refusal)).then_some(Objection::Unchecked);
     }
     let Some(incumbent) = incumbent else {
-        // Nothing is lost, but status should not call a password good between its first refusal and its second.
+        // There is no working credential to protect. But a copied password that was refused once waits for its second
+        // check, so that status does not call it good in between.
         let is_settled = credential.is_minted() || verification.proven_refusal().is_some();
         return verification.refusal().filter(|_| !is_settled).map(Objection::Refused);
     };
@@ -71,7 +73,7 @@ pub fn objection<'a>(successor: Successor<'a>, incumbent: Option<Incumbent>) -> 
         let is_image = matches!(target, ProbeTarget::Image(_));
         return Some(if is_image { Objection::CannotPull(failure) } else { Objection::Refused(failure) });
     }
-    // One dead log-in among several does not make the others worthless.
+    // Even if one of the incumbent's log-ins is dead, those that still work are protected from an unchecked successor.
     let is_in_use = |target| incumbent.verification.verdict_on(target) == Some(&Verdict::Accepted);
     let about_one =
         verification.inconclusive_targets().find(|(target, _)| is_in_use(*target)).map(|(_, why)| why);
@@ -80,14 +82,16 @@ pub fn objection<'a>(successor: Successor<'a>, incumbent: Option<Incumbent>) -> 
         // A provider's next token is as good as its last, so a registry that is down stops no rotation.
         follows_a_refusal
     } else {
-        // An operator that has never reached the registry would wait for ever, while the old password is ended.
+        // A copied password is held back only if an answer can be expected. An operator that cannot reach the registry
+        // would otherwise wait for ever, and the old password may be revoked meanwhile.
         (verification.is_deferred() || incumbent.verification.was_answered)
             && incumbent.loses_a_login_to(credential)
     };
     may_be_worse.then_some(Objection::Unanswered(question))
 }
 
-/// From when an objection gives way, because the copies would otherwise hold nothing that works. `None` means never.
+/// When the successor is delivered despite the objection, because the copies would otherwise hold nothing that works.
+/// `None` means never.
 pub fn overruled_at(
     objection: Objection,
     successor: &Credential,
@@ -98,7 +102,8 @@ pub fn overruled_at(
     else {
         return successor.is_minted().then(|| successor.issued_at + FIRST_TOKEN_WAITS);
     };
-    // One that nobody has refused is likely to be good, so it is let through sooner.
+    // A successor that was not refused is probably good, so it gets a larger share of the incumbent's life to be
+    // delivered in.
     let share = if matches!(objection, Objection::Unchecked | Objection::Unanswered(_)) { 5 } else { 10 };
     let life = incumbent.credential.and_then(Credential::life);
     Some(incumbent.expires_at? - life.map_or(TIME_TO_DELIVER, |life| TIME_TO_DELIVER.min(life / share)))
@@ -117,7 +122,8 @@ impl Incumbent<'_> {
         }
     }
 
-    /// A key that the successor lacks is one that the spec, or the source Secret, no longer wants.
+    /// Whether the successor would change one of the incumbent's log-ins. A key that it lacks does not count, since the
+    /// spec or the source Secret has dropped that on purpose.
     fn loses_a_login_to(&self, successor: &Credential) -> bool {
         self.credential.is_none_or(|old| {
             old.logins.iter().any(|(key, login)| successor.logins.get(key).is_some_and(|new| new != login))
@@ -128,11 +134,11 @@ impl Incumbent<'_> {
 /// What delivery has found in the targets, in terms of one source's serials.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct DeliveredCopies {
-    /// The credential that has been tried on every target, if any has.
+    /// The credential that delivery has tried to write to every target, if any.
     pub tried: Option<u64>,
-    /// The credentials in the copies that could not be written.
+    /// The older credentials that are still in copies which could not be written.
     pub held: Vec<u64>,
-    /// Such a copy holds an unknown credential that is older than this one, as after a change of leader.
+    /// Some unwritable copy holds an unknown credential older than this serial, as after a change of leader.
     pub unknown_before: Option<u64>,
     /// A Secret that is not ours stands in a copy's place. It may be a retained one.
     pub has_foreign: bool,
@@ -141,13 +147,13 @@ pub struct DeliveredCopies {
 }
 
 impl DeliveredCopies {
-    /// A write that failed is no delivery, so a token for which this holds is not revoked.
+    /// Whether some copy may still hold this token because a write failed. Such a token is not revoked.
     pub fn may_hold(&self, retired: &Retired) -> bool {
         match retired.serial {
             Some(serial) => {
                 self.held.contains(&serial) || self.unknown_before.is_some_and(|next| serial < next)
             }
-            // A sweep found it, so it is from before the state began.
+            // A token that a sweep found has no serial, so any copy of unknown content may hold it.
             None => self.has_foreign || self.unknown_before.is_some(),
         }
     }
@@ -157,18 +163,18 @@ impl DeliveredCopies {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Trust {
     pub level: TrustLevel,
-    /// The keys whose password the registry refuses. They give way to whatever they displaced.
+    /// The keys whose password the registry refuses. In an adopted Secret, the entries that they displaced come back.
     pub refused: Vec<RegistryKey>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum TrustLevel {
-    /// It is unchecked, or was denied something. It displaces nothing that it has not displaced already.
+    /// The credential is unchecked, or was denied something. It displaces nothing that it has not displaced already.
     #[default]
     Unproven,
-    /// The registry cannot tell. It displaces a log-in only in a way that can be undone.
+    /// The check was inconclusive. The credential displaces a log-in only in a way that can be undone.
     Presumed,
-    /// It may replace someone else's content for good.
+    /// The registry accepts the credential, so it may replace someone else's content for good.
     Accepted,
 }
 

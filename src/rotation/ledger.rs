@@ -19,13 +19,14 @@ use crate::{
 const EXPIRY_MARGIN: TimeDelta = TimeDelta::seconds(2);
 /// An expired token that cannot be deleted is harmless, and is given up on after this long.
 const GIVE_UP_AFTER: TimeDelta = TimeDelta::days(1);
-/// The ledger has to fit in a Secret. Past this it drops what it fails to revoke, for a sweep to find again.
+/// The ledger has to fit in a Secret. Beyond this size it drops tokens that it fails to revoke; a sweep finds them
+/// again.
 const MOST_ENTRIES: usize = 700;
-/// A listing is a server's word, and may be endless. The ledger holds this many of its tokens at a time.
+/// The most tokens from sweeps that the ledger holds at a time, since a hostile server's listing may be endless.
 const MOST_SWEPT: usize = 100;
 
-/// Revocations at one location that keep failing. Each location has its own, so that a former one cannot
-/// hold up the present one.
+/// The back-off of one location where revoking fails. Each has its own, so that a former location cannot hold up the
+/// present one.
 pub struct FailingRevocations {
     location: TokenLocation,
     pub backoff: Backoff,
@@ -36,7 +37,7 @@ pub struct FailingRevocations {
 pub struct Revocation<'a> {
     pub due: Time,
     pub handle: &'a TokenHandle,
-    /// Someone wants it gone, so it gets no overlap.
+    /// The token is revoked for a leak, a withdrawal or a deletion, or was never delivered, so it gets no overlap.
     pub has_deadline: bool,
     /// The last revocation at its location failed.
     pub is_failing: bool,
@@ -46,7 +47,7 @@ impl RotationPlanner {
     /// Takes a credential out of use. With a `deadline` it gets no overlap.
     pub(super) fn retire(&mut self, credential: Option<Credential>, deadline: Option<Time>) {
         let Some(Credential { handle, expires_at, serial, .. }) = credential else { return };
-        // One that cannot be revoked is kept only to tell whether a copy that still holds it works.
+        // A token that cannot be revoked is kept only so that status can tell whether a copy that still holds it works.
         let is_worth_knowing =
             expires_at.is_some() && deadline.is_none() && self.state.retired.len() < MOST_ENTRIES;
         if handle.is_some() || is_worth_knowing {
@@ -55,12 +56,13 @@ impl RotationPlanner {
         }
     }
 
-    /// Drops the tokens that could only be left to expire, and have.
+    /// Drops the expired tokens that have no handle to revoke them by.
     pub(super) fn forget_expired(&mut self, now: Time) {
         self.state.retired.retain(|retired| retired.handle.is_some() || retired.expires_at > Some(now));
     }
 
-    /// Has every revocable token revoked by `deadline`. Any other stays in use until it is replaced.
+    /// Schedules every revocable token to be revoked by `deadline`. Any other credential stays in use until it is
+    /// replaced.
     pub(super) fn revoke_all(&mut self, deadline: Time, now: Time) {
         let is_revocable = |credential: &mut Credential| credential.handle.is_some();
         let (candidate, current) =
@@ -73,7 +75,8 @@ impl RotationPlanner {
         self.sweeps.request_urgently(deadline, now);
     }
 
-    /// The resource is ending. With `Retain`, the tokens that copies may hold are left to run out.
+    /// Schedules the revocations for a deleted resource. With `Retain`, the tokens that copies may hold are left to
+    /// expire.
     pub(super) fn revoke_for_deletion(&mut self, now: Time) {
         if !self.desired.retain {
             self.state.current.take_if(|current| current.handle.is_none());
@@ -96,7 +99,7 @@ impl RotationPlanner {
         self.state.retired.iter().any(|it| it.deadline.is_some() && it.handle.as_ref() == Some(handle))
     }
 
-    /// New input may have ended the failures.
+    /// Clears the back-off of revocations and sweeps, since a new spec or API token may have ended their failures.
     pub(super) fn retry_revocations(&mut self) {
         self.failing_revocations.iter_mut().for_each(|failing| failing.backoff.reset());
         self.sweeps.retry_now();
@@ -114,14 +117,14 @@ impl RotationPlanner {
         }
     }
 
-    /// When the first of the tokens expires that are kept for the copies which could not be written.
+    /// The earliest expiry among the retired tokens that are kept alive for copies which could not be written.
     pub(super) fn held_until(&self, now: Time) -> Option<Time> {
         let kept = self.state.retired.iter().filter(|it| it.replaced_at.is_none() && it.deadline.is_none());
         kept.filter(|it| self.copies.may_hold(it)).filter_map(|it| it.expires_at).filter(|at| *at > now).min()
     }
 
-    /// Whether the state Secret holds all that a successor must know. The start of a routine overlap, and the
-    /// revocation at its end, wait for the next rotation's record: without them a successor only starts that
+    /// Whether the state Secret holds all that a new leader must know. To save writes, the start of a routine overlap
+    /// and the revocation at its end wait for the next rotation's record. A leader that lacks them only starts the
     /// overlap again, and then revokes a token that may be gone already.
     pub(super) fn is_recorded(&self) -> bool {
         let (
@@ -129,11 +132,12 @@ impl RotationPlanner {
             stored,
         ) = (&self.state, &self.stored);
         let present = current.as_ref().and_then(|current| Some(&current.handle.as_ref()?.location));
-        // An overlap that starts again must not keep a token for more than one further interval.
+        // An overlap longer than the interval is recorded at once, since starting it again would keep the token too
+        // long.
         let schedule = &self.desired.schedule;
         let is_short =
             current.as_ref().is_some_and(|current| schedule.overlap <= schedule.interval_for(current));
-        // With `Retain`, a deletion spares every token that is not known to have been replaced.
+        // So is any overlap under `Retain`, where a deletion spares every token that is not recorded as replaced.
         let is_routine = |entry: &Retired| {
             !retain
                 && is_short
@@ -154,7 +158,7 @@ impl RotationPlanner {
             && ledger.next().is_none()
     }
 
-    /// Every revocation that has a time yet.
+    /// The retired tokens whose time of revocation is known: by their expiry, the end of their overlap, or a deadline.
     pub(super) fn revocations(&self) -> impl Iterator<Item = Revocation<'_>> {
         self.state.retired.iter().filter_map(
             |Retired { handle, expires_at, replaced_at, deadline, .. }| {
@@ -180,7 +184,7 @@ impl RotationPlanner {
         self.failing_revocations.iter().position(|failing| failing.location.is_same_place(location))
     }
 
-    /// Returns the token if it is given up on, and why.
+    /// Takes in the result of a revocation. Returns the token if the planner gives up on it, and why.
     pub(super) fn revoked(
         &mut self,
         handle: TokenHandle,
@@ -201,7 +205,7 @@ impl RotationPlanner {
         let mut backoff = known.map(|failing| failing.backoff).unwrap_or_default();
         backoff.fail(&failure, now, urgent_retry_limit(retired.deadline, now), self.rng.f64());
         self.failing_revocations.push(FailingRevocations { location: handle.location, backoff, failure });
-        // To the back, so that one token that cannot be deleted does not shield the rest.
+        // The token goes to the back of the ledger, so that one which cannot be deleted does not block the rest.
         self.state.retired.push(retired);
         None
     }
@@ -227,7 +231,8 @@ impl RotationPlanner {
         match (self.sweeps.at(&location), result) {
             (Some(sweep), Ok(())) => sweep.succeeded(&location, since, now),
             (Some(sweep), Err(failure)) => {
-                // Until it is listed, an earlier leader may have left a token there. That holds up no deletion.
+                // Keep trying for long if tokens are known to be there, or if it was never listed, since an earlier
+                // leader may have left one. The second reason is not enough to hold up a deletion.
                 let is_likely = has_tokens || !(sweep.was_listed || self.desired.ending);
                 sweep.failed(&failure, is_likely, now, self.rng.f64());
             }
@@ -238,7 +243,7 @@ impl RotationPlanner {
         }
     }
 
-    /// Enters the tokens that the state lacks. It fails if some have to wait for another sweep.
+    /// Adds the listed tokens that the state lacks to the ledger. Fails if some do not fit, and need another sweep.
     fn take_found(
         &mut self,
         location: &TokenLocation,
@@ -250,13 +255,15 @@ impl RotationPlanner {
         found.retain(|token| known.insert(token.id.clone()));
 
         let sweep = self.sweeps.at(location);
-        // The first sweep may meet the very token that pods are using, if the state was lost.
+        // The first sweep may find the token that pods are using, if the state was lost, so its finds get an overlap.
+        // What later sweeps find was never delivered, and is revoked at once.
         let deadline = sweep.and_then(|sweep| if sweep.was_listed { Some(now) } else { sweep.deadline });
         let held = self.state.retired.iter().filter(|retired| retired.serial.is_none()).count();
         let room = MOST_SWEPT.saturating_sub(held).min(MOST_ENTRIES.saturating_sub(self.state.retired.len()));
         let all_fit = found.len() <= room;
         if deadline.is_none() && self.state.current.is_none() && !found.is_empty() {
-            // The wait was chosen before we knew how long pods can go on.
+            // Restart the mint's back-off: it was chosen before the expiry of the token that pods may be using was
+            // known.
             self.mint_backoff.reset();
         }
         self.state.retired.extend(found.into_iter().take(room).map(|ListedToken { id, expires_at }| {
@@ -271,14 +278,14 @@ impl RotationPlanner {
         all_fit.then_some(()).ok_or_else(|| Failure::new(Reason::LimitExceeded, "The ledger is full."))
     }
 
-    /// Whether a token that someone wants gone may be alive, with nothing yet to say why.
+    /// Whether a revocation, sweep or search with a deadline is still to be tried for the first time.
     pub(super) fn has_urgent_work(&self) -> bool {
         let is_untried = |it: Revocation| it.has_deadline && self.failing_at(&it.handle.location).is_none();
         let is_unsearched = self.is_unlocated() && self.sweeps.unlocated.is_untried();
         is_unsearched || self.sweeps.any(Sweep::is_untried) || self.revocations().any(is_untried)
     }
 
-    /// Where tokens that someone wants gone could not be looked for, and why. The place itself may be unknown.
+    /// The urgent sweeps that failed, and why. The location is `None` if the search for it failed.
     pub(super) fn unlisted(&self) -> Vec<(Option<TokenLocation>, Failure)> {
         let may_be_withdrawn = self.lost.is_some() && self.is_not_granted();
         let search = self.is_unlocated().then_some((None, &self.sweeps.unlocated));

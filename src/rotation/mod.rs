@@ -1,8 +1,16 @@
-//! The planner: mint, record, verify, deliver, overlap, revoke. It is pure, and knows no provider.
+//! The planner for one source's credential: mint, record, verify, deliver, overlap, revoke. It is pure, and knows no
+//! provider.
 //!
 //! The caller passes in the time, asks for the [`RotationPlanner::next`] step, carries it out, and reports the
-//! [`RotationOutcome`]. Only what has been recorded is ever offered for delivery. `docs/architecture.md` has a
-//! token's state diagram.
+//! [`RotationOutcome`]. Only what has been recorded is ever offered for delivery. `docs/architecture.md` has a token's
+//! state diagram. These terms recur:
+//!
+//! - To *record* is to write the [`RotationState`] to the source's state Secret.
+//! - The *candidate* is a new credential that waits for verification, and the *current* one is being delivered.
+//! - The *copies* are the Secrets in the target namespaces.
+//! - The *ledger* lists retired tokens until they are revoked. The *overlap* is how long they stay valid.
+//! - A *sweep* lists the tokens at a provider, to find those that were never recorded.
+//! - A *leak* is a rotate request with `revoke:`. A *withdrawal* takes back tokens that an issuer does not grant.
 
 mod action;
 mod continuity;
@@ -53,14 +61,16 @@ use crate::{
 const LEAK_GRACE: TimeDelta = TimeDelta::seconds(10);
 /// A token that is older than this has reached all of its provider's database replicas.
 const ESTABLISHED_AFTER: TimeDelta = TimeDelta::seconds(10);
-/// No watch says when the API server takes writes again, so a failed record is retried well within this.
+/// A failed record is retried well within this time, since no watch tells when the API server takes writes again.
 const RECORD_WITHIN: TimeDelta = TimeDelta::seconds(20);
 /// A revocation that is abandoned after this long without an answer has failed.
 const UNANSWERED_AFTER: TimeDelta = TimeDelta::seconds(3);
 
+/// Decides what to do next for one source. Its methods are spread over this module's files, by subject.
 pub struct RotationPlanner {
     cluster: Arc<str>,
     desired: DesiredSource,
+    /// The state as it should be. It is ahead of `stored` until the next record.
     state: RotationState,
     /// What the state Secret is known to hold.
     stored: RotationState,
@@ -79,11 +89,11 @@ pub struct RotationPlanner {
     /// How the last attempt at a new credential went.
     renewal: Option<Result<(), Failure>>,
     mint_backoff: Backoff,
-    /// Drawn once, so that sources with one seed which fail together also try again together.
+    /// The jitter of `mint_backoff`. It is drawn once, so that a resource's sources that fail together retry together.
     mint_jitter: f64,
-    /// The mints of the last minute that a person or a change of spec asked for.
+    /// The times of the last minute's mints that a rotate request or a change of spec caused, for their rate limit.
     requested_mints: Vec<Time>,
-    /// Tokens in a row that replaced a dead one, since the last that lasted until its rotation.
+    /// How many tokens in a row were minted early to replace a dead one. Each doubles the wait before the next.
     early_mints: u32,
     /// See [`Snapshot::revoked_username`].
     revoked_username: Option<String>,
@@ -152,7 +162,7 @@ impl RotationPlanner {
             rng,
         };
         planner.current_verification.was_answered = prior.was_answered;
-        // The sweep that a leak calls for is not recorded, so an earlier leader may have left it undone.
+        // The sweep after a leak is not recorded, so repeat it: an earlier leader may have left it undone.
         if prior.is_request_open && planner.last_request_revokes() {
             planner.sweeps.request_urgently(now, now);
         }
@@ -183,7 +193,8 @@ impl RotationPlanner {
         }
     }
 
-    /// A request to revoke is taken whatever else the resource is doing. Any other waits until it may renew.
+    /// Acts on a new value of the rotate annotation. `revoke:` works even while the resource is suspended or being
+    /// deleted; a plain request waits until it may renew.
     fn take_rotate_request(&mut self, now: Time) {
         let is_new = |request: &&String| Some(*request) != self.state.rotate.as_ref();
         let Some(request) = self.desired.rotate.as_ref().filter(is_new).cloned() else { return };
@@ -219,12 +230,13 @@ impl RotationPlanner {
         self.sibling_renewed_at = time;
     }
 
-    /// A pod was refused, so someone else may have revoked the credential.
+    /// Brings the current credential's check forward, because a pod failed to pull: someone may have revoked it by
+    /// hand.
     pub fn recheck_current(&mut self, now: Time) {
         self.current_verification.recheck_soon(now);
     }
 
-    /// Someone else changed the state Secret. While we lead, what we remember is written over that.
+    /// Someone else changed the state Secret. The state in memory is written over it, and every location is swept.
     pub fn state_was_overwritten(&mut self, now: Time) {
         self.overwritten = true;
         self.sweeps.request(now);
@@ -246,13 +258,15 @@ impl RotationPlanner {
         Some(recorded).filter(|_| !is_revoked)
     }
 
-    /// That of the [recorded current](Self::recorded_current) credential, unless a newer is about to be recorded.
+    /// How far the [recorded current](Self::recorded_current) credential is trusted. `None` while a newer one waits to
+    /// be recorded.
     pub fn trust(&self) -> Option<Trust> {
         let current = self.recorded_current().filter(|_| self.current_is_recorded())?;
         let is_checked = self.desired.verify && !current.is_empty();
         Some(if is_checked { Trust::of(current, &self.current_verification) } else { Trust::FULL })
     }
 
+    /// Whether delivery has tried to write this credential to every target.
     fn is_tried(&self, credential: &Credential) -> bool {
         self.copies.tried == Some(credential.serial)
     }
@@ -287,7 +301,7 @@ impl RotationPlanner {
         !self.desired.ending && !self.desired.suspended
     }
 
-    /// Suspension stops the routine revocations and sweeps. It never keeps alive what someone has ended.
+    /// Whether routine revocations and sweeps may run. Suspension stops those, but not the ones that have a deadline.
     fn may_clean_up(&self) -> bool {
         self.desired.ending || !self.desired.suspended
     }
@@ -296,6 +310,7 @@ impl RotationPlanner {
         matches!(self.desired.source, Ok(ReadySource { logins: None, .. }))
     }
 
+    /// The most urgent action that is due, and when to ask again.
     pub fn next(&mut self, now: Time) -> RotationStep {
         if self.may_renew() {
             self.promote_if_ready(now);
@@ -307,7 +322,7 @@ impl RotationPlanner {
         self.choose(now)
     }
 
-    /// Returns a token that is given up on, and why.
+    /// Takes in the outcome of an action. Returns a token that the planner has given up revoking, and why.
     pub fn take(&mut self, outcome: RotationOutcome, now: Time) -> Option<(TokenHandle, Failure)> {
         match outcome {
             RotationOutcome::Recorded(state, result) => self.recorded(*state, result, now),
@@ -328,8 +343,9 @@ impl RotationPlanner {
         None
     }
 
-    /// Takes in that an action was abandoned. A mint may have left a token behind. And a server that never
-    /// answers must show in status, though edits of the spec keep cutting its calls short.
+    /// Takes in that an action was cut short. An abandoned mint may have left a token behind. Other calls count as
+    /// failed once they have waited long enough, so that a server that never answers shows in status even if edits of
+    /// the spec keep interrupting.
     pub fn abandoned(&mut self, action: RotationAction, now: Time) {
         let is_unanswered = now >= self.acting_since + UNANSWERED_AFTER;
         let unanswered =
@@ -367,7 +383,8 @@ impl RotationPlanner {
     fn checked(&mut self, serial: u64, findings: CheckResults, now: Time) {
         let is = |credential: &Option<Credential>| credential.as_ref().is_some_and(|c| c.serial == serial);
         if is(&self.state.candidate) {
-            // One refusal of a new token is most likely a replica that lags, and an outage stops no delivery.
+            // If the registry is down, forget a single refusal of a new token: that was most likely a lagging database
+            // replica, and an outage should not stop delivery.
             let is_down = matches!(&findings.login, Verdict::Unknown(it) if it.reason == Reason::Unreachable);
             if is_down && self.state.candidate.as_ref().is_some_and(Credential::is_minted) {
                 self.candidate_verification.forget_unproven_refusal();

@@ -1,4 +1,4 @@
-//! Which of the things that are due comes first, and why.
+//! Chooses the next action: which of the things that are due comes first, and why.
 
 use super::{
     CheckKind, RotationAction, RotationPlanner, RotationStep,
@@ -83,7 +83,7 @@ impl RotationPlanner {
                 until = until.into_iter().chain([due]).min();
                 continue;
             }
-            // Abandoning these could lose a token, so only the end of someone's access interrupts them.
+            // Abandoning a record or a mint could lose a token, so only an urgent revocation interrupts them.
             if matches!(work, WorkKind::Record | WorkKind::Renew) {
                 let urgent = [RevocationKind::Withdrawal, RevocationKind::Urgent];
                 until = urgent.into_iter().filter_map(|kind| self.due(WorkKind::Revoke(kind), now)).min();
@@ -94,7 +94,7 @@ impl RotationPlanner {
         RotationStep { action: None, until }
     }
 
-    /// The times at which what is delivered changes, though no action is due.
+    /// The times at which the deliverable credential changes without any action, so that the caller wakes up for them.
     fn delivery_changes(&self, now: Time) -> [Option<Time>; 3] {
         [
             self.hold(now).and_then(|hold| hold.until),
@@ -157,7 +157,8 @@ impl RotationPlanner {
                 (true, false, _) => RevocationKind::UrgentButSlow,
             }
         };
-        // A successor would deliver the recorded candidate, so one that a newer has displaced outlives that record.
+        // A displaced candidate is revoked only once its replacement is recorded: until then a new leader would deliver
+        // it.
         let displaced = self.state.candidate.as_ref().and(self.stored.candidate.as_ref());
         let may_go = |it: &Revocation| {
             (it.has_deadline || self.may_clean_up())
@@ -173,7 +174,8 @@ impl RotationPlanner {
             true => SweepKind::LatestLocation,
             false => SweepKind::FormerLocation,
         };
-        // A first listing revokes nothing by itself, and a withdrawal needs it to know of lost tokens.
+        // Even a suspended resource gets its first listing: that revokes nothing, and a withdrawal needs it to find
+        // lost tokens.
         let may_list = |sweep: &Sweep| self.may_clean_up() || sweep.deadline.is_some() || !sweep.was_listed;
         let wanted =
             |location: &TokenLocation, sweep: &Sweep| may_list(sweep) && kind_of(location, sweep) == kind;

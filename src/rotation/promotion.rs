@@ -10,7 +10,7 @@ use super::{
 /// A candidate that may not be delivered yet.
 pub struct HeldCandidate<'a> {
     pub objection: Objection<'a>,
-    /// When it is delivered all the same, if ever.
+    /// When the candidate is delivered despite the objection, if ever.
     pub until: Option<Time>,
 }
 
@@ -57,7 +57,7 @@ impl RotationPlanner {
         let mut verification =
             std::mem::replace(&mut self.candidate_verification, Verification::new(now, false));
         if verification.tried_at.is_none() && !was_refused {
-            // Until its own check, the last word on the registry stands.
+            // The promoted credential is unchecked, so status keeps showing the previous verdict until its own check.
             verification.verdict = self.current_verification.verdict.take();
             verification.images = self.current_verification.images.take();
         }

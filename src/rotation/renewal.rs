@@ -1,4 +1,4 @@
-//! Getting the next credential.
+//! When the next credential is due, and how a minted or copied one becomes the candidate.
 
 use chrono::TimeDelta;
 
@@ -14,9 +14,9 @@ use crate::{
     util::backoff::doubling_delta,
 };
 
-/// Resolving also reads the provider's clock, so a scope is minted in only while it is this fresh.
+/// A resolved scope is used for a mint only this long, since resolving also measures the provider's clock.
 const SCOPE_VALID_FOR: TimeDelta = TimeDelta::seconds(30);
-/// `revoke:` is exempt from the limit on mints that are asked for, and is paced by this alone.
+/// The least time between mints for `revoke:`, which is exempt from the per-minute limit on requested mints.
 const LEAK_MINT_GAP: TimeDelta = TimeDelta::seconds(5);
 
 impl RotationPlanner {
@@ -29,15 +29,16 @@ impl RotationPlanner {
         self.newest().filter(|(newest, _)| !self.is_unwanted(newest))
     }
 
-    /// Whether a person or a change of spec wants it replaced.
+    /// Whether a rotate request or a change of spec calls for the credential to be replaced.
     pub(super) fn is_unwanted(&self, credential: &Credential) -> bool {
         credential.superseded
             || credential.source_key != self.desired.source_key
             || self.has_other_lifetime(credential)
     }
 
-    /// A default that has grown waits for the next rotation. It grows for all sources at once, by an upgrade or an
-    /// issuer's edit, and thousands of mints would queue for longer than the first of their tokens lasts.
+    /// Whether the credential must be replaced because the wanted lifetime has changed. A longer default waits for the
+    /// next rotation: an upgrade or an issuer's edit changes it for all sources at once, and thousands of mints would
+    /// queue for longer than the first of their tokens lasts.
     pub(super) fn has_other_lifetime(&self, credential: &Credential) -> bool {
         let wanted = self.desired.schedule.lifetime.num_seconds();
         credential
@@ -45,7 +46,7 @@ impl RotationPlanner {
             .is_some_and(|asked| asked > wanted || (asked < wanted && self.desired.sets_lifetime))
     }
 
-    /// When a credential is routinely replaced: on its own schedule, or up to a fifth sooner with a sibling.
+    /// When a credential is routinely replaced: on schedule, or up to a fifth sooner along with another source's.
     fn rotation_time(&self, credential: &Credential) -> Option<Time> {
         let schedule = &self.desired.schedule;
         let earliest = credential.issued_at + schedule.interval_for(credential) * 4 / 5;
@@ -59,21 +60,22 @@ impl RotationPlanner {
             return self.next_requested_mint().map_or(now, |allowed| now.max(allowed));
         };
         let scheduled = match newest.life().filter(|_| self.copies.is_blocked) {
-            // The targets will take this one when they can be written again, so it only has to be alive then.
+            // No target can be written, so another token is of no use until this one nears its expiry.
             Some(life) => newest.issued_at + life * 4 / 5,
             None => self.rotation_time(newest).unwrap_or(now),
         };
         if !verification.is_dead() && !newest.is_expired(now) {
             return scheduled;
         }
-        // A registry that refuses every token must not make us mint without end.
+        // The token is dead, and is replaced early. Back off, so that a registry that refuses every token causes no
+        // mint loop.
         let schedule = &self.desired.schedule;
         let times = self.early_mints.saturating_sub(1);
         let wait = doubling_delta(schedule.shortest_life, times, schedule.interval_for(newest));
         scheduled.min(self.state.unscheduled_at.map_or(now, |last| now.max(last + wait)))
     }
 
-    /// When the limit on mints that people and changes of spec ask for has room again.
+    /// When the per-minute limit on requested mints allows the next one. `None` if it has not been reached.
     pub(super) fn next_requested_mint(&self) -> Option<Time> {
         let mut latest_first = self.requested_mints.iter().rev();
         let usual = *latest_first.clone().nth(self.desired.asked_per_minute.saturating_sub(1))?
@@ -96,7 +98,7 @@ impl RotationPlanner {
         RotationAction::Resolve { previous: handle.map(|handle| handle.location.clone()) }
     }
 
-    /// New input may have ended the failures.
+    /// Clears the mint's failure and back-off, since a new spec, API token or request may have ended them.
     pub(super) fn retry_renewal(&mut self) {
         self.renewal.take_if(|renewal| renewal.is_err());
         self.mint_backoff.reset();
@@ -107,9 +109,9 @@ impl RotationPlanner {
         self.scope = Some((scope, now));
     }
 
-    /// Makes it the latest of the state's locations.
+    /// Makes `location` the latest of the state's locations.
     pub(super) fn add_location(&mut self, location: &mut TokenLocation, now: Time) {
-        // The copy that the ledger shares already, where there is one.
+        // Reuse an equal location's allocation, which the ledger's entries share.
         if let Some(known) = self.state.locations.iter().find(|known| *known == location) {
             *location = known.clone();
         }
@@ -144,7 +146,7 @@ impl RotationPlanner {
             lifetime_seconds: chooses_lifetime.then(|| schedule.lifetime.num_seconds()),
             ..self.next_credential(logins, now)
         };
-        // Counted from the request, so that a slow reply is not taken for a short grant.
+        // The granted life is counted from the request, so that a slow reply does not make it look too short.
         let granted = expires_at.map(|expiry| expiry - self.acting_since);
         if let Some(granted) = granted.filter(|granted| schedule.is_too_short(*granted)) {
             self.state.serial = credential.serial;
@@ -160,7 +162,7 @@ impl RotationPlanner {
         self.propose(credential, now);
     }
 
-    /// Counts a mint against the limit that applies to it. A scheduled one has none.
+    /// Counts an early or a requested mint against its limit. A scheduled one has no limit.
     fn count_mint(&mut self, now: Time) {
         self.replaces_leak = false;
         match self.wanted_newest() {
@@ -187,14 +189,14 @@ impl RotationPlanner {
             Some(current) => current.expires_at,
             None => found.filter_map(|found| found.expires_at).filter(|at| *at > now).min(),
         };
-        // A token that is refused, or was only found, may be dead long before it expires.
+        // A token that is refused, or that only a sweep has seen, may be dead long before it expires, so retry sooner.
         let is_sure = self.state.current.is_some() && !self.current_verification.is_dead();
         let expiry = expiry.map(|at| if is_sure { at } else { at.min(now + TimeDelta::minutes(2)) });
         self.mint_backoff.fail(&failure, now, expiry, self.mint_jitter);
         self.renewal = Some(Err(failure));
     }
 
-    /// Follows what a copied source holds.
+    /// Makes a copied source's log-ins the candidate, if they differ from the current credential's.
     pub(super) fn take_copied(&mut self, now: Time) {
         let Ok(ReadySource { logins: Some(logins), .. }) = &self.desired.source else { return };
         let is_it = |known: &Option<Credential>| {

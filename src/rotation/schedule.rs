@@ -15,17 +15,17 @@ const CLOCK_PRECISION: TimeDelta = TimeDelta::seconds(3);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RotationSchedule {
-    /// What a revocable source is asked for.
+    /// The lifetime that a revocable source is asked for.
     pub lifetime: TimeDelta,
     /// `None` means half of the life that a token was given.
     pub interval: Option<TimeDelta>,
     pub overlap: TimeDelta,
-    /// A provider that cuts a token's life to less than this would have us mint in a loop.
+    /// A token with less life is refused, since replacing it in time would mean minting in a loop.
     pub shortest_life: TimeDelta,
 }
 
 impl RotationSchedule {
-    /// The life that a token was really given rules: it is replaced after 80% of that at the latest.
+    /// The interval for this token. It is at most 80% of the life that the provider really gave it.
     pub fn interval_for(&self, credential: &Credential) -> TimeDelta {
         let life = credential.life().unwrap_or(self.lifetime);
         self.interval.unwrap_or(life / 2).min(life * 4 / 5)
@@ -35,7 +35,7 @@ impl RotationSchedule {
         granted < self.shortest_life && granted + CLOCK_PRECISION < self.lifetime
     }
 
-    /// `None` for a credential that was copied.
+    /// When the credential is due to be replaced. `None` for a copied one.
     pub fn rotation_time(&self, credential: &Credential) -> Option<Time> {
         let cluster = credential.minted_by.as_ref()?;
         let interval = self.interval_for(credential);
@@ -52,7 +52,7 @@ impl RotationSchedule {
     }
 }
 
-/// In `0.0..1.0`, and far apart for neighbours.
+/// Hashes a number into `0.0..1.0`, so that consecutive numbers land far apart.
 fn scatter(number: u64) -> f64 {
     (number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 54) as f64 / 1024.0
 }

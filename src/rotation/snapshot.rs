@@ -1,4 +1,4 @@
-//! What the planner knows, for status.
+//! A read-only view of a planner, from which status is written and the sources' credentials are merged.
 
 use super::{
     RotationPlanner,
@@ -16,7 +16,7 @@ pub struct Snapshot {
     /// The generation of the spec that this is about.
     pub generation: Option<i64>,
     pub current: Option<CredentialSummary>,
-    /// Its entry was taken away on purpose.
+    /// The source's log-ins were removed on purpose: its grant was withdrawn, or the spec dropped it.
     pub is_withdrawn: bool,
     /// The copies hold a credential that the state lacks, so status is the only record of it.
     pub is_lost: bool,
@@ -24,13 +24,13 @@ pub struct Snapshot {
     pub source_fails: bool,
     /// A new credential is on its way, and nothing has gone wrong with it.
     pub is_renewing: bool,
-    /// The last credential that replaced, on schedule, one that still worked.
+    /// The serial of the last credential that replaced a working one on schedule.
     pub routine_serial: Option<u64>,
-    /// Absent while the first attempt for this spec is under way.
+    /// Whether a credential could be obtained. `None` while the first attempt for this spec is under way.
     pub issued: Option<Result<(), Failure>>,
-    /// Absent until the registry has answered.
+    /// The registry's verdict on the current credential. `None` until it has answered.
     pub verified: Option<Verdict>,
-    /// The registry's refusal of the current credential, once that cannot be a passing one.
+    /// The registry's refusal of the current credential, once it is confirmed.
     pub refused: Option<Failure>,
     pub images: Option<Verdict>,
     pub next_rotation_at: Option<Time>,
@@ -38,13 +38,13 @@ pub struct Snapshot {
     pub handled_rotate: Option<String>,
     /// The user name that was in use when the last `revoke:` was taken in.
     pub revoked_username: Option<String>,
-    /// When the first of the tokens expires that are kept for copies which could not be written.
+    /// The earliest expiry among the retired tokens that are kept alive for copies which could not be written.
     pub held_until: Option<Time>,
     /// Replaced credentials that still work, by serial, with their expiry.
     pub still_valid: Vec<(u64, Option<Time>)>,
     /// Tokens that should be gone, and why they are not.
     pub unrevoked: Vec<(TokenHandle, Failure)>,
-    /// Where tokens that should be gone could not be looked for, if that place is known, and why.
+    /// The urgent sweeps that failed, and why. The location is `None` if it could not be found.
     pub unlisted: Vec<(Option<TokenLocation>, Failure)>,
     /// While the resource is ending, the tokens that are left.
     pub retired: Vec<TokenHandle>,
@@ -55,7 +55,7 @@ pub struct Snapshot {
 pub struct CredentialSummary {
     pub serial: u64,
     pub registries: Vec<String>,
-    /// Only of a revocable token: a copied user name may be a secret itself.
+    /// Set only for a revocable token: a copied user name may be a secret itself.
     pub username: Option<String>,
     pub issued_at: Time,
     pub expires_at: Option<Time>,
@@ -74,7 +74,8 @@ impl RotationPlanner {
         let is_carried_out =
             only_revokes || current.is_some_and(|it| !self.is_unwanted(it) && self.is_tried(it));
         let has_failed = matches!(issued, Some(Err(_))) && self.mint_limit(now).is_none();
-        // Once the state can be read, the request has to be carried out on the tokens in it.
+        // A request is not handled while the state is unreadable: it must still be carried out on the tokens listed
+        // there.
         let is_handled = (is_carried_out || has_failed) && !self.has_urgent_work() && !self.is_unreadable;
         let is_changing = self.state.candidate.is_some()
             || !self.current_is_recorded()
@@ -156,7 +157,7 @@ impl RotationPlanner {
         Some(Failure::new(reason, message))
     }
 
-    /// Says so while a mint that was asked for waits for our own limit on those.
+    /// The failure to show while a requested mint waits for the per-minute limit.
     fn mint_limit(&self, now: Time) -> Option<Failure> {
         let is_requested =
             self.can_mint() && self.may_renew() && !self.replaces_leak && self.wanted_newest().is_none();

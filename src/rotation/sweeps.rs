@@ -1,5 +1,5 @@
-//! When to list a location for tokens that the ledger lacks. Each location has its own times and its own
-//! back-off, so that a former one that is gone for good cannot hold up the present one.
+//! Schedules sweeps: listing a location's tokens to find those that the ledger lacks. Each location has its own times
+//! and back-off, so that a former one that is gone for good cannot hold up the present one.
 
 use std::collections::BTreeSet;
 
@@ -8,10 +8,10 @@ use chrono::TimeDelta;
 use super::state::Time;
 use crate::{api::Failure, source::TokenLocation, util::backoff::Backoff};
 
-/// A provider may commit a mint well after we stopped waiting for it.
+/// How long after we stopped waiting for a mint the provider may still commit it.
 const LATE_COMMIT: TimeDelta = TimeDelta::seconds(65);
 const HOUR: i64 = 3600;
-/// How often the last sweep of a location is tried: for about an hour if a token is likely to be there.
+/// How often a former location's last sweep is tried: for about an hour if a token is likely to be there.
 const TRIES_IF_LIKELY: u32 = 60;
 const TRIES_OTHERWISE: u32 = 2;
 
@@ -19,26 +19,28 @@ const TRIES_OTHERWISE: u32 = 2;
 #[derive(Default)]
 pub struct Sweeps {
     known: Vec<(TokenLocation, Sweep)>,
-    /// What was asked for while there was no location, as after the state was lost. The first inherits it.
+    /// Holds the requests made while no location is known, as after the state was lost. The first location inherits
+    /// them.
     pub unlocated: Sweep,
 }
 
+/// The schedule of one location's sweeps.
 #[derive(Default)]
 pub struct Sweep {
-    /// Each time asks for a listing that was begun then or later.
+    /// The open requests. Each is met by a listing that began at that time or later.
     requested: BTreeSet<Time>,
-    /// The routine sweep, which finds what a deposed replica minted.
+    /// When the routine sweep is due, which finds what a former leader minted after it lost the Lease.
     hourly: Option<Time>,
     backoff: Backoff,
-    /// It was listed whole once, so any token that turns up now is one whose password nobody has.
+    /// The location has been listed once, so a token that turns up later was never delivered.
     pub was_listed: bool,
-    /// The outcome of a mint there is unknown, and no sweep has settled it.
+    /// A mint here may have created a token, and no sweep has looked for it late enough yet.
     has_uncertain_mint: bool,
     /// The deadline for what is found after a leak or a deletion.
     pub deadline: Option<Time>,
     /// Why the last listing failed. A new deadline clears it.
     pub failure: Option<Failure>,
-    /// Nothing is minted there any more, so the sweeps that are requested are its last.
+    /// Nothing is minted here any more, so the location is forgotten after its requested sweeps.
     is_former: bool,
 }
 
@@ -62,7 +64,7 @@ impl Sweeps {
         self.known.push((location.clone(), sweep));
     }
 
-    /// Gives every location but `present` a last sweep, which no earlier one can stand in for.
+    /// Marks every location but `present` as former. Each gets a last sweep, which must begin after this moment.
     pub fn set_present(&mut self, present: Option<&TokenLocation>, now: Time) {
         for (location, sweep) in &mut self.known {
             let is_former = present != Some(location);
@@ -80,13 +82,13 @@ impl Sweeps {
         });
     }
 
-    /// Has whatever turns up revoked by `deadline`.
+    /// Requests a sweep of every location, whose finds are to be revoked by `deadline`.
     pub fn request_urgently(&mut self, deadline: Time, now: Time) {
         self.request(now);
         self.each(|sweep| (sweep.deadline, sweep.failure) = (Some(deadline), None));
     }
 
-    /// A mint there may have made a token that nobody has.
+    /// A failed mint may have created a token there, so sweep now, and again after [`LATE_COMMIT`].
     pub fn request_after_uncertain_mint(&mut self, location: &TokenLocation, now: Time) {
         if let Some(sweep) = self.at(location) {
             sweep.has_uncertain_mint = true;
@@ -147,7 +149,7 @@ impl Sweep {
         !self.requested.is_empty()
     }
 
-    /// It follows a leak or a deletion, and has not failed yet.
+    /// Whether an urgent sweep, after a leak or a deletion, is waiting and has not failed yet.
     pub fn is_untried(&self) -> bool {
         self.deadline.is_some() && self.failure.is_none()
     }
@@ -161,13 +163,13 @@ impl Sweep {
     pub fn succeeded(&mut self, location: &TokenLocation, since: Time, now: Time) {
         self.was_listed = true;
         self.settle(since);
-        // The same second for all resources of one location, so that they share a listing.
+        // All resources at one location get the same second of the hour, so that they share a listing.
         let offset = (location.place() % HOUR as u64) as i64;
         let next = now.timestamp() + HOUR - (now.timestamp() - offset).rem_euclid(HOUR);
         self.hourly = Time::from_timestamp(next, 0).filter(|_| !self.is_former);
     }
 
-    /// `is_likely` says that a token may well be there.
+    /// Backs off, and gives up on a former location in the end: later if `is_likely`, when a token may well be there.
     pub fn failed(&mut self, failure: &Failure, is_likely: bool, now: Time, jitter: f64) {
         self.backoff.fail(failure, now, urgent_retry_limit(self.deadline, now), jitter);
         self.failure = Some(failure.clone());

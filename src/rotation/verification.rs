@@ -9,24 +9,25 @@ use crate::{
     util::backoff::{doubling_delta, scale},
 };
 
+/// How often a working credential is checked.
 const ROUTINE: TimeDelta = TimeDelta::minutes(5);
 /// A new token may be refused for a moment, until all of its provider's database replicas have it.
 const SECOND_TRY: TimeDelta = TimeDelta::seconds(2);
 const AFTER_TROUBLE: TimeDelta = TimeDelta::seconds(20);
-/// A missing image may be pushed at any moment.
+/// How often `verify.images` is checked while one fails, since a missing image may be pushed at any moment.
 const RECHECK_IMAGES: TimeDelta = TimeDelta::seconds(25);
 /// The least time between two checks, however many pods are refused.
 const LEAST_GAP: TimeDelta = TimeDelta::seconds(5);
 
 #[derive(Clone, Debug, Default)]
 pub struct Verification {
-    /// The last answer. One that proves nothing never hides a refusal.
+    /// The last verdict on the log-in. An inconclusive one never replaces a refusal.
     pub verdict: Option<Verdict>,
     /// The last answer about `verify.images`.
     pub images: Option<Verdict>,
-    /// What `verdict` and `images` sum up.
+    /// The verdict on each registry, repository and image, which `verdict` and `images` sum up.
     targets: Vec<(ProbeTarget, Verdict)>,
-    /// Some check has left no question open, so the operator can reach this registry.
+    /// Some check was conclusive, so the operator can reach this registry.
     pub was_answered: bool,
     pub tried_at: Option<Time>,
     pub next_at: Time,
@@ -34,7 +35,7 @@ pub struct Verification {
     refusals: u32,
     /// Checks in a row that our own limits prevented.
     deferrals: u32,
-    /// It is old enough, or has worked, so one refusal is proof.
+    /// The credential is old enough to be on all replicas, or has worked, so a single refusal confirms that it is dead.
     established: bool,
 }
 
@@ -74,7 +75,7 @@ impl Verification {
         self.images = images;
         let mut earlier = std::mem::replace(&mut self.targets, targets);
         if why_inconclusive(&verdict).is_some() || self.inconclusive_targets().next().is_some() {
-            // A denial stands until that very question is answered otherwise.
+            // An earlier denial of a target stands until a conclusive check of that same target says otherwise.
             let is_open = |target: &ProbeTarget| {
                 self.verdict_on(target).is_none_or(|it| why_inconclusive(it).is_some())
             };
@@ -106,7 +107,7 @@ impl Verification {
         }
     }
 
-    /// The refusal, once it cannot be a passing one.
+    /// The refusal, once it is confirmed: the credential is established, or was refused twice in a row.
     pub fn proven_refusal(&self) -> Option<&Failure> {
         self.refusal().filter(|_| self.is_proven())
     }
@@ -123,7 +124,7 @@ impl Verification {
         })
     }
 
-    /// Why the last check gave no answer, where a later one may.
+    /// Why the last check was inconclusive, if a later one may do better.
     pub fn inconclusive(&self) -> Option<&Failure> {
         self.verdict.iter().chain(&self.images).find_map(why_inconclusive)
     }
@@ -141,7 +142,7 @@ impl Verification {
         matches!(self.verdict, Some(Verdict::Deferred(_)))
     }
 
-    /// Our own limits have put off one check, which is no more than a moment's queue.
+    /// Whether our own limits have put off just one check, which is too brief to report.
     pub fn is_briefly_deferred(&self) -> bool {
         self.deferrals == 1
     }

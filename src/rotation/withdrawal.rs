@@ -13,14 +13,14 @@ use crate::{
     source::{GrantedAccess, TokenLocation},
 };
 
-/// With a few retries, a project that moves out of its grant is noticed within an hour.
+/// How often a project's path is looked up. With a few retries, a move out of its grant is noticed within an hour.
 pub const LOCATE_EVERY: TimeDelta = TimeDelta::minutes(40);
 const LOCATE_RETRY: TimeDelta = TimeDelta::minutes(3);
 
-/// The paths that the projects with an issuer's tokens have now. None of this is stored.
+/// The present paths of the projects in which an issuer's tokens are. None of this is stored.
 pub struct ProjectPaths {
     known: Vec<KnownPath>,
-    /// When to ask about a project that is not among them.
+    /// When to look up a project that is not in `known`.
     first_at: Time,
 }
 
@@ -35,7 +35,7 @@ impl ProjectPaths {
         Self { known: Vec::new(), first_at }
     }
 
-    /// `path` is absent if it could not be learnt.
+    /// Takes in the result of a look-up. `path` is `None` if it failed.
     pub fn take(&mut self, location: &TokenLocation, path: Option<String>, now: Time) {
         let (place, next_at) =
             (location.place(), now + if path.is_some() { LOCATE_EVERY } else { LOCATE_RETRY });
@@ -44,7 +44,7 @@ impl ProjectPaths {
         self.known.push(KnownPath { place, path, next_at });
     }
 
-    /// A look-up was refused, which may be because the project has moved.
+    /// Makes every look-up due: the issuer refused a renewal, which may be because the project has moved.
     pub fn recheck_all(&mut self, now: Time) {
         self.first_at = now;
         self.known.iter_mut().for_each(|known| known.next_at = now);
@@ -57,8 +57,8 @@ impl ProjectPaths {
 }
 
 impl RotationPlanner {
-    /// Revokes each token for which `denial` gives a reason, and empties the resource's entry if it is among
-    /// them. Where nothing can be told, as without the issuer, `denial` must give none.
+    /// Revokes each token for which `denial` gives a reason, and removes the log-ins from the copies if the current one
+    /// is among them. `denial` must return `None` when it cannot tell, as when the issuer is missing.
     pub fn withdraw(&mut self, denial: impl Fn(&GrantedAccess) -> Option<Failure>, now: Time) {
         let judge = |location: &TokenLocation| {
             let mut access = location.access()?.clone();
@@ -79,7 +79,8 @@ impl RotationPlanner {
             // After the state was lost, the tokens that a sweep found there are the ones in the copies.
             if current.is_some() || self.lost.take().is_some() {
                 self.retire(current, Some(now));
-                // Recorded and delivered like any other, so that the entry goes after a crash too.
+                // An empty credential is recorded and delivered like any other, so the log-ins are removed even after a
+                // crash.
                 let empty =
                     Credential { source_key: String::new(), ..self.next_credential(Logins::new(), now) };
                 (self.state.serial, self.state.current) = (empty.serial, Some(empty));
@@ -100,7 +101,7 @@ impl RotationPlanner {
         granted.map(|location| (due(location), location)).min_by_key(|(due, _)| *due)
     }
 
-    /// Those where an issuer's token is, each once.
+    /// The locations that hold a token from an issuer, each once.
     fn granted_locations(&self) -> Vec<&TokenLocation> {
         let mut granted = Vec::new();
         for location in self.state.handles().map(|handle| &handle.location) {

@@ -1,4 +1,4 @@
-//! What the three clouds' sources share: reading their fields, and addressing their hosts. Pure.
+//! What the sources for AWS, Google and Azure share: checking their fields, and calling their hosts.
 
 use http::Method;
 
@@ -10,7 +10,7 @@ use crate::{
     util::text,
 };
 
-/// `field` must be as `form` says. Its value is not shown, as it may be a secret pasted in the wrong place.
+/// Says that `field` must look like `form`. Its value is not shown, as it may be a secret pasted in the wrong place.
 pub fn malformed(field: &str, form: &str) -> Failure {
     Failure::new(Reason::InvalidSpec, format!("{field} must be {form}."))
 }
@@ -19,7 +19,8 @@ pub fn needs_exactly_one(field: &str, other: &str) -> Failure {
     Failure::new(Reason::InvalidSpec, format!("Set exactly one of {field} and {other}."))
 }
 
-/// The key in `field`, and what `read_host` makes of its host.
+/// Parses a source's `registry` field. `read_host` returns `None` for a host that is not one of that cloud's
+/// registries.
 pub fn registry<T>(
     (field, form): (&str, &str),
     typed: &str,

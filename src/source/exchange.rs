@@ -30,7 +30,7 @@ struct Exchanger {
     exchange: Box<dyn Exchange>,
 }
 
-/// `revision` is that of [`Provider`].
+/// Makes a [`Provider`] of an exchange. `revision` is its [`Provider::revision`].
 pub fn opened(scope: MintScope, revision: u64, exchange: impl Exchange) -> Opened {
     Opened::Provider(Arc::new(Exchanger { scope, revision, exchange: Box::new(exchange) }))
 }
@@ -71,7 +71,7 @@ pub fn scope(own: RegistryKey, listed: &[RegistryKey]) -> MintScope {
     MintScope { registries, ..MintScope::default() }
 }
 
-/// The failure for a reply that says nothing about the request, if it is one.
+/// The failure for a rate limit, a redirect or an outage, none of which says anything about the credentials.
 pub fn unavailable(service: Service, host: &str, reply: &Reply) -> Option<Failure> {
     let (reason, fault) = match reply.status.as_u16() {
         429 => return Some(throttled(service, host, reply)),
@@ -94,6 +94,7 @@ pub fn foreign(host: &str, reply: &Reply) -> Failure {
     invalid(&format!("{host} ({})", reply.status), BadReply::Foreign)
 }
 
+/// The failure for a successful reply that could not be parsed.
 pub fn invalid(host: &str, fault: BadReply) -> Failure {
     let cure = "check the address, and any proxy in front of it";
     match fault {
@@ -106,7 +107,7 @@ pub fn invalid(host: &str, fault: BadReply) -> Failure {
     }
 }
 
-/// The status, and the server's own words if it is that service.
+/// The HTTP status for a message, with the server's error text only if the reply shows that it came from `service`.
 pub fn said(service: Service, reply: &Reply) -> String {
     let status = reply.status;
     reply.message(service).map_or_else(|| status.to_string(), |words| format!("{}: {words}", status.as_u16()))
@@ -132,7 +133,7 @@ pub fn expires_in(seconds: i64, sent: DateTime<Utc>) -> Result<DateTime<Utc>, Ba
     u32::try_from(seconds).map(|seconds| sent + TimeDelta::seconds(seconds.into())).map_err(|_| BAD_EXPIRY)
 }
 
-/// A time that `reply` gives in seconds since 1970, by our clock.
+/// Converts a Unix time in `reply` from the server's clock to ours.
 pub fn expires_at(seconds: f64, reply: &Reply) -> Result<DateTime<Utc>, BadReply> {
     let plausible = Some(seconds).filter(|seconds| (0.0..=LAST_SECOND).contains(seconds));
     let time = plausible.and_then(|seconds| DateTime::from_timestamp(seconds as i64, 0)).ok_or(BAD_EXPIRY)?;

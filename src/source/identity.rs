@@ -1,7 +1,7 @@
-//! Proving to a provider that a resource speaks for a ServiceAccount, with no stored key.
+//! Workload identity: getting a ServiceAccount's token to exchange at a provider, so that no key is stored.
 //!
-//! This is a security boundary. Only [`Account::allow`] makes an account that a token can be asked for,
-//! and only [`Audience`] says whom that token is good for.
+//! This is a security boundary. A token can be requested only for an account that [`Account::allow`] has passed, and
+//! only with an [`Audience`] from a fixed list.
 
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
@@ -20,14 +20,14 @@ pub const AWS_ROLE: &str = "eks.amazonaws.com/role-arn";
 pub const AZURE_CLIENT: &str = "azure.workload.identity/client-id";
 pub const AZURE_TENANT: &str = "azure.workload.identity/tenant-id";
 pub const GOOGLE_ACCOUNT: &str = "iam.gke.io/gcp-service-account";
-/// Above the longest valid value, so that one which was cut is still refused.
+/// Annotations are cut to this length. It exceeds every valid value, so that a cut one is still refused.
 const LONGEST_ANNOTATION: usize = 1024;
 
-/// A ServiceAccount that resources of its namespace may speak for.
+/// A ServiceAccount whose identity the resources of its namespace may use.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Account {
     key: ResourceKey,
-    /// Those in which the clouds' own tools look for an identity.
+    /// The annotations in which the clouds' own tools look for a role or client.
     annotations: BTreeMap<&'static str, String>,
 }
 
@@ -75,7 +75,8 @@ pub enum Audience<'a> {
 }
 
 impl Audience<'_> {
-    /// The API server's minimum, except that Google's token dies with the one that it was exchanged for.
+    /// Ten minutes is the API server's minimum. Google gets an hour, since its token expires with the one that was
+    /// exchanged.
     fn life_in_seconds(self) -> i64 {
         if matches!(self, Self::GoogleProvider(_) | Self::Gke(_)) { 3600 } else { 600 }
     }
@@ -126,6 +127,7 @@ impl WorkloadIdentity {
         digest(&self.account)
     }
 
+    /// Requests a new token of the ServiceAccount from the API server.
     pub async fn assertion(&self, audience: Audience<'_>) -> Result<Assertion, Failure> {
         let key = &self.account.key;
         let spec = TokenRequestSpec {

@@ -32,7 +32,7 @@ impl Issuer {
 }
 
 pub trait Grants: Send + Sync {
-    /// Fails with `NotGranted`. The message does not depend on the path, so it tells nothing about it.
+    /// Fails with `NotGranted`. The message is the same for every path, so it does not reveal where a project is.
     fn check(&self, ask: &GrantQuery) -> Result<(), Failure>;
 
     /// The issuer's `maxLifetime`.
@@ -42,10 +42,10 @@ pub trait Grants: Send + Sync {
 /// A token that a namespace wants or holds.
 #[derive(Clone, Copy, Debug)]
 pub struct GrantQuery<'a> {
-    /// Of the project or group. `None` asks whether any path would do.
+    /// The path of the project or group. `None` asks whether any path is granted.
     pub path: Option<&'a str>,
     pub scopes: &'a [String],
-    /// `None` leaves it unchecked.
+    /// `None` skips the check against `maxLifetime`.
     pub lifetime: Option<TimeDelta>,
 }
 
@@ -53,7 +53,7 @@ pub struct GrantQuery<'a> {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GrantedAccess {
     pub issuer: String,
-    /// As GitLab reported it.
+    /// The path of the project or group, as GitLab reported it.
     pub path: String,
     pub scopes: Vec<String>,
 }

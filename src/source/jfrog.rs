@@ -93,7 +93,7 @@ impl Exchange for JFrog {
     }
 }
 
-/// Older versions leave the user and the life out of the reply, but the token tells both.
+/// Parses the exchange's reply. Older versions leave out the user name and the expiry, so the JWT's claims stand in.
 pub fn read(reply: &Reply, sent: DateTime<Utc>) -> Result<Minted, BadReply> {
     #[derive(Deserialize)]
     struct Fields {
@@ -121,10 +121,10 @@ pub fn read(reply: &Reply, sent: DateTime<Utc>) -> Result<Minted, BadReply> {
     Ok(Minted { login: Login { username, password }, id: None, expires_at })
 }
 
-/// An identity mapping can be set up to give tokens that no pull Secret should hold.
+/// Refuses the tokens of a badly configured identity mapping, which no pull Secret should hold.
 pub fn usable(host: &str, minted: Minted) -> Result<Minted, Failure> {
     let (fault, cure) = if minted.login.username.contains(':') {
-        // A mapping to a group takes the subject for the user name, unless it is given one.
+        // A mapping to a group uses the subject, `system:serviceaccount:…`, as the user name unless it is given one.
         ("for a user name with a colon, which no node can log in with", "a user name")
     } else if minted.expires_at.is_none() {
         ("that never expires, and regcred could not revoke", "a token expiration time")

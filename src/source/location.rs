@@ -11,7 +11,7 @@ use crate::{
     net::Client,
 };
 
-/// A project at a provider, and how it was reached. Every token in a ledger has one, so clones share it.
+/// A project at a provider, and how it was reached. Every recorded token carries one, so clones share the data.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "provider", rename_all = "lowercase")]
 pub enum TokenLocation {
@@ -30,16 +30,16 @@ impl Deref for TokenLocation {
     }
 }
 
-/// What each kind of [`TokenLocation`] can tell. It prints as `project 42 at https://gitlab.com`.
+/// Implemented by each variant of [`TokenLocation`]. It prints as `project 42 at https://gitlab.com`.
 #[async_trait]
 pub trait Locator: fmt::Display + Send + Sync {
-    /// A hash of the address and the project, and not of how they were reached.
+    /// Identifies the project: a hash of the server's address and its id, whichever credentials reached it.
     fn place(&self) -> u64;
 
     /// The id of the cluster that mints there.
     fn cluster(&self) -> &str;
 
-    /// Of the API token that it was reached with.
+    /// The fingerprint of the API token that the location was reached with.
     fn fingerprint(&self) -> &str;
 
     /// What an issuer allowed, if its tokens were minted through one.
@@ -47,19 +47,20 @@ pub trait Locator: fmt::Display + Send + Sync {
         None
     }
 
-    /// The name of all of a source's tokens. It is the provider's only record of whose they are.
+    /// The name that all of a source's tokens have. It is the provider's only record of whose they are.
     fn token_name(&self, source: &SourceId) -> String;
 
     /// What the provider calls its tokens, such as `deploy token`.
     fn token_noun(&self) -> &'static str;
 
-    /// The same for `status.problems`, such as `DeployToken`. It must end in `Token`.
+    /// The token's kind in `status.problems`, such as `DeployToken`. It must end in `Token`.
     fn token_kind(&self) -> &'static str;
 
     /// The user name that a token logs in with.
     fn username(&self, id: &TokenId) -> String;
 
-    /// Reads the API token that it was reached with, if its Secret still holds that one or a successor.
+    /// Builds a revoker from the stored references, if the Secret still holds the same API token or a rotated
+    /// successor.
     async fn revoker(&self, inputs: &mut dyn Inputs) -> Result<Arc<dyn Revoker>, RevokeError>;
 }
 
@@ -68,7 +69,7 @@ impl TokenLocation {
         std::ptr::addr_eq(&**self, &**other) || self.place() == other.place()
     }
 
-    /// For a provider that was handed a location on another server.
+    /// The failure for a provider that was handed a location on another server.
     pub(super) fn is_not_at(&self, url: &impl fmt::Display) -> Failure {
         Failure::new(Reason::Progressing, format!("The source has moved from the {self} to {url}."))
     }

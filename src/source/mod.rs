@@ -1,7 +1,10 @@
-//! Where credentials come from: the seam between regcred and each provider.
+//! Where credentials come from: the interface between regcred and each provider.
 //!
-//! Everything above this module knows only the [`SourceKind`]s. Nothing in it knows the operator, so the
-//! command line uses it too. `docs/architecture.md` says how to add a source.
+//! Each type under `spec.source` implements [`CredentialSource`]. Opening one gives either copied log-ins or a
+//! [`Provider`] that mints tokens, and a provider whose tokens can be revoked also has a [`Revoker`].
+//!
+//! Code above this module knows only the [`SourceKind`]s. Nothing in it knows the operator, so the command line uses it
+//! too. `docs/architecture.md` says how to add a source.
 
 pub mod acr;
 mod cloud;
@@ -61,7 +64,7 @@ pub fn all(spec: &RegistryCredentialSpec) -> impl Iterator<Item = &dyn Credentia
     spec.sources().filter_map(|source| of(&source))
 }
 
-/// The Secrets whose log-ins a spec hands on.
+/// The Secrets whose log-ins a spec copies.
 pub fn copied_secrets(spec: &RegistryCredentialSpec) -> impl Iterator<Item = &str> {
     all(spec).filter(|source| source.kind() == SourceKind::Copied).filter_map(CredentialSource::secret)
 }
@@ -76,8 +79,8 @@ pub fn key(spec: &SourceSpec) -> String {
     format!("{} [{}]", of(spec).map(CredentialSource::key).unwrap_or_default(), spec.registries.join(","))
 }
 
-/// What to tell whoever asked to revoke the credentials of a source that cannot. `last_expiry` is that of
-/// the newest token that they meant.
+/// The message for someone who asked to revoke, or `None` if the source can. `last_expiry` is when the newest of the
+/// tokens in question expires.
 pub fn cannot_revoke(source: &dyn CredentialSource, last_expiry: Option<DateTime<Utc>>) -> Option<String> {
     let fact = match (source.kind(), last_expiry.map(|at| at.to_rfc3339_opts(SecondsFormat::Secs, true))) {
         (SourceKind::Revocable, _) => return None,
@@ -94,7 +97,7 @@ pub fn cannot_revoke(source: &dyn CredentialSource, last_expiry: Option<DateTime
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SourceKind {
-    /// Someone else's lasting credential is handed on.
+    /// A long-lived credential is copied from a Secret.
     Copied,
     /// Tokens live as long as the provider says, and nothing ends one sooner.
     Expiring,
@@ -105,7 +108,7 @@ pub enum SourceKind {
 #[derive(Clone, Copy)]
 pub struct DefaultRotation {
     pub lifetime: TimeDelta,
-    /// Two thirds of the lifetime take its place, if that is less.
+    /// The default interval is this or two thirds of the lifetime, whichever is less.
     pub interval: TimeDelta,
 }
 
@@ -121,13 +124,13 @@ pub trait CredentialSource: Sync {
     /// This source's part of [`key`].
     fn key(&self) -> String;
 
-    /// For people, such as `project team/app on https://gitlab.com`.
+    /// A description for messages, such as `project team/app on https://gitlab.com`.
     fn describe(&self) -> String;
 
     /// The Secret that it reads, which no resource may adopt.
     fn secret(&self) -> Option<&str>;
 
-    /// The GitLab API token of its own that it mints with, and where the spec points it.
+    /// The GitLab API token that the source references itself, not through an issuer, and where the spec sends it.
     fn api_token(&self) -> Option<(&TokenRef, Result<Destination, Failure>)> {
         None
     }
@@ -165,12 +168,12 @@ pub trait CredentialSource: Sync {
 pub struct OpenRequest<'a> {
     pub cluster: &'a str,
     pub id: &'a SourceId,
-    /// Empty if the source is to say.
+    /// The spec's `registries`. If it is empty, the source chooses the keys.
     pub registries: &'a [RegistryKey],
     pub ca_bundle: Option<&'a CaBundleRef>,
-    /// If not, the credential may be for something else than a registry.
+    /// The target is a pull Secret. Otherwise the credential may be for Git or packages, and needs no registry.
     pub is_for_pods: bool,
-    /// It is opened only to find tokens that are to be revoked, which needs no grant.
+    /// The source is opened only to find tokens that are to be revoked, which needs no grant.
     pub ignores_grants: bool,
 }
 
@@ -186,6 +189,7 @@ impl<'a> OpenRequest<'a> {
     }
 }
 
+/// A source whose references have been read: copied log-ins, or a provider to mint them.
 pub enum Opened {
     Logins(Logins),
     Provider(Arc<dyn Provider>),
@@ -198,13 +202,14 @@ pub trait Inputs: Send {
 
     async fn stored_logins(&mut self, secret: &str) -> Result<Arc<StoredLogins>, Failure>;
 
-    /// That ServiceAccount, if resources may speak for it.
+    /// The identity of that ServiceAccount, if it allows resources to use it.
     async fn identity(&mut self, service_account: &str) -> Result<WorkloadIdentity, Failure>;
 
-    /// The one thing that is read from elsewhere: the issuer's references are to the operator's namespace.
+    /// Unlike the other methods, this reads outside the resource's namespace: an issuer's references are to the
+    /// operator's.
     async fn issuer(&mut self, name: &str) -> Result<Issuer, Failure>;
 
-    /// The guarded HTTP client, trusting that bundle too.
+    /// The HTTP client, which enforces the address policy, with that bundle's certificates trusted too.
     async fn client(&mut self, ca_bundle: Option<&CaBundleRef>) -> Result<Client, Failure>;
 }
 

@@ -15,7 +15,7 @@ use crate::{
 /// Mints tokens for one resource. All times are by our clock.
 #[async_trait]
 pub trait Provider: Send + Sync {
-    /// Changes with its credentials, so that a failure is retried as soon as they are mended.
+    /// A hash of the provider's credentials, so that a failed mint is retried as soon as they change.
     fn revision(&self) -> u64;
 
     /// Finds out where the next token is minted and what it is for. `previous` is where the last one for
@@ -25,34 +25,34 @@ pub trait Provider: Send + Sync {
     /// An expiring source ignores `lifetime`.
     async fn mint(&self, scope: &MintScope, lifetime: TimeDelta) -> Result<Minted, MintError>;
 
-    /// The least that a revocable source grants, whatever is asked for.
+    /// The shortest lifetime that a revocable source grants, whatever is asked for.
     fn shortest_lifetime(&self) -> TimeDelta {
         TimeDelta::zero()
     }
 
-    /// The most that it may be asked for, if an issuer sets a limit.
+    /// The longest lifetime that may be asked for, if an issuer sets a limit.
     fn longest_lifetime(&self) -> Option<TimeDelta> {
         None
     }
 
-    /// A revocable source has one.
+    /// `None` unless the source is revocable.
     fn revoker(&self) -> Option<Arc<dyn Revoker>> {
         None
     }
 }
 
-/// Lists and revokes tokens with one API token. It is apart from [`Provider`] because it must also be
-/// built from a stored [`TokenLocation`], after the spec has changed or gone.
+/// Lists and revokes tokens with one API token. It is separate from [`Provider`] because it must also be built from a
+/// stored [`TokenLocation`], after the spec has changed or gone.
 #[async_trait]
 pub trait Revoker: Send + Sync {
     /// Whether its API token was given for that location's address, and so may be sent there.
     fn reaches(&self, location: &TokenLocation) -> bool;
 
-    /// Of its API token.
+    /// The fingerprint of its API token.
     fn fingerprint(&self) -> &str;
 
-    /// The tokens there that any resource of the location's cluster minted, or `only` those of one name.
-    /// It is all of them or an error, which is `LimitExceeded` if there are too many.
+    /// Lists the tokens that this cluster has minted at a location, or `only` those of one name. The list is never
+    /// partial: if there are too many, the error is `LimitExceeded`.
     async fn list(&self, location: &TokenLocation, only: Option<&str>) -> Result<Listing, RevokeError>;
 
     /// Succeeds only if the token is known to be gone.
@@ -67,13 +67,13 @@ pub trait Revoker: Send + Sync {
 /// Where the next token is to be minted, and what it is for.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct MintScope {
-    /// A revocable source has one.
+    /// `None` unless the source is revocable.
     pub location: Option<TokenLocation>,
     /// The keys of the pull Secret.
     pub registries: Vec<RegistryKey>,
-    /// The paths among them whose pull access can be proved.
+    /// The keys that are repositories, on which the right to pull can be tested.
     pub repositories: Vec<RegistryKey>,
-    /// What it is for besides registries.
+    /// The Git and package URLs that the token opens.
     pub endpoints: Vec<Endpoint>,
 }
 
@@ -84,7 +84,7 @@ pub(super) fn unresolved() -> Failure {
 
 pub struct Minted {
     pub login: Login,
-    /// A revocable source gives one.
+    /// `None` unless the token can be revoked.
     pub id: Option<TokenId>,
     pub expires_at: Option<DateTime<Utc>>,
 }
@@ -124,7 +124,7 @@ pub struct RevokeError {
     pub retry: Retry,
 }
 
-/// What could make a failed listing or revocation work. Callers go by this, and only show the reason.
+/// What could make a failed listing or revocation work. Callers decide by this; the failure's reason is only shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Retry {
     Later,
@@ -137,7 +137,7 @@ pub enum Retry {
 }
 
 impl RevokeError {
-    /// For a failure that the provider's own answer gave its reason.
+    /// Chooses the [`Retry`] by the reason of a failure that came from the provider's reply.
     pub fn classify(failure: Failure) -> Self {
         let retry = match failure.reason {
             Reason::ApiTokenRejected => Retry::WithNewToken,

@@ -81,7 +81,7 @@ pub fn read(robot: &str, reply: &Reply) -> Result<Minted, BadReply> {
 
 pub fn explain(host: &str, assertion: &Assertion, reply: &Reply) -> Failure {
     if let Some(mut failure) = exchange::unavailable(Service::Quay, host, reply) {
-        // Quay does not catch a failure to fetch the issuer's keys.
+        // Quay answers 500 when it cannot fetch the issuer's keys.
         if reply.status == 500 {
             failure.message +=
                 &format!(" If that lasts, check that Quay can reach the issuer {}.", assertion.issuer);

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::{Inputs, Retry, RevokeError, Revoker, TokenLocation};
 
-/// Remembers them, so that tokens can be revoked after the API token's Secret has gone with its namespace.
+/// Keeps revokers in memory, so that tokens can be revoked after the API token's Secret has gone with its namespace.
 #[derive(Default)]
 pub struct Revokers {
-    /// The oldest first.
+    /// Those of earlier specs and API tokens, the oldest first.
     former: Vec<Arc<dyn Revoker>>,
     /// The one that the spec names now.
     current: Option<Arc<dyn Revoker>>,
@@ -18,7 +18,7 @@ impl Revokers {
         self.former.extend(std::mem::replace(&mut self.current, revoker));
     }
 
-    /// Forgets the former ones that none of these locations would be called with.
+    /// Forgets the former revokers that none of these locations needs.
     pub fn retain_for<'a>(&mut self, locations: impl Iterator<Item = &'a TokenLocation>) {
         if self.former.is_empty() {
             return;
@@ -28,8 +28,8 @@ impl Revokers {
         self.former.retain(|known| needed.iter().any(|needed| Arc::ptr_eq(known, needed)));
     }
 
-    /// Makes a call with the latest API token for the location's address. That one may be for another
-    /// project, so if it is turned away, the one that the location was reached with is tried.
+    /// Makes a call with the latest API token for the location's address. That token may have rights only in another
+    /// project, so if it is refused, the one that the location was first reached with is tried.
     pub async fn call<T, Call: Future<Output = Result<T, RevokeError>>>(
         &mut self,
         location: &TokenLocation,

@@ -16,7 +16,7 @@ use crate::{
 };
 
 const MOST_ENTRIES: usize = 64;
-/// The state Secret holds two of these, and every target one.
+/// The state Secret holds a config of this size twice (candidate and current), and every target namespace once.
 const MOST_BYTES: usize = 128 * 1024;
 
 #[async_trait]
@@ -68,7 +68,8 @@ fn logins(name: &str, stored: &StoredLogins, registries: &[RegistryKey]) -> Resu
             ))
         })?,
     };
-    // A key's second spelling is not the user's doing, so it does not count.
+    // regcred itself adds a lower-case spelling of a key with capitals, so only lower-case keys count against the
+    // limits.
     let own = logins.iter().filter(|(key, _)| key.is_lower_case());
     let own: BTreeMap<_, _> = own.map(|(key, login)| (key.as_str(), docker_config::entry(login))).collect();
     if own.len() > MOST_ENTRIES || json!({"auths": own}).to_string().len() > MOST_BYTES {
@@ -81,7 +82,8 @@ fn logins(name: &str, stored: &StoredLogins, registries: &[RegistryKey]) -> Resu
     Ok(logins)
 }
 
-/// A registry takes the entries within it, and under its own name the narrowest entry that covers it.
+/// Picks for each of `registries` the entries below it, and the narrowest entry that covers it, which is filed under
+/// the registry's own key. Fails with the first registry that has neither.
 fn filter<'a>(all: &Logins, registries: &'a [RegistryKey]) -> Result<Logins, &'a RegistryKey> {
     let mut chosen = Logins::new();
     for registry in registries {

@@ -31,7 +31,7 @@ impl ServiceUrl {
         Ok(Self(url))
     }
 
-    /// For a [key](super::Source::key) or a description, which must exist for a spec that is not valid too.
+    /// The address for a [key](super::CredentialSource::key) or a description, which even an invalid spec must have.
     pub fn shown(text: &str) -> String {
         Self::parse(text).map_or_else(|_| "an invalid url".to_owned(), String::from)
     }
@@ -40,12 +40,12 @@ impl ServiceUrl {
         &self.0
     }
 
-    /// With its port, unless that is the scheme's own.
+    /// The host, with its port unless that is the scheme's default.
     pub fn host(&self) -> String {
         net::authority(&self.0)
     }
 
-    /// A `/` within a segment is escaped.
+    /// The URL with this path. A `/` within a segment is escaped.
     pub fn route(&self, segments: &[&str]) -> Url {
         let mut url = self.0.clone();
         if let Ok(mut path) = url.path_segments_mut() {

@@ -28,15 +28,16 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
         .with_decode_padding_mode(DecodePaddingMode::Indifferent),
 );
 
-/// With a `fault`, the entries are what the author evidently meant, and the kubelet uses none of them.
+/// A decoded Docker config. If it has a `fault`, the kubelet uses none of it, and `entries` is what its author meant.
 #[derive(Debug, Default)]
 pub struct KubeletConfig {
-    /// By their keys as those are spelled.
+    /// The entries, under their keys exactly as the config spells them.
     pub entries: BTreeMap<String, Result<Login, Unusable>>,
     /// Why the kubelet cannot decode it.
     pub fault: Option<&'static str>,
     /// It has the field `auths`, which `.dockerconfigjson` must have and `.dockercfg` must not.
     pub has_auths: bool,
+    /// It names a credential helper (`credsStore` or `credHelpers`).
     pub names_helper: bool,
 }
 
@@ -44,7 +45,7 @@ pub struct KubeletConfig {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unusable {
     NoPassword,
-    /// containerd and CRI-O send no password without one.
+    /// containerd and CRI-O send no password without a user name.
     NoUsername,
     IdentityToken,
     BadAuth,
@@ -113,7 +114,7 @@ impl KubeletConfig {
         fields.ok().flatten().map(|OrderedFields(fields)| fields).unwrap_or_default()
     }
 
-    /// A number is a fault too, but one whose meaning is plain.
+    /// Reads a string field. A number is a fault too, but is returned as text since its meaning is plain.
     fn string(&mut self, value: &RawValue) -> Option<String> {
         let json = value.get();
         if json.starts_with('"') {
@@ -125,12 +126,12 @@ impl KubeletConfig {
     }
 }
 
-/// Go folds case by Unicode's rules, in which the long s is an s.
+/// Compares a field's name as Go does, by Unicode's case folding, in which the long s is an s.
 fn is(name: &str, lower_case: &str) -> bool {
     name.chars().map(|c| if c == 'ſ' { 's' } else { c }).flat_map(char::to_lowercase).eq(lower_case.chars())
 }
 
-/// Go skips line ends, and the kubelet accepts either full padding or none.
+/// Decodes base64 as the kubelet does: line ends are skipped, and padding must be complete or absent.
 pub fn from_base64(encoded: &[u8]) -> Option<Vec<u8>> {
     let compact: Vec<u8> = encoded.iter().copied().filter(|byte| !b"\r\n".contains(byte)).collect();
     BASE64.decode(&compact).ok().filter(|_| !compact.ends_with(b"=") || compact.len().is_multiple_of(4))
@@ -150,7 +151,7 @@ fn mend_auth(auth: &str) -> Option<(String, String)> {
     split(&from_any_base64(auth)?)
 }
 
-/// With spaces or not, padded or not, in either alphabet.
+/// Decodes base64 leniently: with spaces or not, padded or not, in either alphabet.
 pub(super) fn from_any_base64(text: &str) -> Option<String> {
     let compact = text.split_whitespace().collect::<String>().replace('-', "+").replace('_', "/");
     text::decode(&BASE64.decode(compact.trim_end_matches('=')).ok()?)

@@ -18,7 +18,8 @@ pub use self::{
 use super::{DOCKER_HUB, DOCKER_HUB_INDEX, Login, Logins};
 use crate::util::token::Token;
 
-/// Parsed, an object takes about 700 bytes and a value up to 100, so a megabyte of tiny ones would take 80.
+/// Limits on a config's JSON. Parsed, an object takes about 700 bytes and a value up to 100, so a megabyte of tiny ones
+/// would take 80 MB.
 const MAX_OBJECTS: usize = 16_384;
 const MAX_VALUES: usize = 65_536;
 
@@ -68,20 +69,20 @@ impl From<serde_json::Error> for BadConfig {
     }
 }
 
-/// The same log-ins always give the same bytes.
+/// Renders a `.dockerconfigjson`. The same log-ins always give the same bytes.
 pub fn render(logins: &Logins) -> Token {
     Token::new(json!({ "auths": entries(logins) }).to_string())
 }
 
-/// What stands under `auths`. Docker Hub is there twice, since the kubelet prefers one key, and Docker's
-/// own tools know only the other.
+/// The entries under `auths`. Docker Hub gets two, since the kubelet prefers one key and Docker's own tools know only
+/// the other.
 pub fn entries(logins: &Logins) -> BTreeMap<String, Value> {
     let hub = logins.iter().find(|(key, _)| key.as_str() == DOCKER_HUB);
     let index = hub.map(|(_, login)| (format!("https://{DOCKER_HUB_INDEX}/v1/"), entry(login)));
     logins.iter().map(|(key, login)| (key.to_string(), entry(login))).chain(index).collect()
 }
 
-/// Both forms, since some readers know only `auth` and others only the pair.
+/// One entry, with both `auth` and `username`/`password`, since some readers know only one of the two forms.
 pub fn entry(login: &Login) -> Value {
     let (username, password) = (&login.username, login.password.expose());
     let auth = BASE64_STANDARD.encode(format!("{username}:{password}"));

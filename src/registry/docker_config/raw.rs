@@ -1,4 +1,4 @@
-//! Someone else's Docker config, to be changed in a few entries and no more.
+//! Edits entries in an adopted Secret's Docker config, and leaves the rest of it as it is.
 
 use serde_json::{Map, Value};
 
@@ -13,7 +13,7 @@ pub struct RawConfig {
 }
 
 impl RawConfig {
-    /// Reads a `.dockerconfigjson`. Nothing at all is a config without entries.
+    /// Reads a `.dockerconfigjson`. Empty input is a config without entries.
     pub fn parse(bytes: &[u8]) -> Result<Self, BadConfig> {
         let text = text::decode(bytes).ok_or(BadConfig::Shape)?;
         if text.trim().is_empty() {
@@ -27,7 +27,7 @@ impl RawConfig {
         }
     }
 
-    /// Under their keys as those were spelled.
+    /// The entries, under their keys exactly as the config spells them.
     pub fn entries(&self) -> impl Iterator<Item = (&str, &Value)> {
         self.auths.iter().map(|(key, entry)| (key.as_str(), entry))
     }

@@ -1,4 +1,4 @@
-//! Reading a source Secret in any of the forms that people have.
+//! Reads the log-ins in a source Secret: a Docker config in any of its usual forms, or a user name and password.
 
 use std::collections::BTreeMap;
 
@@ -12,13 +12,13 @@ use crate::{
     util::{text, token::Token},
 };
 
-/// Where a Docker config may be, the proper places first.
+/// The data keys under which a Docker config is looked for, the standard ones first.
 const CONFIG_KEYS: [&str; 5] =
     [PULL_SECRET_KEY, ".dockercfg", "config.json", "dockerconfigjson", "dockercfg"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StoredLogins {
-    /// Never empty.
+    /// The entries of a Docker config; never empty.
     Config(Logins),
     /// A username and password that do not say which registry they are for.
     Bare(Login),
@@ -47,7 +47,7 @@ pub fn read(data: &BTreeMap<String, Vec<u8>>) -> Result<StoredLogins, BadConfig>
     login(&text_of("username")?, &text_of("password")?).map(StoredLogins::Bare)
 }
 
-/// Every log-in that a kubelet would pull with, and also those that only a slip keeps it from using.
+/// Returns every log-in that a kubelet would pull with, and those that only a small mistake keeps it from using.
 fn read_config(bytes: &[u8]) -> Result<Logins, BadConfig> {
     let config = decode(bytes)?;
     let (mut exact, mut mended, mut unusable) = (Logins::new(), Vec::new(), None);
@@ -64,14 +64,15 @@ fn read_config(bytes: &[u8]) -> Result<Logins, BadConfig> {
                     insert(&mut exact, key, login)?;
                 }
             }
-            // A laptop's config lists registries whose passwords are elsewhere, beside those that count.
+            // Entries without a password are skipped: a laptop's config has them for registries that a credential
+            // helper serves.
             Err(Unusable::NoPassword | Unusable::NoUsername) => unusable = Some(BadConfig::NoPassword(name)),
             Err(Unusable::IdentityToken) => unusable = Some(BadConfig::IdentityToken(name)),
             Err(Unusable::BadAuth) => return Err(BadConfig::BadAuth(name)),
             Err(Unusable::NotAnObject) => return Err(BadConfig::Shape),
         }
     }
-    // A key that works as it stands outranks one that we had to mend.
+    // An entry whose key the kubelet matches as it is wins over one whose key we had to correct.
     let mut logins = Logins::new();
     for (key, login) in mended.into_iter().filter(|(key, _)| !exact.contains_key(key)) {
         insert(&mut logins, key, login)?;
@@ -103,7 +104,7 @@ fn decode(bytes: &[u8]) -> Result<KubeletConfig, BadConfig> {
         .or_else(|fault| from_any_base64(&text).and_then(|json| of_json(&json).ok()).ok_or(fault))
 }
 
-/// The key for the copy, and whether the kubelet would match `raw` to the same images.
+/// The normalised key for `raw`, and whether the kubelet would match `raw` itself to the same images.
 fn key_of(raw: &str) -> Option<(RegistryKey, bool)> {
     let effective = keyring::effective_key(raw);
     let key = RegistryKey::as_typed(raw).ok().or_else(|| RegistryKey::of_prefix(&effective).ok())?;
@@ -118,13 +119,13 @@ fn insert(logins: &mut Logins, key: RegistryKey, login: Login) -> Result<(), Bad
     }
 }
 
-/// Docker Desktop keeps its own session under these.
+/// Docker Desktop keeps its own session tokens under these keys. They are not for pulling.
 fn is_session_key(raw: &str) -> bool {
     raw.ends_with("docker.io/v1/access-token") || raw.ends_with("docker.io/v1/refresh-token")
 }
 
-/// The same bytes on the wire, where the first colon ends the user name. Only what no password holds
-/// is dropped: the line end that `echo` leaves, and the zero bytes of PowerShell's UTF-16.
+/// The log-in as a registry receives it, where the first colon ends the user name. Only bytes that no password holds
+/// are dropped: the line end that `echo` leaves, and the zero bytes of PowerShell's UTF-16.
 fn as_sent(login: &Login) -> Result<Login, Unusable> {
     let bare = |text: &str| text.replace('\0', "").trim_end_matches(['\r', '\n']).to_owned();
     let pair = format!("{}:{}", bare(&login.username), bare(login.password.expose()));
@@ -135,7 +136,7 @@ fn as_sent(login: &Login) -> Result<Login, Unusable> {
     }
 }
 
-/// A password may have spaces and lines inside: Google's is a whole JSON file.
+/// Checks a bare log-in. A password may have spaces and line ends inside: Google's is a whole JSON file.
 fn login(username: &str, password: &str) -> Result<Login, BadConfig> {
     match (text::trim(username), text::trim(password)) {
         ("", _) => Err(BadConfig::Lacks("username")),

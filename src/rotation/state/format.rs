@@ -1,4 +1,4 @@
-//! A state as bytes. Format 2 is [`RotationState`] as it stands. Format 1 is only read.
+//! Reads and writes a state Secret's JSON. Format 2 is [`RotationState`] as serde writes it. Format 1 is only read.
 
 use std::collections::BTreeSet;
 
@@ -73,7 +73,7 @@ impl RotationState {
         ledger.chain(live).chain([self.unscheduled_at]).flatten()
     }
 
-    /// Each entry of the ledger spells its location out, and nearly all have the same.
+    /// Makes equal locations share one allocation, since the JSON repeats the same one for nearly every retired token.
     fn share_locations(&mut self) {
         let mut previous: Option<&TokenLocation> = None;
         for handle in self.retired.iter_mut().flat_map(|retired| &mut retired.handle) {

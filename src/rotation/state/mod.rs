@@ -22,7 +22,7 @@ use crate::{
 /// The key of a state Secret that holds the JSON.
 pub const STATE_KEY: &str = "state";
 
-/// By this cluster's clock, also where it came from a provider.
+/// A time by this cluster's clock. A provider's times are converted to it.
 pub type Time = DateTime<Utc>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -30,16 +30,16 @@ pub type Time = DateTime<Utc>;
 pub struct RotationState {
     /// Where tokens of ours may be, each recorded before the first is minted there. The latest is last.
     pub locations: Vec<TokenLocation>,
-    /// Obtained, and not delivered yet.
+    /// A new credential that has not been delivered yet.
     pub candidate: Option<Credential>,
     pub current: Option<Credential>,
-    /// The ledger.
+    /// The ledger: tokens that are out of use and wait to be revoked.
     pub retired: Vec<Retired>,
-    /// Counts the credentials so far.
+    /// The serial of the newest credential.
     pub serial: u64,
     /// The last value of the rotate annotation that was taken in.
     pub rotate: Option<String>,
-    /// When a token was last minted early without anyone asking.
+    /// When a token was last minted ahead of schedule to replace a dead one.
     pub unscheduled_at: Option<Time>,
     /// The deletion policy, for when the resource is removed without its finalizer having run.
     pub retain: bool,
@@ -67,18 +67,18 @@ pub struct Credential {
     pub logins: Arc<Logins>,
     /// Paths that it should be able to pull from.
     pub repositories: Vec<RegistryKey>,
-    /// What it is for besides registries.
+    /// The Git and package URLs that it opens.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub endpoints: Vec<Endpoint>,
     pub issued_at: Time,
     pub expires_at: Option<Time>,
     /// The id of the cluster that minted it. A copied credential has none.
     pub minted_by: Option<String>,
-    /// Only a revocable token has one.
+    /// How to revoke it. Only a revocable token has a handle.
     pub handle: Option<TokenHandle>,
     /// The lifetime that was asked for, where the source lets us ask.
     pub lifetime_seconds: Option<i64>,
-    /// Someone has asked for a new one.
+    /// A rotate request has asked for its replacement.
     pub superseded: bool,
 }
 
@@ -87,12 +87,12 @@ impl Credential {
         self.minted_by.is_some()
     }
 
-    /// It stands for the absence of an entry, after a withdrawal or the removal of its source.
+    /// An empty credential removes the source's log-ins from the copies, after a withdrawal or the source's removal.
     pub fn is_empty(&self) -> bool {
         self.logins.is_empty()
     }
 
-    /// Only of a revocable token: a copied user name may be a secret itself.
+    /// The user name, for a revocable token only: a copied user name may be a secret itself.
     pub fn username(&self) -> Option<&str> {
         self.handle.as_ref().and(self.logins.values().next()).map(|login| &*login.username)
     }
@@ -111,14 +111,14 @@ impl Credential {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Retired {
-    /// Without one, it can only be left to expire.
+    /// How to revoke it. A token without a handle can only be left to expire.
     pub handle: Option<TokenHandle>,
     pub expires_at: Option<Time>,
-    /// The credential that it was part of. A token that a sweep found has none.
+    /// The serial of its credential. A token that a sweep found has none.
     pub serial: Option<u64>,
     /// When no copy held it any more. The overlap counts from here.
     pub replaced_at: Option<Time>,
-    /// It gets no overlap, and is revoked at this time at the latest.
+    /// If set, the token gets no overlap, and is revoked at this time at the latest.
     pub deadline: Option<Time>,
 }
 

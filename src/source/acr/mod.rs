@@ -28,7 +28,7 @@ const TENANT: Setting = Setting {
 };
 const CLIENT: Setting =
     Setting { field: "acr.clientId", annotation: AZURE_CLIENT, form: "a GUID", is_valid: is_guid };
-/// The same in each of Azure's clouds. A token for the management API would be far stronger.
+/// The OAuth scope that opens only registries, in each of Azure's clouds. The management API's would be far stronger.
 const SCOPE: &str = "https://containerregistry.azure.net/.default";
 
 #[async_trait]
@@ -77,7 +77,7 @@ impl CredentialSource for AcrSource {
     }
 }
 
-/// For `NAME.azurecr.io` or `NAME.REGION.geo.azurecr.io`, and their like in the other clouds.
+/// The Entra ID host of the cloud that `NAME.azurecr.io`, `NAME.REGION.geo.azurecr.io` or their like belongs to.
 fn entra_host(registry: &str) -> Option<&'static str> {
     let (name, cloud) = registry.rsplit_once(".azurecr.")?;
     let (name, region) =
@@ -105,6 +105,7 @@ struct Acr {
     proof: Proof,
 }
 
+/// How the client proves to Entra ID who it is.
 enum Proof {
     Identity(WorkloadIdentity),
     Secret(Token),

@@ -34,14 +34,14 @@ pub fn refresh_token(reply: &Reply) -> Result<Minted, BadReply> {
     Ok(Minted::expiring(USERNAME, password, expires_at))
 }
 
-/// Without the request's ids, which would change the status at every try.
+/// Azure's error message without its request ids, which would change the resource's status at every try.
 fn said(reply: &Reply) -> String {
     let said = exchange::said(Service::Cloud, reply);
     let end = [" Trace ID", " CorrelationId"].iter().filter_map(|id| said.find(id)).min();
     said[..end.unwrap_or(said.len())].to_owned()
 }
 
-/// Without an assertion, the client secret was sent.
+/// Explains a refused sign-in. `assertion` is `None` if a client secret was sent instead.
 pub fn entra_failure(host: &str, reply: &Reply, assertion: Option<&Assertion>, client: &str) -> Failure {
     let json = reply.error_json().unwrap_or_default();
     if !json["error"].is_string() {

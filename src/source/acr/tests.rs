@@ -1,4 +1,5 @@
 use super::*;
+use crate::api::Reason;
 use crate::{net::Reply, source::identity::Assertion};
 
 #[test]

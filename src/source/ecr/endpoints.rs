@@ -17,7 +17,7 @@ struct Partition {
     dual_stack: Option<(&'static str, &'static str)>,
 }
 
-/// The first whose prefix matches counts.
+/// A region belongs to the first partition whose prefix it has.
 const PARTITIONS: [Partition; 7] = [
     Partition {
         region_prefix: "cn-",
@@ -45,7 +45,7 @@ impl Endpoints {
         let partition = PARTITIONS.iter().find(|partition| region.starts_with(partition.region_prefix))?;
         let (sts, ecr) = match (separator, partition.dual_stack) {
             (".", _) if domain == partition.domain => {
-                // GovCloud's STS has no other name for FIPS.
+                // GovCloud's STS has no separate FIPS host name.
                 let sts_fips = if region.starts_with("us-gov-") { "" } else { fips };
                 (format!("sts{sts_fips}.{region}.{domain}"), format!("api.ecr{fips}.{region}.{domain}"))
             }
@@ -58,8 +58,8 @@ impl Endpoints {
     }
 }
 
-/// Strict, because other labels there lead to hosts that AWS's customers run: `sts.s3-us-west-2.amazonaws.com`
-/// is somebody's bucket.
+/// Whether it is spelled like a region. Other labels could lead to hosts that AWS's customers run:
+/// `sts.s3-us-west-2.amazonaws.com` is somebody's bucket.
 fn is_region(text: &str) -> bool {
     let is_word = |word: &&str| !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_lowercase());
     match &text.split('-').collect::<Vec<_>>()[..] {

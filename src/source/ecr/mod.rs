@@ -85,7 +85,7 @@ impl CredentialSource for EcrSource {
 
 async fn access_key_part(inputs: &mut dyn Inputs, secret: &str, key: &str) -> Result<Token, Failure> {
     let token = inputs.token(&TokenRef { name: secret.to_owned(), key: key.to_owned() }).await;
-    // The usual advice is to name another key, which this reference cannot.
+    // The usual advice for a missing key is to name another, but `accessKeySecretRef` has fixed key names.
     token.map_err(|failure| match failure.cause {
         Some(cause) => Failure::new(failure.reason, format!("{cause}. Add that key.")),
         None => failure,
@@ -107,14 +107,14 @@ struct Ecr {
 
 enum Principal {
     Role(Role),
-    /// With the words that name it in a message.
+    /// An IAM user's access key, and how messages refer to it.
     User(AwsKeys, String),
 }
 
 struct Role {
     identity: WorkloadIdentity,
     arn: String,
-    /// CloudTrail shows it.
+    /// The session name, which tells CloudTrail's readers which resource assumed the role.
     session: String,
 }
 
@@ -165,7 +165,8 @@ impl Ecr {
 
         let request = cloud::post(host, "/")?.provider("ecr").operation("get_token").json(&body);
         let request = headers.into_iter().fold(request, |request, (name, value)| request.header(name, value));
-        // A key's id is no secret, but people do store the two the wrong way round.
+        // The key's id is redacted from errors too, since people sometimes store the id and the secret the wrong way
+        // round.
         let request =
             keys.session.iter().fold(request.conceal(&keys.id), |request, token| request.conceal(token));
         let explain = |reply: &Reply| replies::ecr_failure(host, reply, caller);

@@ -54,14 +54,14 @@ pub fn authorization(reply: &Reply) -> Result<Minted, BadReply> {
     Ok(Minted::expiring("AWS", password, exchange::expires_at(entry.expires_at, reply)?))
 }
 
-/// An error in either of AWS's forms. Its code says what is wrong; its status does not.
+/// An error from STS (XML) or ECR (JSON). Its code says what is wrong; the HTTP status does not.
 struct AwsError {
     code: String,
     said: String,
 }
 
 impl AwsError {
-    /// Fails for a reply that is no verdict on the caller.
+    /// Fails if the reply says nothing about the caller: it is a rate limit, or not from AWS.
     fn of(host: &str, reply: &Reply) -> Result<Self, Failure> {
         let [code, message] = match reply.error_json() {
             Some(json) => [&["__type"][..], &["message", "Message"]]

@@ -1,4 +1,4 @@
-//! Where a deploy token for Git or the package registry is tried.
+//! The URLs at which a deploy token for Git or the package registry is verified.
 
 use crate::{
     api::Failure,
@@ -7,10 +7,11 @@ use crate::{
     source::MintScope,
 };
 
-/// A project and a Helm channel that nobody has.
+/// The name of a project and of a Helm channel that do not exist.
 const ABSENT: &str = "regcred-probe";
 
-/// Adds what a token with these scopes is for besides `images`. One that has such a use needs no registry.
+/// Adds the Git and package endpoints that these scopes open to `images`, the result of looking for registries. A token
+/// with such an endpoint is useful without any registry.
 pub fn with_endpoints(
     images: Result<MintScope, Failure>,
     owner: &Owner,
@@ -18,7 +19,7 @@ pub fn with_endpoints(
     gitlab: &BaseUrl,
 ) -> Result<MintScope, Failure> {
     let has_any = |wanted: &[&str]| scopes.iter().any(|scope| wanted.contains(&scope.as_str()));
-    // A group has nothing to fetch, but GitLab judges the log-in before it looks for the project.
+    // A group has nothing to fetch, so a project that does not exist is asked for: GitLab checks the log-in first.
     let path = owner.path.as_deref();
     let project = path.filter(|_| owner.id.kind == OwnerKind::Project);
     let absent = format!("{}/{ABSENT}", path.unwrap_or(ABSENT));

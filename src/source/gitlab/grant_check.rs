@@ -1,4 +1,4 @@
-//! Holding a source to the grants of its issuer.
+//! Checks that a source which names a RegistryIssuer stays within that issuer's grants.
 
 use std::sync::Arc;
 
@@ -10,20 +10,20 @@ use crate::{
     source::{GrantQuery, GrantedAccess, Grants},
 };
 
-/// No grant covers it.
+/// Stands for a path that is not known. No grant covers it.
 const UNKNOWN_PATH: &str = "";
 
 pub struct GrantCheck {
     pub issuer: String,
-    /// Absent in a [search for tokens](crate::source::Request::ignores_grants).
+    /// `None` if the source was [opened only to revoke](crate::source::OpenRequest::ignores_grants).
     pub grants: Option<Arc<dyn Grants>>,
     pub revision: u64,
     pub scopes: Vec<String>,
 }
 
 impl GrantCheck {
-    /// Runs `look_up` for what the spec `names`, and judges the path that GitLab reports. Outside the grants,
-    /// a project that exists and one that does not get the same answer.
+    /// Runs `look_up` for the project or group that the spec `names`, and checks the path that GitLab reports. Outside
+    /// the grants, a project that exists and one that does not get the same answer, so that a tenant cannot probe.
     pub async fn look_up(
         &self,
         names: &OwnerRef,
@@ -32,7 +32,8 @@ impl GrantCheck {
     ) -> Result<(Owner, GrantedAccess), Failure> {
         let typed_path = names.id().is_none().then(|| names.to_string());
         let as_typed = self.check(Some(typed_path.as_deref().unwrap_or(UNKNOWN_PATH)), None);
-        // One that was found before may have been renamed along with its grant.
+        // A path outside the grants is refused without a call, unless it was found before: the project may have been
+        // renamed since, along with its grant.
         if typed_path.is_some() && !was_found_before {
             as_typed.clone()?;
         }
@@ -47,7 +48,7 @@ impl GrantCheck {
         Ok((owner, GrantedAccess { issuer: self.issuer.clone(), path, scopes: self.scopes.clone() }))
     }
 
-    /// The advice to store another API token is not for those who use an issuer's.
+    /// Replaces the advice to store a new API token, which a tenant cannot do for an issuer.
     pub fn explain(&self, failure: Failure) -> Failure {
         if failure.reason != Reason::ApiTokenRejected {
             return failure;

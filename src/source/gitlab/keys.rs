@@ -1,4 +1,4 @@
-//! Which images a deploy token is for.
+//! Works out which registry keys a deploy token is filed under in the pull Secret.
 
 use crate::{
     api::{Failure, Reason},
@@ -7,8 +7,8 @@ use crate::{
     source::MintScope,
 };
 
-/// The registries and repositories of a token for `owner`. `chosen` replaces the key of its container
-/// registry. `proxy` is the GitLab whose dependency proxy is pulled through, if one is.
+/// The registries and repositories of a token for `owner`. `chosen` is the spec's `registries`, and replaces the key
+/// that GitLab reports. `proxy` is GitLab's address if `dependencyProxy` is set.
 pub fn keys(
     owner: &Owner,
     scopes: &[String],
@@ -25,7 +25,7 @@ pub fn keys(
              Visibility, project features, permissions."
         )));
     }
-    // GitLab grants nothing on a group's own path.
+    // Only a project's prefix is a repository on which pull access can be tested; a group's is not.
     let mut repositories = Vec::from_iter(prefix.filter(|_| owner.id.kind == OwnerKind::Project));
     if let Some((gitlab, group)) = proxy.zip(owner.path.as_deref()) {
         let keys = proxy_keys(gitlab, group);

@@ -62,8 +62,7 @@ impl CredentialSource for GitLabSource {
         self.issuer.as_deref()
     }
 
-    /// regcred deletes each token long before GitLab would end it. The long life serves only the last one,
-    /// while no new one can be had.
+    /// Tokens are deleted soon after they are replaced. The long lifetime keeps the last one working through an outage.
     fn default_rotation(&self) -> DefaultRotation {
         DefaultRotation { lifetime: TimeDelta::hours(24), ..DefaultRotation::SHORT }
     }
@@ -82,7 +81,7 @@ impl CredentialSource for GitLabSource {
                 let Issuer { url, grants, revision, api } = inputs.issuer(name).await?;
                 let grants = (!request.ignores_grants).then_some(grants);
                 let grant_check = GrantCheck { issuer: name.clone(), grants, revision, scopes: scopes(self) };
-                // First, so that a namespace without any grant learns nothing more about the issuer.
+                // The grant is checked first, so that a namespace without any learns nothing more about the issuer.
                 grant_check.check(None, None)?;
                 let ((url, owner), (token, client)) = (base_and_owner(self, &url)?, api?);
                 (owner, GitLabSession::of_issuer(client, url, token), Some(grant_check))
@@ -123,7 +122,7 @@ fn base_and_owner(source: &GitLabSource, url: &str) -> Result<(BaseUrl, OwnerRef
     Ok((destination.base().clone(), destination.owner().ok_or_else(unnamed)?.clone()))
 }
 
-/// A place in GitLab as a spec names it. With neither a project nor a group, it is a runner's instance.
+/// Describes the project or group that a spec names. Only a runner's spec may name neither.
 pub fn describe(url: &str, project: Option<&PathOrId>, group: Option<&PathOrId>) -> String {
     match (project, group) {
         (Some(project), _) => format!("project {project} on {url}"),
@@ -136,7 +135,8 @@ fn scopes(source: &GitLabSource) -> Vec<String> {
     let mut scopes = source.scopes.clone();
     let has_pair =
         |name: &str| ["read", "write"].iter().all(|verb| scopes.contains(&format!("{verb}_{name}")));
-    // The proxy takes either pair. This one needs GitLab 18.0, but gives no right to push.
+    // The dependency proxy needs read and write on `registry` or on `virtual_registry`. The latter needs GitLab 18.0,
+    // but gives no right to push.
     if source.dependency_proxy && !has_pair("registry") {
         scopes.extend(["read_virtual_registry", "write_virtual_registry"].map(str::to_owned));
     }

@@ -22,14 +22,14 @@ use crate::{
 
 const NAME_LIMIT: usize = 255;
 
-/// State Secrets store this as it is.
+/// A project or group, and the references that it was reached with. State Secrets store it, so its format is fixed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct GitLabLocation {
     pub(super) url: BaseUrl,
     pub(super) owner: OwnerId,
     pub(super) cluster: String,
-    /// In the resource's namespace. An issuer's tokens have `access` instead.
+    /// The API token's Secret, in the resource's namespace. A location reached through an issuer has `access` instead.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) api_token_secret_ref: Option<TokenRef>,
     /// Proves, after the spec has changed or gone, that the token in that Secret was given for this URL.
@@ -39,8 +39,7 @@ pub struct GitLabLocation {
     pub(super) access: Option<GrantedAccess>,
 }
 
-/// What a rotation stores beside the new API token, to show that this GitLab made it. Secrets hold it, so
-/// it must not change.
+/// The hash that self-rotation stores beside a new API token, to show which GitLab made it. It must not change.
 pub fn origin(url: &BaseUrl, token: &Token) -> String {
     fingerprint(format!("{url}\n{}", token.expose()).as_bytes())
 }
@@ -61,7 +60,7 @@ pub(super) fn token_prefix(cluster: &str) -> String {
 }
 
 impl GitLabLocation {
-    /// The only way from a location to its ids, which on any other GitLab are someone else's.
+    /// Unwraps a location if it is on the GitLab at `url`. On any other, its ids would name someone else's project.
     pub(super) fn at<'a>(location: &'a TokenLocation, url: &BaseUrl) -> Result<&'a Self, Failure> {
         match location {
             TokenLocation::GitLab(project) if project.url == *url => Ok(project),
@@ -79,7 +78,7 @@ impl GitLabLocation {
         Ok((inputs.token(&stored).await?.expose() == origin(&self.url, &token)).then_some(token))
     }
 
-    /// `holder` is where the API token was.
+    /// `holder` names the Secret or issuer that held the API token.
     fn api_token_is_gone(&self, holder: &str) -> RevokeError {
         let url = &self.url;
         let message = format!(
@@ -88,7 +87,8 @@ impl GitLabLocation {
         RevokeError { failure: Failure::new(Reason::SecretNotFound, message), retry: Retry::Never }
     }
 
-    /// An issuer that is missing may come back, but its token never goes to an address that it has left.
+    /// A session with the issuer's API token. A missing issuer is retried, since it may come back. One whose url has
+    /// changed is not: its token must not be sent to the old address.
     async fn issuers_session(&self, inputs: &mut dyn Inputs) -> Result<GitLabSession, RevokeError> {
         let name = self.access.as_ref().map_or("", |access| &access.issuer);
         let issuer = inputs.issuer(name).await?;

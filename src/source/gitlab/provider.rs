@@ -25,7 +25,7 @@ pub struct GitLabProvider {
     pub is_for_pods: bool,
     pub cluster: String,
     pub id: SourceId,
-    /// It has either this or a `grant_check`.
+    /// Exactly one of `api_token` and `grant_check` is set.
     pub api_token: Option<TokenRef>,
     pub grant_check: Option<GrantCheck>,
     pub ca_bundle: Option<CaBundleRef>,
@@ -90,7 +90,7 @@ impl GitLabProvider {
         previous: Option<&TokenLocation>,
     ) -> Result<(Owner, Option<GrantedAccess>), Failure> {
         let api = &self.session.api;
-        // An issuer's url can change under a spec that stays the same.
+        // The previous id counts only on the same GitLab, and an issuer's url can change while the spec stays the same.
         let known = previous.and_then(|location| self.session.owner_at(location).ok());
         let look_up = Box::pin(api.owner(&self.owner, known));
         let (owner, access) = match &self.grant_check {

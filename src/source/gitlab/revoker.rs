@@ -35,7 +35,7 @@ impl GitLabSession {
     }
 
     pub fn by_our_clock(&self, time: DateTime<Utc>) -> DateTime<Utc> {
-        // Within what the state can hold, whatever GitLab says.
+        // The result is clamped to dates that a state Secret can hold, whatever GitLab says.
         let last = DateTime::from_timestamp(i64::from(u32::MAX) * 8, 0).unwrap_or_default();
         time.checked_sub_signed(self.api.clock_offset().unwrap_or_default())
             .unwrap_or(time)
@@ -46,7 +46,8 @@ impl GitLabSession {
 #[async_trait]
 impl Revoker for GitLabSession {
     fn reaches(&self, location: &TokenLocation) -> bool {
-        // A tenant could make calls with its own API token fail, and so put off a withdrawal.
+        // An issuer's tokens are revoked only with the issuer's API token: a tenant could make its own fail, and so
+        // delay that.
         self.owner_at(location).is_ok() && (self.is_issuers || location.access().is_none())
     }
 
@@ -66,7 +67,7 @@ impl Revoker for GitLabSession {
     }
 
     async fn revoke(&self, location: &TokenLocation, id: &TokenId) -> Result<(), RevokeError> {
-        // GitLab's ids are numbers, so it holds no token with any other.
+        // GitLab's ids are numbers, so a token with any other id does not exist there.
         let Some(id) = id.number() else { return Ok(()) };
         self.api.delete_deploy_token(self.owner_at(location)?, id).await.map_err(RevokeError::classify)
     }

@@ -116,7 +116,7 @@ impl Google {
     async fn act_as(&self, email: &str, token: &Token, assertion: &Assertion) -> Result<Minted, Failure> {
         let request =
             cloud::post(IAM, &format!("/v1/projects/-/serviceAccounts/{email}:generateAccessToken"))?;
-        // Whoever reads the pull Secret gets this token, so it can change nothing.
+        // Anyone who can read the pull Secret gets this token, so it is limited to the read-only scope.
         let body = json!({"scope": ["https://www.googleapis.com/auth/cloud-platform.read-only"], "lifetime": "3600s"});
         let request = request.provider("google").operation("impersonate").bearer(token).json(&body);
         let explain = |reply: &Reply| replies::iam_failure(reply, assertion, email);

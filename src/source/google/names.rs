@@ -12,7 +12,7 @@ use crate::{
     util::text,
 };
 
-/// What trusts the cluster's tokens.
+/// The workload identity pool that trusts the cluster's ServiceAccount tokens.
 pub enum Pool {
     /// As `projects/NUMBER/locations/global/workloadIdentityPools/POOL/providers/ID`.
     Provider(String),
@@ -35,7 +35,7 @@ impl Pool {
         }
     }
 
-    /// Of the ServiceAccount's token.
+    /// The audience that the ServiceAccount's token must have.
     pub fn audience(&self) -> Audience<'_> {
         match self {
             Self::Provider(name) => Audience::GoogleProvider(name),
@@ -43,7 +43,7 @@ impl Pool {
         }
     }
 
-    /// How an exchange names it.
+    /// The `audience` parameter of the token exchange.
     pub fn target(&self) -> String {
         let audience = self.audience();
         match self {
@@ -55,7 +55,7 @@ impl Pool {
     }
 }
 
-/// Forgives the prefixes with which the console and credential files show it.
+/// Parses a provider's name, with or without the prefixes that the console and credential files show.
 fn provider(typed: &str) -> Option<String> {
     let typed = text::trim(typed).trim_start_matches("https:").trim_matches('/');
     let name = typed.strip_prefix("iam.googleapis.com/").unwrap_or(typed);
@@ -72,7 +72,7 @@ pub fn is_registry(host: &str) -> bool {
         || ["-docker.pkg.dev", ".gcr.io"].iter().any(|end| host.strip_suffix(end).is_some_and(is_label))
 }
 
-/// It goes into a URL's path.
+/// Strict, because the address becomes part of a URL's path.
 pub fn is_service_account(email: &str) -> bool {
     let parts = email.strip_suffix(".gserviceaccount.com").and_then(|rest| rest.split_once('@'));
     parts.is_some_and(|(name, domain)| is_label(name) && domain.split('.').all(is_label))

@@ -18,12 +18,12 @@ use crate::{
     util::{hash::fingerprint, token::Token},
 };
 
-/// The most that Harbor allows.
+/// The largest page that Harbor allows.
 const PAGE_SIZE: usize = 100;
 /// A thousand resources in one project have about 2,000 robots at most.
 const MAX_PAGES: usize = 25;
 
-/// One Harbor, with the account that was given for it.
+/// One Harbor, and the log-in of the account that creates robots there.
 pub struct Harbor {
     http: Client,
     pub url: ServiceUrl,
@@ -62,12 +62,12 @@ impl Harbor {
         let request =
             self.request(Method::POST, self.route(&["robots"]), HarborCall::CreateRobot).json(&body);
         let reply = self.http.send(request).await?;
-        // A sweep must know it by its name, or it would never be deleted.
+        // Sweeps recognise our robots by name, so one that came back under another name would never be deleted.
         let parse = |reply: &Reply| match replies::new_robot(reply)? {
             (robot, secret) if short_name(&robot.name) == name => Ok((robot, secret)),
             _ => Err(BadReply::Implausible("robot name")),
         };
-        // A crash or a gateway's timeout can come after the commit.
+        // After a 5xx the robot may exist: a crash or a gateway's timeout can come after Harbor's commit.
         let maybe_created = !reply.status.is_client_error() && !reply.status.is_redirection();
         self.read(&reply, HarborCall::CreateRobot, &project.name, parse)
             .map_err(|failure| MintError { failure, maybe_created })
@@ -113,7 +113,7 @@ impl Harbor {
         if reply.status == StatusCode::NOT_FOUND && refusal::code(&reply).as_deref() == Some("NOT_FOUND") {
             return Ok(());
         }
-        // A sign-in page answers 200 too.
+        // Harbor confirms with an empty body. A 200 with content may be a proxy's sign-in page.
         let is_empty =
             |reply: &Reply| reply.body.trim_ascii().is_empty().then_some(()).ok_or(BadReply::Foreign);
         self.read(&reply, HarborCall::DeleteRobot, &project.name, is_empty)

@@ -39,7 +39,7 @@ impl CredentialSource for HarborSource {
         Some(&self.robot_secret_ref.name)
     }
 
-    /// Harbor counts whole days, and each robot costs it an id and several audit events.
+    /// Robots are replaced rarely: Harbor counts lifetimes in days, and each costs it an id and several audit events.
     fn default_rotation(&self) -> DefaultRotation {
         DefaultRotation { lifetime: TimeDelta::hours(48), interval: TimeDelta::hours(12) }
     }

@@ -22,12 +22,12 @@ use crate::{
     util::hash::fingerprint,
 };
 
-/// State Secrets store this as it is.
+/// A project, and the references that it was reached with. State Secrets store it, so its format is fixed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct HarborLocation {
     pub(super) url: ServiceUrl,
-    /// A project that is deleted and made anew has another.
+    /// Tells the project from a later one of the same name.
     pub(super) id: u64,
     pub(super) name: String,
     pub(super) cluster: String,
@@ -38,7 +38,7 @@ pub struct HarborLocation {
 }
 
 impl HarborLocation {
-    /// The only way from a location to its id, which on any other Harbor is someone else's.
+    /// Unwraps a location if it is on the Harbor at `url`. On any other, its id would name someone else's project.
     pub(super) fn at<'a>(location: &'a TokenLocation, url: &ServiceUrl) -> Result<&'a Self, Failure> {
         match location {
             TokenLocation::Harbor(project) if project.url == *url => Ok(project),
@@ -112,8 +112,7 @@ impl Locator for HarborLocation {
         "RobotToken"
     }
 
-    /// A robot is known by this and not by its number, which a Harbor that was restored from a backup
-    /// gives to someone else's.
+    /// A robot's token id is its user name. Its number will not do: a Harbor restored from a backup reuses numbers.
     fn username(&self, id: &TokenId) -> String {
         id.to_string()
     }

@@ -23,7 +23,7 @@ use crate::{
 pub struct HarborProvider {
     pub harbor: Arc<Harbor>,
     pub source: HarborSource,
-    /// Without its location.
+    /// The registry keys. `resolve` adds the location.
     pub scope: MintScope,
     pub cluster: String,
     pub id: SourceId,
@@ -36,7 +36,7 @@ impl Provider for HarborProvider {
         digest(&self.harbor.fingerprint)
     }
 
-    /// A project cannot be renamed, so its name is all there is to go by.
+    /// The previous location is not needed, since Harbor cannot rename a project.
     async fn resolve(&self, _: Option<&TokenLocation>) -> Result<MintScope, Failure> {
         let project = HarborLocation {
             url: self.harbor.url.clone(),
@@ -70,7 +70,7 @@ impl Provider for HarborProvider {
     }
 }
 
-/// Rounded up. A robot that is to live less is deleted when its successor has been delivered.
+/// Rounds up. A robot that should live less is still deleted as soon as its overlap ends.
 fn whole_days(lifetime: TimeDelta) -> i64 {
     (lifetime - TimeDelta::nanoseconds(1)).num_days() + 1
 }

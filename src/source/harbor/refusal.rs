@@ -1,4 +1,4 @@
-//! From a reply of Harbor's that is not what was asked for, to its cause and its cure. Pure.
+//! Turns Harbor's error replies into failures that name the cause and the cure. Pure.
 
 use crate::{
     api::{Failure, Reason},
@@ -15,7 +15,7 @@ pub enum HarborCall {
 }
 
 impl HarborCall {
-    /// For the metrics.
+    /// The `operation` label in metrics.
     pub fn name(self) -> &'static str {
         match self {
             Self::GetProject => "get_project",
@@ -25,7 +25,7 @@ impl HarborCall {
         }
     }
 
-    /// What it does to a project, and the permission for that as Harbor's pages call it.
+    /// The call's verb for a message, and the permission that it needs, as Harbor's pages spell it.
     fn words(self) -> (&'static str, &'static str) {
         match self {
             Self::GetProject => ("read", "Project: Read"),
@@ -36,7 +36,7 @@ impl HarborCall {
     }
 }
 
-/// The code of an error that Harbor itself sent, and not what stands in front of it.
+/// The error code, if Harbor itself sent the reply and not a proxy in front of it.
 pub fn code(reply: &Reply) -> Option<String> {
     Some(reply.quote(reply.error_json()?.pointer("/errors/0/code")?.as_str()?))
 }

@@ -1,4 +1,4 @@
-//! Harbor's replies, bounded. Pure.
+//! Parses Harbor's replies, with a size limit on every field. Pure.
 
 use chrono::{DateTime, Utc};
 use serde::Deserialize;
@@ -12,16 +12,16 @@ use crate::{
     util::token::Token,
 };
 
-/// Harbor keeps 255 characters, and puts a short prefix before them.
+/// Harbor allows a robot's name 255 characters, and puts a short prefix before them.
 const MAX_NAME: usize = 320;
-/// Harbor's have 32 characters, and it takes none of more than 128.
+/// Harbor generates secrets of 32 characters, and accepts none of more than 128.
 const MAX_SECRET: usize = 1024;
 const NEVER: i64 = -1;
 
 #[derive(Debug, PartialEq)]
 pub struct Robot {
     pub id: u64,
-    /// As it logs in.
+    /// The full user name, with Harbor's prefix.
     pub name: String,
     /// By our clock. None means never.
     pub expires_at: Option<DateTime<Utc>>,
@@ -52,7 +52,7 @@ pub fn new_robot(reply: &Reply) -> Result<(Robot, Token), BadReply> {
 }
 
 pub fn robots(reply: &Reply) -> Result<Vec<Robot>, BadReply> {
-    // That is how Go writes a list to which nothing was added.
+    // Harbor, like any Go program, may encode an empty list as `null`.
     if reply.body.trim_ascii() == b"null" {
         return Ok(Vec::new());
     }
