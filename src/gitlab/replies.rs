@@ -25,23 +25,11 @@ use crate::{
 /// GitLab itself allows a runner 50 tags.
 const MAX_TAGS: usize = 256;
 
-type IdField = Bounded<Id, 20>;
+/// Eighteen digits always fit Kubernetes' `int64`, in which a runner's id is stored.
+type IdField = Bounded<u64, 18>;
 type ExpiryField = Bounded<Option<Timestamp>, 64>;
 type NameField = Bounded<Option<String>, 2048>;
 type DescriptionField = Bounded<Option<String>, 8192>;
-
-/// An id that fits GitLab's `bigint`, and so Kubernetes' `int64`.
-#[derive(Deserialize)]
-#[serde(try_from = "i64")]
-struct Id(u64);
-
-impl TryFrom<i64> for Id {
-    type Error = std::num::TryFromIntError;
-
-    fn try_from(id: i64) -> Result<Self, Self::Error> {
-        id.try_into().map(Self)
-    }
-}
 
 /// Printable ASCII, not empty and without a space: fit for a header, a Docker config and a TOML file.
 #[derive(Deserialize)]
@@ -71,19 +59,19 @@ pub fn id(json: &[u8]) -> Result<u64, BadReply> {
     struct Fields {
         id: IdField,
     }
-    Ok(object::<Fields>(json)?.id.get("id")?.0)
+    object::<Fields>(json)?.id.get("id")
 }
 
 pub fn api_token(json: &[u8]) -> Result<ApiToken, BadReply> {
     #[derive(Deserialize)]
     struct Fields {
-        user_id: Bounded<Option<Id>, 20>,
+        user_id: Bounded<Option<u64>, 18>,
         scopes: Bounded<Option<Vec<String>>, 2048>,
         expires_at: ExpiryField,
     }
     let fields: Fields = object(json)?;
     Ok(ApiToken {
-        user_id: fields.user_id.get("user id")?.map(|id| id.0),
+        user_id: fields.user_id.get("user id")?,
         scopes: fields.scopes.get("list of scopes")?.iter().flatten().map(|scope| clean(scope, 40)).collect(),
         expires_at: expiry(fields.expires_at)?,
     })
@@ -132,7 +120,7 @@ pub fn owner(json: &[u8], kind: OwnerKind) -> Result<Owner, BadReply> {
     let roles = permissions.into_iter().flat_map(|held| [held.project_access, held.group_access]);
     let registry_level = fields.container_registry_access_level.ok().flatten();
     Ok(Owner {
-        id: OwnerId { kind, id: fields.id.get("id")?.0 },
+        id: OwnerId { kind, id: fields.id.get("id")? },
         withheld: None,
         path: path.map(|path| clean(&path, 512)),
         image_prefix: image_prefix.map(|prefix| clean(&prefix, 1024)),
@@ -168,7 +156,7 @@ pub fn new_deploy_token(json: &[u8]) -> Result<NewDeployToken, BadReply> {
     // A registry would take a colon for the start of the password.
     let username = fields.username.ok().filter(|name| !name.0.contains(':'));
     Ok(NewDeployToken {
-        id: fields.id.get("id")?.0,
+        id: fields.id.get("id")?,
         username: username.ok_or(BadReply::Implausible("user name"))?.0,
         token: token(fields.token)?,
         expires_at: expiry(fields.expires_at)?,
@@ -191,7 +179,7 @@ pub fn listed_deploy_token(
     let Some(name) = fields.name.ok().flatten().filter(|name| wanted(name)) else { return Ok(None) };
     // An unreadable expiry counts as none, so that the token can still be deleted.
     let expires_at = expiry(fields.expires_at).unwrap_or_default();
-    Ok(Some((name, DeployToken { id: fields.id.get("id")?.0, expires_at })))
+    Ok(Some((name, DeployToken { id: fields.id.get("id")?, expires_at })))
 }
 
 /// The id in a row of the list, if its description holds `mark`.
@@ -203,7 +191,7 @@ pub fn listed_runner(row: &[u8], mark: &str) -> Result<Option<u64>, BadReply> {
     }
     let fields: Fields = object(row)?;
     let is_marked = fields.description.ok().flatten().is_some_and(|description| description.contains(mark));
-    is_marked.then(|| Ok(fields.id.get("id")?.0)).transpose()
+    is_marked.then(|| fields.id.get("id")).transpose()
 }
 
 pub fn runner(json: &[u8]) -> Result<Runner, BadReply> {

@@ -1,6 +1,5 @@
 use super::*;
-use crate::api::Reason;
-use crate::{net::Reply, source::identity::Assertion};
+use crate::{api::Reason, net::Reply, source::identity::Assertion};
 
 #[test]
 fn the_cloud_follows_from_the_registry() {

@@ -18,7 +18,7 @@ use super::{
     identity::{AWS_ROLE, Audience},
 };
 use crate::{
-    api::{Failure, Reason, TokenRef, ecr::EcrSource},
+    api::{Failure, TokenRef, ecr::EcrSource},
     net::{Client, Reply},
     util::{hash::digest, token::Token},
 };

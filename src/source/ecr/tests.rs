@@ -1,7 +1,7 @@
 use chrono::DateTime;
 
 use super::*;
-use crate::{net::Reply, source::identity::Assertion};
+use crate::{api::Reason, net::Reply, source::identity::Assertion};
 
 /// The expected hosts are those that botocore's endpoint rules give.
 #[test]
