@@ -117,7 +117,8 @@ impl Subject {
             }
             let container = subject.containers.iter_mut().find(|container| container.name == *name);
             let (Some(container), Some(symptom)) = (container, Symptom::of(reason, text)) else { continue };
-            container.image = failed_image(&spec, &container.image, text).to_owned();
+            let volumes = volume_images(&spec).map(|(_, image)| image);
+            container.image = failed_image(volumes, &container.image, text).to_owned();
             let opening = format!("Failed to pull image \"{}\": ", container.image);
             let earlier = texts.iter().find_map(|text| text.strip_prefix(&opening));
             container.failure =

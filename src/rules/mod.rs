@@ -13,6 +13,7 @@ pub mod injection;
 pub mod labels;
 pub mod objects;
 pub mod ownership;
+pub mod pod;
 pub mod retention;
 pub mod runner;
 pub mod runner_secret;

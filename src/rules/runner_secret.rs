@@ -19,14 +19,14 @@ use crate::{
 
 const KIND: &str = "RunnerCredential";
 
-/// What counts of a Secret that a RunnerCredential owns. Others' keys and annotations are not held.
+/// A Secret that a RunnerCredential owns, without the keys and annotations that others have added.
 #[derive(Clone)]
 pub struct RunnerSecret {
     pub owner: ResourceKey,
-    name: String,
-    version: Option<String>,
-    created_at: Option<DateTime<Utc>>,
-    record: Option<TokenRecord>,
+    pub name: String,
+    pub version: Option<String>,
+    pub created_at: Option<DateTime<Utc>>,
+    pub record: Option<TokenRecord>,
     token: Option<Token>,
     /// The marks and keys are exactly as regcred writes them for that token and record.
     intact: bool,
@@ -66,22 +66,6 @@ impl RunnerSecret {
         })
     }
 
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    pub fn version(&self) -> Option<String> {
-        self.version.clone()
-    }
-
-    pub fn created_at(&self) -> Option<DateTime<Utc>> {
-        self.created_at
-    }
-
-    pub fn record(&self) -> Option<&TokenRecord> {
-        self.record.as_ref()
-    }
-
     pub fn token(&self) -> Option<IssuedToken> {
         Some(IssuedToken { token: self.token.clone()?, record: self.record.clone()? })
     }
@@ -91,7 +75,7 @@ impl RunnerSecret {
         self.intact && self.token().as_ref() == Some(issued)
     }
 
-    /// Takes regcred's marks off, if the Secret is unchanged.
+    /// The patch that takes regcred's marks off, if the Secret is unchanged.
     pub fn unmarking(&self) -> Patch<Value> {
         Patch::Merge(json!({"metadata": {
             "resourceVersion": self.version,
@@ -101,7 +85,7 @@ impl RunnerSecret {
     }
 }
 
-/// Serves as a merge patch too, which leaves others' labels, annotations and keys.
+/// The Secret with `issued` in it. As a merge patch, it leaves others' labels, annotations and keys.
 pub fn filled(
     owner: &ResourceKey,
     name: &str,

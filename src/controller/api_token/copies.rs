@@ -10,7 +10,7 @@ use futures::future::join_all;
 
 use super::Context;
 use crate::{
-    api::{Failure, Reason, ResourceKey, self_rotation::copied_from},
+    api::{Failure, Reason, self_rotation::copied_from},
     cluster::References,
     source,
     util::token::Token,
@@ -22,18 +22,12 @@ const READS_TAKE: Duration = Duration::from_secs(10);
 const SHORTEST_TOKEN: usize = 20;
 
 /// Why `token`, which is stored in the namespace `home`, must not be rotated. It fails if a Secret of that
-/// namespace cannot be read. One of another namespace is then passed over, so that no team can stop another's
-/// rotation.
-pub(super) async fn obstacle(
-    context: &Context,
-    home: &str,
-    token: &Token,
-) -> Result<Option<String>, Failure> {
+/// namespace cannot be read. An unreadable Secret elsewhere is skipped, so that no team can stop another's rotation.
+pub async fn obstacle(context: &Context, home: &str, token: &Token) -> Result<Option<String>, Failure> {
     let mut copied = BTreeMap::<Arc<str>, BTreeSet<String>>::new();
-    for cached in context.caches.resources.collect(|_, cached| Some(cached.clone())) {
+    for (key, cached) in context.caches.resources.collect(|key, it| Some((key.clone(), it.clone()))) {
         for secret in source::copied_secrets(&cached.resource.spec) {
-            let namespace = ResourceKey::of(&*cached.resource).namespace;
-            copied.entry(namespace).or_default().insert(secret.to_owned());
+            copied.entry(key.namespace.clone()).or_default().insert(secret.to_owned());
         }
     }
     copied.retain(|namespace, _| may_search(namespace, home, token));

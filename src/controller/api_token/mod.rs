@@ -36,7 +36,7 @@ pub const LAST_STORE: Duration = ROTATION_TIMEOUT.saturating_add(Duration::from_
 const TOKENS_PER_TENANT: usize = 256;
 const RETRY_OVER_LIMIT: Duration = Duration::from_secs(60);
 
-struct Context {
+pub struct Context {
     leader: Arc<LeaderClient>,
     caches: Arc<Caches>,
     channels: Arc<Channels>,
@@ -71,7 +71,7 @@ async fn reconcile(key: TokenKey, context: Arc<Context>, reconcilers: Arc<Reconc
     let (tokens, namespace) = (&context.channels.api_tokens, &key.secret.namespace);
     if !tokens.knows_all_users() {
         // A user that is yet to be registered may rule out a rotation.
-        return Some(Duration::from_millis(100));
+        return Some(Duration::from_millis(500));
     }
     let token = {
         let mut reconcilers = reconcilers.lock();

@@ -49,13 +49,13 @@ async fn collect_one(Context { leader, net, .. }: &Context, key: &ResourceKey) -
     let Some(secret) = leader.read_live(key).await.ok().flatten().and_then(RunnerSecret::of) else {
         return Ok(());
     };
-    let issued_at = secret.record().map(|record| record.issued_at);
-    if secret.created_at().is_none_or(|created_at| may_await_its_resource(created_at, issued_at, Utc::now()))
+    let issued_at = secret.record.as_ref().map(|record| record.issued_at);
+    if secret.created_at.is_none_or(|created_at| may_await_its_resource(created_at, issued_at, Utc::now()))
         || !matches!(leader.read_live::<RunnerCredential>(&secret.owner).await, Ok(None))
     {
         return Ok(());
     }
-    let (retain, mut removed) = (secret.record().is_some_and(|record| record.retain), Ok(()));
+    let (retain, mut removed) = (secret.record.as_ref().is_some_and(|record| record.retain), Ok(()));
     if !retain {
         leader.require_leadership()?;
         let (cluster, http, issued) = (&leader.cluster.id, &net.client(None)?, secret.token());

@@ -80,7 +80,7 @@ impl RunnerSecrets {
     }
 
     pub fn version(&self) -> Option<String> {
-        self.current.as_ref()?.version()
+        self.current.as_ref()?.version.clone()
     }
 
     pub fn holds(&self, issued: &IssuedToken) -> bool {
@@ -112,13 +112,13 @@ impl RunnerSecrets {
 
 /// Deletes a Secret, or with `retain` leaves it without regcred's marks.
 pub async fn release(leader: &LeaderClient, secret: &RunnerSecret, retain: bool) -> Result<(), Failure> {
-    let (namespace, name) = (&secret.owner.namespace, secret.name());
+    let (namespace, name) = (&secret.owner.namespace, &secret.name);
     let api = Raw::api::<Secret>(leader.client.clone(), Some(namespace));
     let write = async {
         if retain {
             api.patch(name, &LeaderClient::patch_params(), &secret.unmarking()).await?;
         } else {
-            let unchanged = Preconditions { resource_version: secret.version(), uid: None };
+            let unchanged = Preconditions { resource_version: secret.version.clone(), uid: None };
             api.delete(name, &DeleteParams::default().preconditions(unchanged)).await?;
         }
         Ok(())

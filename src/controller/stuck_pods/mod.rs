@@ -7,7 +7,6 @@ mod report;
 mod survey;
 #[cfg(test)]
 mod tests;
-mod watched;
 
 use std::{
     sync::{
@@ -30,10 +29,8 @@ use tokio::time::{sleep, timeout_at};
 
 use self::{
     cause::{PodContext, StuckPod},
-    pending::PendingPod,
+    pending::{PendingPod, WatchedPod},
     replacement::{EvictionHistory, NextEviction},
-    survey::Survey,
-    watched::WatchedPod,
 };
 use super::channels::Channels;
 use crate::{
@@ -47,7 +44,8 @@ use crate::{
 const DEBOUNCE: Duration = Duration::from_millis(500);
 const REGISTRATION_TRUSTED_FOR: Duration = Duration::from_secs(10);
 
-/// Watches pending pods, for ever.
+/// Runs until it is dropped. It needs no queue of keys, because evictions are paced across the whole cluster and
+/// each round looks at all failing pods.
 pub async fn run(leader: Arc<LeaderClient>, caches: Arc<Caches>, channels: Arc<Channels>) {
     let pods = Cache::<PendingPod>::default();
     let pending = Config::default().fields("status.phase=Pending");
@@ -106,7 +104,7 @@ impl StuckPodController<'_> {
         let pending = self.pods.collect(|_, pod| Some(pod.clone()));
         self.history.observe(&pending, Instant::now());
         let failing = report::summarise(&stuck_pods, |stuck| self.history.obstacle(stuck));
-        self.channels.pods.report(failing, || self.caches.resources.collect(|key, _| Some(key.clone())));
+        self.channels.pods.report(failing, || self.caches.resources.keys());
 
         let stuck = match self.history.next(&stuck_pods, Instant::now()) {
             NextEviction::Evict(stuck) => stuck,
@@ -122,15 +120,12 @@ impl StuckPodController<'_> {
     async fn stuck_pods(&mut self) -> Vec<StuckPod> {
         let failing =
             self.pods.collect(|key, pod| (!pod.failures.is_empty()).then(|| (key.clone(), pod.clone())));
-        let (caches, operator_namespace) = (self.caches, &self.leader.cluster.namespace);
-        let survey = |has_webhook| Survey { caches, operator_namespace, has_webhook };
-        let stuck = survey(true).stuck_pods(&failing).await;
-        // The webhook matters only to a pod without the Secret, so most surveys need no request.
-        if stuck.iter().all(|stuck| stuck.context.has_secret()) || self.is_registered().await {
-            return stuck;
+        let has_webhook = !failing.is_empty() && self.is_registered().await;
+        let (operator_namespace, mut stuck) = (&self.leader.cluster.namespace, Vec::new());
+        for pods in failing.chunk_by(|(one, _), (other, _)| one.namespace == other.namespace) {
+            survey::examine_namespace(self.caches, operator_namespace, has_webhook, pods, &mut stuck).await;
         }
-        drop(stuck);
-        survey(false).stuck_pods(&failing).await
+        stuck
     }
 
     async fn is_registered(&mut self) -> bool {

@@ -1,31 +1,44 @@
 //! What is kept of a pending pod. Pure.
 
 use k8s_openapi::{
-    api::core::v1::{ContainerStatus, Pod, PodSpec},
+    api::core::v1::{ContainerStatus, Pod, PodStatus},
     jiff::Timestamp,
 };
-use kube::ResourceExt;
+use kube::{ResourceExt, api::ObjectMeta};
+use serde::Deserialize;
 
-use super::watched::{WatchedPod, container_statuses, symptom};
 use crate::{
     diagnosis::{
         Symptom,
-        pod::{failed_image, names_own_secrets},
+        pod::{admission_added_secrets, failed_image},
     },
     registry::Image,
     rules::{
         injection::MIRROR,
         labels::{DigestSet, opts_out},
+        pod::SlimPodSpec,
     },
     util::text::clean,
 };
 
 /// A pod's author may write megabytes into these, and every pending pod of the cluster is kept.
 const PULL_SECRETS: usize = 256;
+const FAILING_CONTAINERS: usize = 16;
+const IMAGE_VOLUMES: usize = 64;
 const LONGEST_NAME: usize = 253;
 const LONGEST_IMAGE: usize = 768;
 
 const INDEX_FAILURES: &str = "batch.kubernetes.io/job-index-failure-count";
+
+/// A pod as the watch parses it.
+#[derive(Deserialize, kube::Resource)]
+#[resource(inherit = Pod)]
+pub struct WatchedPod {
+    metadata: ObjectMeta,
+    spec: SlimPodSpec,
+    #[serde(default)]
+    status: PodStatus,
+}
 
 pub struct PendingPod {
     pub uid: String,
@@ -64,8 +77,7 @@ impl PendingPod {
     /// `None` for a pod that is not regcred's concern. `before` is what was last kept under its name, and
     /// `serial` goes to any failure that is new since.
     pub fn new(pod: WatchedPod, before: Option<&Self>, serial: u64) -> Option<Self> {
-        let pod = &Pod::from(pod);
-        let (meta, spec) = (&pod.metadata, pod.spec.as_ref()?);
+        let WatchedPod { metadata: meta, spec, status } = &pod;
         if meta.deletion_timestamp.is_some()
             || opts_out(pod.labels())
             || pod.annotations().contains_key(MIRROR)
@@ -74,25 +86,28 @@ impl PendingPod {
         }
         let uid = pod.uid()?;
         let known = before.filter(|before| before.uid == uid).map_or(&[][..], |before| &before.failures);
-        let statuses: Vec<&ContainerStatus> = container_statuses(&pod.status).collect();
-        let failures =
-            statuses.iter().filter_map(|status| failed_pull(spec, status)).map(|(image, symptom)| {
-                match known.iter().find(|known| known.image == image) {
-                    // Between two attempts, an older kubelet says only that it is backing off.
-                    Some(known) if [known.symptom, Symptom::BackingOff].contains(&symptom) => {
-                        FailedPull { image, symptom: known.symptom, serial: known.serial }
-                    }
-                    _ => FailedPull { image, symptom, serial },
+        let statuses = || status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
+        let failing = statuses().filter_map(|status| Some((&status.name, symptom(status)?)));
+        let failures = failing.take(FAILING_CONTAINERS).filter_map(|(container, (symptom, message))| {
+            let (_, own) = spec.containers().find(|(name, _)| name == container)?;
+            let image = failed_image(spec.volume_images().take(IMAGE_VOLUMES), own, message);
+            let image = Image::parse(Some(image).filter(|image| image.len() <= LONGEST_IMAGE)?).ok()?;
+            Some(match known.iter().find(|known| known.image == image) {
+                // Between two attempts, an older kubelet says only that it is backing off.
+                Some(known) if [known.symptom, Symptom::BackingOff].contains(&symptom) => {
+                    FailedPull { image, symptom: known.symptom, serial: known.serial }
                 }
-            });
+                _ => FailedPull { image, symptom, serial },
+            })
+        });
         let controller = pod.owner_references().iter().find(|owner| owner.controller == Some(true));
-        let pull_secrets: Vec<_> = spec.image_pull_secrets.iter().flatten().map(|s| &s.name).collect();
+        let pull_secrets = spec.pull_secrets();
         Some(Self {
             uid,
             version: pod.resource_version(),
             created: meta.creation_timestamp.as_ref().map(|time| time.0),
-            account: spec.service_account_name.as_deref().unwrap_or("default").to_owned(),
-            names_own_secrets: names_own_secrets(pod),
+            account: spec.account().to_owned(),
+            names_own_secrets: pull_secrets.len() > 0 && !admission_added_secrets(meta),
             pull_secrets: (pull_secrets.len() <= PULL_SECRETS).then(|| DigestSet::of(pull_secrets)),
             controller: controller.map(|owner| PodOwner {
                 uid: clean(&owner.uid, LONGEST_NAME),
@@ -100,7 +115,7 @@ impl PendingPod {
                 name: clean(&owner.name, LONGEST_NAME),
                 is_job: owner.kind == "Job" && owner.api_version.starts_with("batch/"),
             }),
-            has_started: statuses.iter().any(|status| has_run(status)),
+            has_started: statuses().any(has_run),
             always_restarts: spec.restart_policy.as_deref() == Some("Always"),
             index_failures: pod.annotations().get(INDEX_FAILURES).and_then(|n| n.parse().ok()).unwrap_or(0),
             failures: failures.collect(),
@@ -119,9 +134,10 @@ fn has_run(status: &ContainerStatus) -> bool {
         || states.any(|state| state.running.is_some() || state.terminated.is_some())
 }
 
-fn failed_pull(spec: &PodSpec, status: &ContainerStatus) -> Option<(Image, Symptom)> {
-    let own = spec.containers.iter().find(|container| container.name == status.name)?.image.as_deref()?;
-    let (symptom, message) = symptom(status)?;
-    let image = Some(failed_image(spec, own, message)).filter(|image| image.len() <= LONGEST_IMAGE)?;
-    Some((Image::parse(image).ok()?, symptom))
+/// Why the container cannot pull, and the kubelet's message.
+fn symptom(status: &ContainerStatus) -> Option<(Symptom, &str)> {
+    let waiting = status.state.as_ref()?.waiting.as_ref()?;
+    let message = waiting.message.as_deref().unwrap_or_default();
+    let symptom = Symptom::of(waiting.reason.as_deref()?, message)?;
+    (symptom != Symptom::Held).then_some((symptom, message))
 }

@@ -12,6 +12,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::shared(a_warning_is_given_once_and_agrees_with_issued),
         Scenario::shared(an_issuer_speaks_for_all_who_use_it),
         Scenario::shared(of_two_tokens_the_one_at_fault_is_named),
+        Scenario::shared(a_namespace_has_only_so_many_tokens_checked),
     ]
 }
 
@@ -96,4 +97,21 @@ async fn of_two_tokens_the_one_at_fault_is_named(w: World) -> Result<()> {
     let fresh = resource.condition("ApiTokenFresh").await?;
     ensure!(fresh.status == "False" && fresh.message.contains(&format!("{namespace}/blog")), "{fresh:?}");
     same(account.warnings("ApiTokenRejected").await?, None)
+}
+
+async fn a_namespace_has_only_so_many_tokens_checked(w: World) -> Result<()> {
+    let account = Account::of_a_tenant(&w, "shop").await?;
+    // 256 tokens, each under a key that the Secret lacks.
+    w.secret_with(account.secret.namespace(), "empty", json!({})).await?;
+    for resource in 0..8 {
+        let source = |source| {
+            let token = json!({"name": "empty", "key": format!("{resource}-{source}")});
+            let gitlab = merged(account.gitlab(), json!({"apiTokenSecretRef": token}));
+            json!({"name": format!("s{source}"), "gitlab": gitlab})
+        };
+        let spec = json!({"sources": (0..32).map(source).collect::<Value>()});
+        let resource = account.apply("RegistryCredential", &format!("many-{resource}"), spec).await?;
+        resource.wait_for("ApiTokenFresh", "False", "SecretInvalid").await?;
+    }
+    account.runner().await?.wait_for("ApiTokenFresh", "Unknown", "LimitExceeded").await.map(drop)
 }
