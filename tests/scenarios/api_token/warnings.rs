@@ -111,7 +111,7 @@ async fn a_namespace_has_only_so_many_tokens_checked(w: World) -> Result<()> {
         };
         let spec = json!({"sources": (0..32).map(source).collect::<Value>()});
         let resource = account.apply("RegistryCredential", &format!("many-{resource}"), spec).await?;
-        resource.wait_for("ApiTokenFresh", "False", "SecretInvalid").await?;
+        resource.wait_for("ApiTokenFresh", "Unknown", "SecretInvalid").await?;
     }
     account.runner().await?.wait_for("ApiTokenFresh", "Unknown", "LimitExceeded").await.map(drop)
 }
