@@ -35,7 +35,7 @@ pub async fn serving(
             credential.targeting.may_reach(namespace, cached).then(|| (key.clone(), credential.clone()))
         })
     } else {
-        // No other tenant can reach it, so a pod need not pay for looking at them all.
+        // Without consent, only its own resources and the operator's can target it, so the others are not looked at.
         let within = |home| {
             let resources = caches.resources.within(home).into_iter();
             resources.map(move |(name, credential)| (ResourceKey::new(home, &name), credential))

@@ -1,6 +1,7 @@
 //! Sharing a Docker config with whoever made it. Pure.
 //!
-//! What is needed to give the Secret back is credentials too, so it is kept in the Secret's own data.
+//! Giving the Secret back takes its original config. That holds passwords, so it is kept in the Secret's data and not
+//! in an annotation.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -67,7 +68,8 @@ pub fn merge(data: &Data, logins: &Logins, reservations: &Reservations, made_by_
         is_unproven && theirs.contains(&canonical(key))
     };
     let withheld = ours.extract_if(.., gives_way).last().map(|(key, _)| key);
-    // The kubelet would try an entry that differs only in spelling too, and each dead one counts toward a ban.
+    // Remove their entries for the same registry under another spelling. The kubelet would try those too, and each
+    // dead log-in counts toward a ban.
     for key in keys(&config).iter().filter(|key| ours.contains_key(&canonical(key))) {
         config.remove(key);
     }
@@ -114,7 +116,8 @@ pub fn foreign_entry(data: &Data, ours: &Logins) -> Option<RegistryKey> {
     keys.find(|key| hosts.contains(key.host()) && !ours.contains_key(key))
 }
 
-/// `current` recognises our entries without a record.
+/// The stored config without our entries, and with those that they displaced. Without an adoption record, our entries
+/// are recognised by comparing them with `current`.
 fn without_ours(data: &Data, current: Option<&BTreeMap<String, Value>>) -> Option<Vec<u8>> {
     let stored = data.get(names::PULL_SECRET_KEY)?;
     let Ok(mut config) = RawConfig::parse(stored) else { return Some(stored.to_vec()) };

@@ -58,7 +58,8 @@ impl AppliedKeys {
         (!self.is_empty()).then(|| json!(self).to_string())
     }
 
-    /// Of the labels and annotations. A Secret's equals its resource's exactly if it needs no change to these.
+    /// The digest of these labels and annotations with their values. It is the same for a Secret and its resource
+    /// exactly if the Secret's are as asked.
     pub fn digest(&self, labels: &Map, annotations: &Map) -> u64 {
         let of = |keys: &BTreeSet<String>, map: &Map| {
             keys.iter().fold(0, |so_far, key| digest((so_far, key, map.get(key))))

@@ -12,9 +12,10 @@ use crate::{
     util::glob::Name,
 };
 
-/// Reading a list up to this long again is cheaper than remembering the answer.
+/// Answers are remembered only for lists longer than this. A list can be 256 KiB of globs, and each sync and each pod
+/// asks several times for every resource.
 const SHORT: usize = 256;
-/// A Secret's marks can name any tenant, so there is no end to the questions.
+/// Bounds the remembered answers: a forged Secret can name any tenant as its owner.
 const MOST_ANSWERS: usize = 4096;
 
 /// What a namespace accepts from one tenant. Each includes the one before.

@@ -1,5 +1,5 @@
-//! Which resources mean a pod, and whose Secret it is given. The webhook acts on this rule; the stuck-pod
-//! controller and the doctor predict the webhook by it.
+//! Which resources' Secrets a new pod is given. The webhook acts on this rule; the stuck-pod controller and the
+//! doctor predict the webhook by it.
 
 use super::{credential::CachedCredential, objects::CachedAccount};
 use crate::registry::ImageSet;

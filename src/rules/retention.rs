@@ -1,7 +1,7 @@
 //! Which copies outlast their resource, and the mark by which it takes them back. Pure.
 //!
-//! The mark counts only under the resource's Secret name in one of its targets, where whoever can forge it could as
-//! well forge an owner's marks.
+//! The mark is honoured only on a Secret of the resource's Secret name in one of its targets. Forging it there gains
+//! nothing that forging the owner's marks would not.
 
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
@@ -12,8 +12,8 @@ use crate::{
     util::{data::Data, hash::fingerprint},
 };
 
-/// Enough to notice an edit. Annotations are shown where data is hidden, and a longer checksum would confirm a
-/// guess at the password.
+/// The checksum is short: enough to notice an edit, but not to confirm a guess at the password. Annotations are shown
+/// in places where data is hidden.
 const CHECKSUM_DIGITS: usize = 4;
 
 /// What becomes of a copy that its resource lets go of.

@@ -22,7 +22,7 @@ use crate::{
 pub struct CachedSecret {
     pub version: Box<str>,
     pub created: Option<Timestamp>,
-    /// The RegistryCredential that both marks assign it to.
+    /// The RegistryCredential in its owner annotation, if it has the managed label too.
     pub owner: Option<ResourceKey>,
     /// The name of the RunnerCredential that its marks assign it to.
     pub runner: Option<Arc<str>>,

@@ -36,8 +36,8 @@ pub enum Release {
     Patch(SecretJson),
 }
 
-/// A Secret that stays loses its marks, and the log-ins that ours displaced. `content` matters only if the Secret is
-/// shared or stays.
+/// Deletes a copy, or restores one that was adopted. A Secret that stays keeps our log-ins, and loses its marks and
+/// the record of the log-ins that ours displaced. `content` matters only if the Secret is shared or stays.
 pub fn release_secret(copy: &CachedSecret, content: &SecretContent, parting: Parting) -> Release {
     let retain = parting.stays();
     let original = if copy.shared { adoption::original(&content.data) } else { None };
@@ -47,7 +47,8 @@ pub fn release_secret(copy: &CachedSecret, content: &SecretContent, parting: Par
     let mut patch =
         if retain { unmarking(copy, &AppliedKeys::default()) } else { unmarking(copy, &content.applied) };
     let Some(original) = original else {
-        // All of it is the resource's own, which may therefore take it back. An adoption record stays for that.
+        // Nobody else wrote to this Secret, so the resource may take it back later. Any adoption record stays for
+        // that.
         let owner = copy.owner.as_ref().filter(|_| parting == Parting::Retain);
         let mark = owner.map(|owner| retention::mark(owner, &content.data));
         patch["metadata"]["annotations"][names::RETAINED_FROM] = mark.into();

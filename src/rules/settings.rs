@@ -21,7 +21,7 @@ pub const DEFAULT_SCHEDULE: RotationSchedule = RotationSchedule {
     shortest_life: TimeDelta::seconds(10),
 };
 const SHORTEST_TENANT_INTERVAL: TimeDelta = TimeDelta::minutes(1);
-/// The ledger has to fit in a Secret.
+/// The record of a source's live tokens has to fit in one Secret.
 const MOST_OVERLAPPING_TOKENS: i32 = 500;
 
 pub struct Settings<'a> {

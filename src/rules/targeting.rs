@@ -1,4 +1,4 @@
-//! Which namespaces and ServiceAccounts a resource means. Pure.
+//! Which namespaces and ServiceAccounts a resource selects. Pure.
 
 use std::sync::Arc;
 
@@ -92,7 +92,7 @@ impl Targeting {
         self.namespaces.names.is_none() && self.namespaces.selector.is_none()
     }
 
-    /// False for most namespaces that are [`Reach::Outside`], at no cost for globs or selectors.
+    /// A quick test that matches no globs or selectors. If it is false, the namespace is [`Reach::Outside`].
     pub fn may_reach(&self, name: &str, namespace: &CachedNamespace) -> bool {
         if namespace.terminating || namespace.opts_out {
             return false;
@@ -155,7 +155,7 @@ impl Targeting {
         !account.opts_out && self.accounts.matches(name, &account.labels)
     }
 
-    /// Whether it takes an exclusion or an opt-out to keep an account out.
+    /// Whether it selects every account that is neither excluded nor opted out.
     pub fn selects_any_account(&self) -> bool {
         let Matcher { names, selector, .. } = &self.accounts;
         names.as_ref().is_none_or(|names| names.globs.split(',').any(|glob| glob == "*"))
@@ -175,7 +175,7 @@ impl Targeting {
     }
 }
 
-/// `impossible` is what no name of that kind holds, with `^` for its start.
+/// The first glob that holds one of the `impossible` strings, which no valid name does. `^` stands for the start.
 fn regex_like(selection: &Selection, impossible: &[&str]) -> Option<Box<str>> {
     let mut globs =
         selection.names.iter().flatten().chain(&selection.exclude).filter(|it| it.contains(['*', '?']));
@@ -215,7 +215,7 @@ impl Matcher {
 #[derive(Debug)]
 struct Names {
     exact: DigestSet,
-    /// Between commas, which the schema allows in none.
+    /// Joined with commas, which the schema allows in no glob.
     globs: String,
 }
 

@@ -5,7 +5,6 @@ pub mod data;
 pub mod glob;
 pub mod hash;
 pub mod jwt;
-pub mod pacer;
 pub mod pruned_map;
 pub mod recent_writes;
 pub mod string_list;

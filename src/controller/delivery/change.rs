@@ -29,9 +29,9 @@ pub enum Operation<'a> {
         copy: Arc<CachedSecret>,
         parting: Parting,
     },
-    /// Release it, since the namespace does not accept it.
+    /// Release it, since the namespace does not consent to it.
     Withdraw(Arc<CachedSecret>),
-    /// Make it a plain pull Secret, since the namespace accepts no more.
+    /// Cut it down to a plain pull Secret, since the namespace consents to nothing more.
     Strip(Arc<CachedSecret>),
     /// Put the owner's marks back on a Secret that it once retained.
     Reclaim(Arc<CachedSecret>),
@@ -59,14 +59,16 @@ impl<'a> Change<'a> {
         matches!(self.operation, Operation::EditAccount(..))
     }
 
-    /// Reading changes nothing, and a tenant must not keep its place in a namespace by suspending. An account is
-    /// edited for a suspended resource only when its Secret is withdrawn.
+    /// Whether it is made for a suspended resource too. Reads are, and so is taking away what a namespace does not
+    /// consent to, or a tenant could stay there by suspending. The plan leaves out the account edits that suspension
+    /// forbids.
     pub fn ignores_suspension(&self) -> bool {
         use Operation::*;
         self.is_for_account() || matches!(self.operation, Compare(..) | Withdraw(_) | Strip(_))
     }
 
-    /// Whether a copy keeps an older credential until this is done. One that cannot be changed is released first.
+    /// Whether a copy keeps an older credential until this is done. That includes releasing an immutable or shared
+    /// copy, which is the first step of replacing it.
     pub fn renews_a_copy(&self) -> bool {
         match &self.operation {
             Operation::Recreate(..) => true,
@@ -86,7 +88,7 @@ impl<'a> Change<'a> {
         use Operation::*;
         let kind = match self.operation {
             Create(_) | Update(..) | Recreate(..) | Release { .. } | Withdraw(_) | Reclaim(_) => "write",
-            // The copy may be renewed between two tries.
+            // Tracked apart from other writes, since a renewal between two tries would reset its failures.
             Strip(_) => "strip",
             Read | Compare(..) => "read",
             ReleaseIfUnused(_) => "check use",
@@ -95,7 +97,8 @@ impl<'a> Change<'a> {
         digest((kind, &self.name))
     }
 
-    /// The same for two changes with the same aim, which shows that the first was undone.
+    /// Identifies the result that the change aims at. Meeting the same goal twice shows that someone undid the first
+    /// write.
     pub fn goal(&self) -> u64 {
         use Operation::*;
         match &self.operation {
@@ -121,7 +124,7 @@ impl<'a> Change<'a> {
         use Operation::*;
         match &self.operation {
             Update(_, copy) | Compare(_, copy) if copy.owner.is_some() => Purpose::Refresh,
-            // The copy's next credential waits for it.
+            // A copy is renewed only after it has been stripped.
             Strip(_) => Purpose::Refresh,
             Read | Create(_) | Update(..) | Recreate(..) | Compare(..) | Reclaim(_) => Purpose::Provide,
             EditAccount(edit, _) if !edit.append.is_empty() => Purpose::Provide,

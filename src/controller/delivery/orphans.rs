@@ -1,6 +1,6 @@
 //! Limits the unknown owners that one namespace can have looked into at a time. Pure.
 //!
-//! Each starts a task and a request, and anyone who can write a Secret can invent one.
+//! Looking into an owner takes a task and a request, and anyone who can write a Secret can invent an owner.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -12,11 +12,11 @@ const PER_NAMESPACE: usize = 8;
 pub struct OrphanQuota {
     /// Each owner that is being looked into, and the namespace that it counts against.
     admitted: HashMap<ResourceKey, Arc<str>>,
-    usage: HashMap<Arc<str>, Usage>,
+    usage: HashMap<Arc<str>, OrphanCount>,
 }
 
 #[derive(Default)]
-struct Usage {
+struct OrphanCount {
     admitted: usize,
     has_more: bool,
 }

@@ -19,20 +19,20 @@ const CALM: Duration = Duration::from_secs(15);
 /// After this long without a need to write, the next write is a first one again.
 const MEMORY: Duration = Duration::from_secs(60);
 const LONGEST_CONTEST: Duration = Duration::from_secs(300);
-/// Nothing tells us that a quota or policy has changed, so status is only as fresh as this.
+/// The longest wait after a failure. Nothing tells us that a quota or policy has changed, so only a retry finds out.
 const LONGEST_RETRY: Duration = Duration::from_secs(20);
 
 /// Sorted by subject. After a first delivery every namespace has a few, and a map would double their size.
 #[derive(Default)]
-pub struct RetryTracker(Vec<Attempt>);
+pub struct RetryTracker(Vec<WriteAttempt>);
 
-struct Attempt {
+struct WriteAttempt {
     subject: u64,
     goal: u64,
     at: Instant,
     not_before: Instant,
     repairs: u32,
-    /// The write was needed again while it had to wait.
+    /// A plan has asked for the same write again since it was last made.
     undone: bool,
     failures: u32,
     problem: Option<Box<WriteProblem>>,
@@ -49,7 +49,7 @@ pub struct WriteProblem {
 pub struct WriteSite<'a> {
     pub namespace: &'a str,
     pub resources: Vec<ResourceKey>,
-    /// With the namespace protected, the change would not be needed.
+    /// Only a glob or selector of the administrator's reaches the namespace, so protecting it would cure a refusal.
     pub avoidable: bool,
 }
 
@@ -171,8 +171,8 @@ impl RetryTracker {
         self.0.binary_search_by_key(&change.subject(), |attempt| attempt.subject)
     }
 
-    fn entry(&mut self, change: &Change, now: Instant) -> &mut Attempt {
-        let first = || Attempt {
+    fn entry(&mut self, change: &Change, now: Instant) -> &mut WriteAttempt {
+        let first = || WriteAttempt {
             subject: change.subject(),
             goal: change.goal(),
             at: now,

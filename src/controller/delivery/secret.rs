@@ -1,4 +1,4 @@
-//! The content of one pull Secret, and the requests that give it that content. Pure.
+//! The requests that put a resource's [`Bundle`] into one Secret. Pure.
 
 use std::sync::LazyLock;
 
@@ -22,7 +22,7 @@ use crate::{
     util::{data::Data, token::Token},
 };
 
-/// What a copy should hold.
+/// A resource's bundle, and how it goes into one copy.
 #[derive(Clone, Copy)]
 pub struct DesiredSecret<'a> {
     pub owner: &'a ResourceKey,
@@ -34,7 +34,7 @@ pub struct DesiredSecret<'a> {
     /// The labels, annotations and keys that it was given earlier cannot be taken away, so they are not touched.
     pub leaves_extras: bool,
     pub bundle: &'a Bundle,
-    /// Those that were published up to `bundle`.
+    /// The digests of the resource's last few credentials, including this one.
     pub recent_credentials: &'a [u64],
 }
 
@@ -55,31 +55,37 @@ impl<'a> DesiredSecret<'a> {
         })
     }
 
-    /// A credential that was made for an earlier spec must not reach namespaces that only the new one means, so
-    /// it goes only into a copy that holds it already. A copy of another type has to be made anew, like none.
+    /// What `copy` should hold, or a new copy if there is none. A credential that was made for an earlier spec must
+    /// not reach namespaces that only the new spec selects, so it goes only into copies that hold it already. A copy
+    /// of another type counts as none, since it has to be made anew.
     pub fn for_copy(spec: &'a DeliverySpec, copy: Option<&CachedSecret>) -> Option<Self> {
         let all = Self::of(spec)?;
         let shares = all.shares || (all.waits_to_replace() && copy.is_some_and(|copy| copy.adopted));
         let copy = copy.filter(|copy| all.has_type_of(copy));
         let holds_all = copy.is_some_and(|copy| spec.recent_credentials.contains(&copy.credential));
-        let bundle =
-            if holds_all || all.is_for_spec() { all.bundle } else { all.bundle.up_to_date.as_deref()? };
+        let bundle = if holds_all || all.is_for_current_spec() {
+            all.bundle
+        } else {
+            all.bundle.up_to_date.as_deref()?
+        };
         let desired = Self { bundle, shares, ..all };
-        (holds_all || (desired.is_for_spec() && (copy.is_some() || desired.has_a_password())))
+        (holds_all || (desired.is_for_current_spec() && (copy.is_some() || desired.has_a_password())))
             .then_some(desired)
     }
 
-    /// Whether someone else's content goes for good.
+    /// Whether adopting a Secret discards its previous content.
     pub fn replaces(&self) -> bool {
         self.target().adoption_policy == AdoptionPolicy::Replace && !self.shares
     }
 
-    /// Someone else's log-in may be all that works while one of the sources has nothing proven to put in its place.
+    /// Whether replacing someone else's Secret has to wait. Their log-in may be the only one that works until every
+    /// source has a verified credential.
     pub fn waits_to_replace(&self) -> bool {
-        self.replaces() && !(self.bundle.is_complete && self.is_for_spec())
+        self.replaces() && !(self.bundle.is_complete && self.is_for_current_spec())
     }
 
-    /// A resource that has returned knows nothing of what it retained, so any of those log-ins may be all that works.
+    /// Whether a retained Secret may be overwritten. A recreated resource does not know what that Secret holds, so it
+    /// waits until it has a trusted credential for every source.
     pub fn may_take_back(&self) -> bool {
         self.bundle.has_every_source && self.bundle.reservations.doubtful.is_empty()
     }
@@ -95,12 +101,14 @@ impl<'a> DesiredSecret<'a> {
             && !(self.replaces() && copy.shared)
     }
 
-    /// The webhook takes a first copy's credential from the state, where it may be sooner than in a bundle.
+    /// Whether the copy may hold a newer credential than the bundle. The webhook fills first copies from the state
+    /// Secrets, which get a credential before delivery does.
     pub fn may_be_older_than(&self, copy: &CachedSecret) -> bool {
         self.credential.is_on_demand() && !self.recent_credentials.contains(&copy.credential)
     }
 
-    /// Whether it includes some of what a copy holds, so that the cache cannot tell if that copy is right.
+    /// Whether the result depends on entries that the copy holds already. The cache then cannot tell if the copy is
+    /// right.
     pub fn merges(&self) -> bool {
         self.shares || !self.bundle.reservations.kept.is_empty()
     }
@@ -123,7 +131,7 @@ impl<'a> DesiredSecret<'a> {
         self.shares.then(|| self.merge(Some(copy), data).withheld)?
     }
 
-    /// If not, [`Self::update`] can do with an empty content, and a rotation takes one request.
+    /// Whether the copy must be read before [`Self::update`]. If not, a rotation takes one request.
     pub fn depends_on_content_of(&self, copy: &CachedSecret) -> bool {
         self.merges()
             || copy.applied != self.credential.applied
@@ -171,13 +179,13 @@ impl<'a> DesiredSecret<'a> {
         self.bundle.data.values.iter().filter(|_| !self.is_plain)
     }
 
-    /// As in every routine rotation. A patch without the metadata leaves the API server less to merge.
+    /// Whether only the data needs a change, as in a routine rotation. Such a patch is cheaper for the API server.
     fn has_the_metadata_of(&self, copy: &CachedSecret) -> bool {
         copy.owner.as_ref() == Some(self.owner)
             && !(copy.shared || self.replaces() || self.depends_on_content_of(copy))
     }
 
-    fn is_for_spec(&self) -> bool {
+    fn is_for_current_spec(&self) -> bool {
         self.bundle.source_keys.as_ref() == Some(&self.credential.source_keys)
     }
 

@@ -1,6 +1,9 @@
-//! What one resource asks of delivery at one moment.
+//! What each resource asks of delivery: its spec, and the [`Bundle`] of its credentials.
 
-use std::sync::Arc;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use crate::{
     api::{DeletionPolicy, ResourceKey},
@@ -117,5 +120,86 @@ impl DeliverySpec {
             }
             Intent::Release { retain } => digest(retain),
         }
+    }
+}
+
+/// Every resource's latest spec.
+#[derive(Default)]
+pub struct DeliverySpecs {
+    all: BTreeMap<ResourceKey, Arc<DeliverySpec>>,
+    /// Those that may reach past their own namespace.
+    cross_namespace: BTreeMap<ResourceKey, Arc<DeliverySpec>>,
+}
+
+impl DeliverySpecs {
+    pub fn get(&self, key: &ResourceKey) -> Option<&Arc<DeliverySpec>> {
+        self.all.get(key)
+    }
+
+    pub fn insert(&mut self, spec: Arc<DeliverySpec>) {
+        self.remove(&spec.key);
+        if spec.credential().is_some_and(|credential| !credential.targeting.stays_home()) {
+            self.cross_namespace.insert(spec.key.clone(), spec.clone());
+        }
+        self.all.insert(spec.key.clone(), spec);
+    }
+
+    pub fn remove(&mut self, key: &ResourceKey) {
+        self.all.remove(key);
+        self.cross_namespace.remove(key);
+    }
+
+    /// Those that may reach a namespace, and the `owners` of its Secrets. The oldest resource comes first.
+    pub fn around(
+        &self,
+        name: &str,
+        namespace: &CachedNamespace,
+        owners: &BTreeSet<ResourceKey>,
+    ) -> Vec<Arc<DeliverySpec>> {
+        let local =
+            self.all.range(ResourceKey::new(name, "")..).take_while(|(key, _)| &*key.namespace == name);
+        let reaching = local.chain(&self.cross_namespace).filter(|(_, spec)| spec.may_reach(name, namespace));
+        let owning = owners.iter().filter_map(|key| self.all.get_key_value(key));
+        let mut specs: Vec<_> = BTreeMap::from_iter(reaching.chain(owning)).into_values().cloned().collect();
+        specs.sort_by_key(|spec| {
+            spec.credential()?.resource.metadata.creation_timestamp.as_ref().map(|at| at.0)
+        });
+        specs
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn spec(home: &str, name: &str, namespaces: Value) -> Arc<DeliverySpec> {
+        let resource = json!({
+            "metadata": {"namespace": home, "name": name},
+            "spec": {"source": {}, "target": {"namespaces": namespaces}},
+        });
+        let credential = CachedCredential::new(serde_json::from_value(resource).unwrap(), "operator".into());
+        DeliverySpec::new(ResourceKey::new(home, name), Some(credential.into()), None).unwrap().into()
+    }
+
+    #[test]
+    fn a_namespace_finds_the_specs_that_may_reach_it_or_own_a_secret_in_it() {
+        let mut specs = DeliverySpecs::default();
+        specs.insert(spec("shop", "local", json!({})));
+        specs.insert(spec("shop-2", "neighbour", json!({})));
+        specs.insert(spec("shop-2", "unwelcome", json!({"names": ["*"]})));
+        specs.insert(spec("operator", "glob", json!({"names": ["sh*"]})));
+        specs.insert(spec("operator", "selector", json!({"selector": {}})));
+        specs.insert(spec("operator", "elsewhere", json!({"names": ["bank"]})));
+        specs.insert(spec("operator", "left", json!({"names": ["shop"]})));
+        specs.insert(spec("operator", "left", json!({})));
+        let found = |owners: &[&str]| {
+            let owners = owners.iter().map(|name| ResourceKey::new("operator", name)).collect();
+            let found = specs.around("shop", &CachedNamespace::default(), &owners);
+            found.iter().map(|spec| &*spec.key.name).collect::<Vec<_>>().join(" ")
+        };
+        assert_eq!(found(&[]), "glob selector local");
+        assert_eq!(found(&["glob", "left", "unknown"]), "glob left selector local");
     }
 }

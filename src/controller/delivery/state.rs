@@ -17,21 +17,21 @@ pub struct NamespaceState {
     pub live_reads: HashMap<Arc<str>, LiveRead>,
     /// For each Secret of ours that a credential is merged into, by name.
     pub comparisons: HashMap<Arc<str>, Comparison>,
-    /// Digests of the name and owner of each copy that was found genuine: under a former name, or in a
-    /// protected namespace.
-    pub former_copies: HashSet<u64>,
+    /// Digests of the name and owner of each copy that was found to be no forgery. Only copies under a former name
+    /// and copies in a protected namespace are checked.
+    pub genuine_copies: HashSet<u64>,
 }
 
 /// A Secret that was read past the cache, which holds only those with our label.
 pub struct LiveRead {
     pub subscription: Subscription,
-    pub found: Found,
+    pub found: LiveSecret,
 }
 
-pub enum Found {
+pub enum LiveSecret {
     Nothing,
     Secret(Arc<CachedSecret>),
-    /// It has changed since. Someone else is using the name, so reading is likelier to work than creating.
+    /// It has changed since it was read. Someone else uses the name, so the next step is a read and not a create.
     Outdated,
 }
 
@@ -55,6 +55,6 @@ impl NamespaceState {
         !(self.retries.is_empty()
             && self.live_reads.is_empty()
             && self.comparisons.is_empty()
-            && self.former_copies.is_empty())
+            && self.genuine_copies.is_empty())
     }
 }

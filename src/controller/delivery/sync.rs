@@ -1,28 +1,23 @@
-//! One turn of one namespace: plan, write a little, plan again, and say how each resource stands.
+//! One sync of one namespace: plan, write, plan again, and say how each resource stands.
 
 use std::{collections::BTreeSet, mem::take, sync::Arc, time::Duration};
 
-use tokio::time::Instant;
+use tokio::{task::coop::consume_budget, time::Instant};
 
 use super::{
-    Shared,
+    Context,
     change::{Change, Operation},
     outcome::{SyncResult, conclude, is_suspended},
     plan::{NamespacePlan, NamespaceView, Surroundings, plan},
     retries::WriteSite,
     spec::DeliverySpec,
-    spec_index::Candidate,
-    state::{Found, NamespaceState},
-    writer::{Done, Writer},
+    state::{LiveSecret, NamespaceState},
+    writer::{WriteOutcome, Writer},
 };
-use crate::{
-    rules::targeting::{Contents, Reach},
-    util::pacer::Pacer,
-};
+use crate::rules::targeting::{Contents, Reach};
 
-/// A namespace with more to do than this queues up again, so that none can keep a slot to itself.
-const MOST_WRITES: usize = 8;
-const LONGEST: Duration = Duration::from_millis(300);
+/// A namespace with more to write than fits in this time queues up again, so that none can keep a slot to itself.
+const WRITING_TIME: Duration = Duration::from_millis(300);
 /// A deploy script may delete a Secret and create it again, and would fail if we were quicker.
 const REPLACEMENT_GRACE: Duration = Duration::from_secs(5);
 const LONGEST_REPLACEMENT_GRACE: Duration = Duration::from_secs(20);
@@ -30,53 +25,54 @@ const LONGEST_REPLACEMENT_GRACE: Duration = Duration::from_secs(20);
 const ADMISSION_LAG: Duration = Duration::from_secs(2);
 /// Running pods may name a former Secret for months, in every namespace, and each check lists them all.
 const LONGEST_BETWEEN_POD_LISTS: Duration = Duration::from_secs(600);
-/// A credential that is recorded is about to be published, which ends this wait at once.
+/// The first wait when the state holds a newer credential than the bundle. The new bundle ends the wait at once.
 const PUBLICATION_LAG: Duration = Duration::from_secs(1);
 const LONGEST_PUBLICATION_LAG: Duration = Duration::from_secs(20);
 
-pub struct NamespaceSync {
-    pub namespace: Arc<str>,
-    pub state: Box<NamespaceState>,
+/// A spec that may concern the namespace. Its globs and selectors are yet to be matched.
+pub struct Candidate {
+    pub spec: Arc<DeliverySpec>,
+    pub owns_a_secret: bool,
+    /// It delivers on demand, and no pod here has needed it lately.
+    pub is_unused: bool,
 }
 
-impl NamespaceSync {
-    pub async fn run(&mut self, shared: &Shared, candidates: Vec<Candidate>) -> SyncResult {
-        let _activity = shared.leader.cluster.health.activity("delivery");
-        let Self { namespace, state } = self;
-        let Some(around) = surroundings(shared, namespace) else {
-            **state = NamespaceState::default();
-            return SyncResult::default();
-        };
-        let mut specs = concerned(namespace, &around, candidates).await;
-        let (started, mut requests) = (Instant::now(), 0);
-        loop {
-            if shared.caches.namespace(namespace).is_none_or(|namespace| namespace.terminating) {
-                **state = NamespaceState::default();
-                return SyncResult::default();
-            }
-            state.target_retained(namespace, &around, &mut specs);
-            let view = state.view(shared, namespace, &specs, &around);
-            let mut plan = plan(&view, state, Instant::now()).await;
-            let now = Instant::now();
-            state.take_in(&mut plan, now);
-            let may_write =
-                |change: &&Change| !is_suspended(change, &view) && state.retries.delay(change, now).is_none();
-            let runnable: Vec<&Change> = plan.changes.iter().filter(may_write).take(MOST_WRITES).collect();
-            let has_time =
-                |requests| requests == 0 || (requests < MOST_WRITES && started.elapsed() < LONGEST);
-            if runnable.is_empty() || !has_time(requests) {
-                state.forget_unneeded(&view);
-                let result = conclude(&plan, &view, &state.retries, now).await;
-                return SyncResult { unfinished: !runnable.is_empty(), requests, ..result };
-            }
-            for change in runnable {
-                requests += 1;
-                if !state.attempt(shared, namespace, change, &specs).await || !has_time(requests) {
-                    break;
-                }
+pub async fn sync(
+    context: &Context,
+    namespace: &Arc<str>,
+    state: &mut NamespaceState,
+    candidates: Vec<Candidate>,
+) -> SyncResult {
+    let (began, mut deadline) = (Instant::now(), None);
+    let Some(around) = surroundings(context, namespace) else { return state.abandon() };
+    let mut specs = concerned(namespace, &around, candidates).await;
+    while context.caches.namespace(namespace).is_some_and(|namespace| !namespace.terminating) {
+        state.target_retained(namespace, &around, &mut specs);
+        let view = state.view(context, namespace, &specs, &around);
+        let mut plan = plan(&view, state, Instant::now()).await;
+        let now = Instant::now();
+        state.take_in(&mut plan, now);
+        let may_write =
+            |change: &&Change| !is_suspended(change, &view) && state.retries.delay(change, now).is_none();
+        let runnable: Vec<&Change> = plan.changes.iter().filter(may_write).collect();
+        if runnable.is_empty() || deadline.is_some_and(|deadline| now >= deadline) {
+            state.forget_unneeded(&view);
+            let result = conclude(&plan, &view, &state.retries, now);
+            return SyncResult {
+                unfinished: !runnable.is_empty(),
+                made_requests: deadline.is_some(),
+                ..result
+            };
+        }
+        // A plan that was slow to make gets as long for its writes, or most of the time would go into planning.
+        let deadline = *deadline.get_or_insert(now + WRITING_TIME.max(now - began));
+        for change in runnable {
+            if !state.attempt(context, namespace, change, &specs).await || Instant::now() >= deadline {
+                break;
             }
         }
     }
+    state.abandon()
 }
 
 /// The candidates that reach the namespace, own a Secret in it, or may have retained one that they would keep.
@@ -85,9 +81,9 @@ async fn concerned(
     around: &Surroundings,
     candidates: Vec<Candidate>,
 ) -> Vec<(Arc<DeliverySpec>, Reach)> {
-    let (mut specs, mut pacer) = (Vec::new(), Pacer::start());
+    let mut specs = Vec::new();
     for Candidate { spec, owns_a_secret, is_unused } in candidates {
-        pacer.tick().await;
+        consume_budget().await;
         let contents = Contents { has_runner: around.has_runner, has_copy: owns_a_secret };
         let reach = if is_unused { Reach::Outside } else { spec.reach(namespace, &around.cached, contents) };
         if reach != Reach::Outside || owns_a_secret || around.only_keeps(namespace, &spec) {
@@ -97,7 +93,7 @@ async fn concerned(
     specs
 }
 
-fn surroundings(Shared { caches, leader, .. }: &Shared, namespace: &str) -> Option<Surroundings> {
+fn surroundings(Context { caches, leader, .. }: &Context, namespace: &str) -> Option<Surroundings> {
     let operator_namespace = leader.cluster.namespace.clone();
     Some(Surroundings {
         cached: caches.namespace(namespace)?,
@@ -109,7 +105,14 @@ fn surroundings(Shared { caches, leader, .. }: &Shared, namespace: &str) -> Opti
 }
 
 impl NamespaceState {
-    /// A retained Secret counts as a copy that is there already. Only a live read finds one.
+    /// Ends the sync of a namespace that is gone, or is being deleted.
+    fn abandon(&mut self) -> SyncResult {
+        *self = Self::default();
+        SyncResult::default()
+    }
+
+    /// Makes the namespace a target of each spec whose retained Secret is here. Such a Secret has no label, so only a
+    /// live read finds it.
     fn target_retained(
         &self,
         namespace: &str,
@@ -118,7 +121,7 @@ impl NamespaceState {
     ) {
         for (spec, reach) in specs.iter_mut().filter(|(_, reach)| *reach != Reach::Target) {
             let read = spec.credential().and_then(|it| self.live_reads.get(it.resource.secret_name()));
-            if let Some(Found::Secret(secret)) = read.map(|read| &read.found)
+            if let Some(LiveSecret::Secret(secret)) = read.map(|read| &read.found)
                 && secret.is_retained_from(&spec.key)
                 && around.only_keeps(namespace, spec)
             {
@@ -129,22 +132,22 @@ impl NamespaceState {
 
     fn view<'a>(
         &mut self,
-        shared: &Shared,
+        context: &Context,
         namespace: &'a str,
         specs: &'a [(Arc<DeliverySpec>, Reach)],
         around: &'a Surroundings,
     ) -> NamespaceView<'a> {
-        let secrets = shared.caches.secrets.within(namespace).into_iter().collect();
-        let accounts = shared.caches.accounts.within(namespace);
+        let secrets = context.caches.secrets.within(namespace).into_iter().collect();
+        let accounts = context.caches.accounts.within(namespace);
         let mut view = NamespaceView { namespace, specs, secrets, accounts, around };
         for (name, read) in &mut self.live_reads {
             if read.subscription.take_changed() {
-                read.found = Found::Outdated;
+                read.found = LiveSecret::Outdated;
             }
             match &read.found {
-                Found::Nothing => _ = view.secrets.remove(name),
-                Found::Secret(secret) => _ = view.secrets.insert(name.clone(), secret.clone()),
-                Found::Outdated => {}
+                LiveSecret::Nothing => _ = view.secrets.remove(name),
+                LiveSecret::Secret(secret) => _ = view.secrets.insert(name.clone(), secret.clone()),
+                LiveSecret::Outdated => {}
             }
         }
         view
@@ -152,7 +155,7 @@ impl NamespaceState {
 
     /// Remembers what the plan found out, and starts the waits that come before a first try.
     pub(super) fn take_in(&mut self, plan: &mut NamespacePlan, now: Instant) {
-        self.former_copies = take(&mut plan.former_copies);
+        self.genuine_copies = take(&mut plan.genuine_copies);
         for change in &plan.changes {
             self.retries.notice(change);
             match &change.operation {
@@ -173,15 +176,15 @@ impl NamespaceState {
         self.retries.postpone(change, ADMISSION_LAG, LONGEST_BETWEEN_POD_LISTS, now);
     }
 
-    /// Returns whether the rest of the plan still stands.
+    /// Makes one change and notes the result. Returns whether the rest of the plan still stands.
     async fn attempt(
         &mut self,
-        shared: &Shared,
+        context: &Context,
         namespace: &Arc<str>,
         change: &Change<'_>,
         specs: &[(Arc<DeliverySpec>, Reach)],
     ) -> bool {
-        let result = Writer { shared, namespace, state: self }.apply(change).await;
+        let result = Writer { context, namespace, state: self }.apply(change).await;
         let resources = change.specs.iter().map(|index| specs[*index].0.key.clone()).collect();
         let avoidable = change.specs.iter().map(|index| &specs[*index]).any(|(spec, reach)| {
             *reach == Reach::Target
@@ -189,10 +192,10 @@ impl NamespaceState {
         });
         let (site, now) = (WriteSite { namespace, resources, avoidable }, Instant::now());
         match &result {
-            Ok(Done::Written) => self.retries.succeeded(change, site, now),
-            Ok(Done::OnlyRead) => self.retries.needed_no_write(change),
-            Ok(Done::StillUsed) => self.check_use_later(change, now),
-            Ok(Done::Outdated) => {
+            Ok(WriteOutcome::Written) => self.retries.succeeded(change, site, now),
+            Ok(WriteOutcome::OnlyRead) => self.retries.needed_no_write(change),
+            Ok(WriteOutcome::StillUsed) => self.check_use_later(change, now),
+            Ok(WriteOutcome::Outdated) => {
                 self.retries.postpone(change, PUBLICATION_LAG, LONGEST_PUBLICATION_LAG, now)
             }
             Err(error) => {
@@ -203,7 +206,8 @@ impl NamespaceState {
         result.is_ok()
     }
 
-    /// Of live reads, keeps those of other people's Secrets in a resource's way, to hear when they go.
+    /// Drops the live reads and comparisons that no spec needs. A read of someone else's Secret that blocks a copy
+    /// stays, so that its deletion starts a sync.
     fn forget_unneeded(&mut self, view: &NamespaceView) {
         let targets = view
             .specs

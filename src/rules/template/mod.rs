@@ -13,7 +13,7 @@ use crate::{
     util::{hash::digest, text::clean, token::Token},
 };
 
-/// A short template can name a long password hundreds of times.
+/// Bounds the rendered data, since a short template can name a long password hundreds of times.
 const MOST_BYTES: usize = 64 * 1024;
 
 /// The name of an item of `spec.sources`. `spec.source` has none.

@@ -1,7 +1,7 @@
 //! Which namespaces use which resources. Pure.
 //!
-//! Of all the pods that need a copy, only one is remembered. While that *witness* lives, nothing more has to
-//! be known. Once it has ended, one list of the namespace finds another witness or shows that there is none.
+//! Of all the pods that need a copy, only one is remembered. While that pod lives, the copy stays. Once it has
+//! ended, one list of the namespace finds another such pod or shows that there is none.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -9,15 +9,15 @@ use tokio::time::Instant;
 
 use crate::api::ResourceKey;
 
-/// Stands for a pod within its namespace.
+/// The digest of a pod's name.
 pub type PodId = u64;
 
 #[derive(Default)]
-pub struct Demand(BTreeMap<Arc<str>, BTreeMap<ResourceKey, Use>>);
+pub struct Demand(BTreeMap<Arc<str>, BTreeMap<ResourceKey, CopyUse>>);
 
 #[derive(Clone, Copy, PartialEq)]
-enum Use {
-    Witnessed(PodId),
+enum CopyUse {
+    NeededBy(PodId),
     /// No pod is known to have needed the copy since then.
     IdleSince(Instant),
     /// The copy is to go.
@@ -26,11 +26,7 @@ enum Use {
 
 impl Demand {
     pub fn wants(&self, namespace: &str, resource: &ResourceKey) -> bool {
-        self.0.get(namespace).and_then(|uses| uses.get(resource)).is_some_and(|it| *it != Use::Released)
-    }
-
-    pub fn resources_in(&self, namespace: &str) -> impl Iterator<Item = &ResourceKey> {
-        self.0.get(namespace).into_iter().flat_map(BTreeMap::keys)
+        self.0.get(namespace).and_then(|uses| uses.get(resource)).is_some_and(|it| *it != CopyUse::Released)
     }
 
     pub fn namespaces_of(&self, resource: &ResourceKey) -> Vec<Arc<str>> {
@@ -39,7 +35,11 @@ impl Demand {
 
     /// A copy that the webhook or an earlier leader made counts as needed until now.
     pub fn found_copy(&mut self, namespace: &str, resource: &ResourceKey, now: Instant) {
-        self.0.entry(namespace.into()).or_default().entry(resource.clone()).or_insert(Use::IdleSince(now));
+        self.0
+            .entry(namespace.into())
+            .or_default()
+            .entry(resource.clone())
+            .or_insert(CopyUse::IdleSince(now));
     }
 
     /// Takes in what a pod needs, or needed if it has `ended`. Returns whether any of that is newly wanted.
@@ -52,7 +52,7 @@ impl Demand {
         now: Instant,
     ) -> bool {
         let uses = self.0.get_mut(namespace).into_iter().flat_map(BTreeMap::values_mut);
-        uses.filter(|it| **it == Use::Witnessed(pod)).for_each(|it| *it = Use::IdleSince(now));
+        uses.filter(|it| **it == CopyUse::NeededBy(pod)).for_each(|it| *it = CopyUse::IdleSince(now));
         let mut is_news = false;
         for &resource in needs {
             let is_wanted = self.wants(namespace, resource);
@@ -60,29 +60,33 @@ impl Demand {
                 continue;
             }
             is_news |= !is_wanted;
-            let known =
-                self.0.entry(namespace.into()).or_default().entry(resource.clone()).or_insert(Use::Released);
-            if !matches!(known, Use::Witnessed(_)) {
-                *known = if ended { Use::IdleSince(now) } else { Use::Witnessed(pod) };
+            let known = self
+                .0
+                .entry(namespace.into())
+                .or_default()
+                .entry(resource.clone())
+                .or_insert(CopyUse::Released);
+            if !matches!(known, CopyUse::NeededBy(_)) {
+                *known = if ended { CopyUse::IdleSince(now) } else { CopyUse::NeededBy(pod) };
             }
         }
         is_news
     }
 
-    /// Forgets the witnesses in one namespace, or in all, because they may have ended or ceased to count.
-    pub fn doubt(&mut self, namespace: Option<&str>, now: Instant) {
-        let doubt = |uses: &mut BTreeMap<ResourceKey, Use>| {
+    /// Forgets the remembered pods of one namespace, or of all, since they may have ended or stopped needing a copy.
+    pub fn forget_pods(&mut self, namespace: Option<&str>, now: Instant) {
+        let forget = |uses: &mut BTreeMap<ResourceKey, CopyUse>| {
             uses.values_mut()
-                .filter(|it| matches!(it, Use::Witnessed(_)))
-                .for_each(|it| *it = Use::IdleSince(now));
+                .filter(|it| matches!(it, CopyUse::NeededBy(_)))
+                .for_each(|it| *it = CopyUse::IdleSince(now));
         };
         match namespace {
-            Some(namespace) => self.0.get_mut(namespace).into_iter().for_each(doubt),
-            None => self.0.values_mut().for_each(doubt),
+            Some(namespace) => self.0.get_mut(namespace).into_iter().for_each(forget),
+            None => self.0.values_mut().for_each(forget),
         }
     }
 
-    /// The namespaces in which a copy goes unless a list of pods finds a witness.
+    /// The namespaces in which a copy goes unless a list of pods finds one that needs it.
     pub fn overdue(&self, now: Instant, release_after: impl Fn(&ResourceKey) -> Duration) -> Vec<Arc<str>> {
         let overdue = self
             .0
@@ -100,13 +104,13 @@ impl Demand {
     ) -> bool {
         let uses = self.0.get_mut(namespace).into_iter().flatten();
         let overdue = uses.filter(|(key, it)| it.is_overdue(listed_at, || release_after(key)));
-        overdue.map(|(_, it)| *it = Use::Released).count() > 0
+        overdue.map(|(_, it)| *it = CopyUse::Released).count() > 0
     }
 
-    /// Until its copy has gone, a release must be remembered, or the copy would be found anew.
+    /// Forgets the releases whose copies are gone. Forgetting one sooner would have its copy found anew, and kept.
     pub fn forget_released(&mut self, namespace: &str, has_copy: impl Fn(&ResourceKey) -> bool) {
         let Some(uses) = self.0.get_mut(namespace) else { return };
-        uses.retain(|resource, it| *it != Use::Released || has_copy(resource));
+        uses.retain(|resource, it| *it != CopyUse::Released || has_copy(resource));
         if uses.is_empty() {
             self.0.remove(namespace);
         }
@@ -124,7 +128,7 @@ impl Demand {
     }
 }
 
-impl Use {
+impl CopyUse {
     fn is_overdue(self, now: Instant, release_after: impl FnOnce() -> Duration) -> bool {
         matches!(self, Self::IdleSince(since) if now.saturating_duration_since(since) >= release_after())
     }
@@ -144,11 +148,11 @@ mod tests {
     }
 
     #[test]
-    fn the_wait_counts_from_the_end_of_the_last_pod_even_if_that_was_no_witness() {
+    fn the_wait_counts_from_the_end_of_the_last_pod_even_if_that_was_not_remembered() {
         let (mut demand, pull, at) = fixture();
         assert!(demand.saw_pod("shop", 1, &[&pull], false, at(0)));
         assert!(!demand.saw_pod("shop", 2, &[&pull], false, at(0)));
-        assert!(demand.overdue(at(99), TEN_SECONDS).is_empty(), "a witness spares every list");
+        assert!(demand.overdue(at(99), TEN_SECONDS).is_empty(), "a remembered pod spares every list");
         demand.saw_pod("shop", 1, &[&pull], true, at(100));
         demand.saw_pod("shop", 2, &[&pull], true, at(105));
         demand.saw_pod("shop", 3, &[], true, at(110));
@@ -158,15 +162,15 @@ mod tests {
     }
 
     #[test]
-    fn a_witness_that_changes_its_image_or_is_doubted_stops_counting() {
+    fn a_pod_that_changes_its_image_or_is_forgotten_stops_counting() {
         let (mut demand, pull, at) = fixture();
         for namespace in ["bank", "mill", "shop"] {
             demand.saw_pod(namespace, 1, &[&pull], false, at(0));
         }
         demand.saw_pod("shop", 1, &[], false, at(5));
-        demand.doubt(Some("bank"), at(5));
+        demand.forget_pods(Some("bank"), at(5));
         assert_eq!(demand.overdue(at(15), TEN_SECONDS), ["bank".into(), "shop".into()]);
-        demand.doubt(None, at(10));
+        demand.forget_pods(None, at(10));
         assert_eq!(
             (demand.overdue(at(15), TEN_SECONDS).len(), demand.overdue(at(20), TEN_SECONDS).len()),
             (2, 3)

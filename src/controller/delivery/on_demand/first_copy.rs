@@ -9,7 +9,7 @@ use async_trait::async_trait;
 
 use super::Recorded;
 use crate::{
-    cluster::{ApiError, Caches, Cluster, LeaderClient, Limiter, ServingResource, call},
+    cluster::{ApiError, Caches, Cluster, LeaderClient, Limiter, ServingResource},
     controller::{
         channels::Published,
         delivery::{secret::DesiredSecret, spec::DeliverySpec, writer::post_secret},
@@ -34,7 +34,7 @@ impl FirstCopies {
 
     async fn create(&self, resource: &ServingResource, namespace: &str) -> Result<(), ApiError> {
         let (ServingResource { key, credential }, copy) = (resource, resource.secret_in(namespace));
-        // The other pods of a workload come at the same moment, and wait here for the first.
+        // A workload's pods come at the same moment. Those that waited for a slot find the first one's copy here.
         if credential.resource.spec.suspend || self.caches.secrets.get(&copy).is_some() {
             return Ok(());
         }
@@ -45,8 +45,7 @@ impl FirstCopies {
             return Ok(());
         };
         let body = desired.create(&copy.name);
-        let created =
-            call(post_secret(&self.cluster.client, namespace, body, LeaderClient::post_params())).await;
+        let created = post_secret(&self.cluster.client, namespace, body, LeaderClient::post_params()).await;
         self.cluster.metrics.write("secret", created.is_ok());
         match created {
             Ok(secret) => {

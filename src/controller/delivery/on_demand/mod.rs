@@ -1,14 +1,16 @@
 //! Delivery only to the namespaces whose pods need it.
 //!
 //! On any replica, the webhook has [`FirstCopies`] create a copy before its pod exists. The leader follows
-//! the [`pods`], keeps the [`Demand`] that they make, and syncs a namespace as for any other resource.
+//! the [`pods`], keeps the [`demand`] that they make, and syncs a namespace as for any other resource.
 
 mod demand;
 mod first_copy;
 mod pod;
 mod pods;
 mod recorded;
-mod recount;
 
 pub use first_copy::FirstCopies;
-pub(super) use {demand::Demand, pods::follow_pods, recorded::Recorded, recount::Recount};
+pub(super) use {
+    pods::{PodTracker, unfinished_pods},
+    recorded::Recorded,
+};

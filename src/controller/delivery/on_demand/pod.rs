@@ -17,20 +17,20 @@ pub struct PodImages {
     #[serde(skip)]
     metadata: ObjectMeta,
     #[serde(rename = "metadata")]
-    marks: Marks,
-    spec: Spec,
+    marks: PodMetadata,
+    spec: ImagesSpec,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Marks {
+struct PodMetadata {
     labels: BTreeMap<String, String>,
     annotations: BTreeMap<String, IgnoredAny>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Spec {
+struct ImagesSpec {
     service_account_name: Option<String>,
     containers: Vec<WithImage<String>>,
     init_containers: Vec<WithImage<String>>,
@@ -59,7 +59,7 @@ impl PodImages {
     }
 
     pub fn images(&self) -> ImageSet {
-        let Spec { containers, init_containers, ephemeral_containers, volumes, .. } = &self.spec;
+        let ImagesSpec { containers, init_containers, ephemeral_containers, volumes, .. } = &self.spec;
         let containers = [containers, init_containers, ephemeral_containers].into_iter().flatten();
         let volumes = volumes.iter().filter_map(|volume| volume.image.as_ref()?.reference.as_deref());
         ImageSet::parse(containers.filter_map(|container| container.image.as_deref()).chain(volumes))

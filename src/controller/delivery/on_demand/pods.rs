@@ -5,21 +5,25 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
+    pin::pin,
     sync::Arc,
     time::Duration,
 };
 
-use futures::{StreamExt, stream};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::ListParams;
+use kube::runtime::watcher::{Config, Event};
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::{
+    sync::Notify,
+    task::coop::consume_budget,
+    time::{Instant, sleep, sleep_until, timeout},
+};
 
-use super::{Demand, pod::PodImages};
+use super::{demand::Demand, pod::PodImages};
 use crate::{
     api::ResourceKey,
-    cluster::{ApiError, Collection, Listener, Raw, Trigger, WatchBackoff},
-    controller::delivery::Shared,
+    cluster::{ApiError, Caches, Cluster, Queue, Raw, list, watch},
     rules::{
         credential::CachedCredential,
         targeting::{Contents, Reach},
@@ -27,33 +31,32 @@ use crate::{
     util::hash::digest,
 };
 
-const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Failed";
 /// How often copies are looked over for release, and so the least time between two lists of a namespace.
 const TICK: Duration = Duration::from_secs(1);
-/// The watch runs this many times as long as a list of all pods took before the next may begin, since a
-/// tenant can ask for one by editing its resource.
+/// After a list of all pods, the next one waits this many times as long as that took. A tenant can ask for a list by
+/// editing its resource.
 const REST_PER_LIST: u32 = 10;
 const LONGEST_LIST: Duration = Duration::from_secs(30);
 const AFTER_FAILURE: Duration = Duration::from_secs(5);
 
-struct PodTracker {
-    shared: Arc<Shared>,
-    demand: Arc<Mutex<Demand>>,
+pub struct PodTracker {
+    cluster: Arc<Cluster>,
+    caches: Arc<Caches>,
+    /// The namespaces to sync.
+    queue: Queue<Arc<str>>,
+    pub demand: Mutex<Demand>,
     /// Those that deliver on demand.
     resources: Mutex<BTreeMap<ResourceKey, Arc<CachedCredential>>>,
     /// Asks for a list of all pods.
-    relist: Trigger,
+    relist: Notify,
     /// The namespaces whose pods are to be listed.
     stale: Mutex<HashSet<Arc<str>>>,
-    /// The namespace that is being listed, until one of its pods ends.
-    undisturbed: Mutex<Option<Arc<str>>>,
+    /// The namespace that is being listed. The watch clears this if one of its pods ends meanwhile.
+    being_listed: Mutex<Option<Arc<str>>>,
 }
 
-pub async fn follow_pods(shared: Arc<Shared>, demand: Arc<Mutex<Demand>>) {
-    let (resources, relist, stale, undisturbed) = Default::default();
-    let tracker = PodTracker { shared, demand, resources, relist, stale, undisturbed };
-    let relist = tracker.relist.listen();
-    tokio::join!(biased; tracker.follow_caches(), tracker.follow_all(relist));
+pub fn unfinished_pods() -> Config {
+    Config::default().fields("status.phase!=Succeeded,status.phase!=Failed")
 }
 
 /// Changes with all that a resource has to say about which pods need it.
@@ -63,30 +66,23 @@ fn revision(credential: &CachedCredential) -> u64 {
 }
 
 impl PodTracker {
-    async fn follow_caches(&self) {
-        let caches = &self.shared.caches;
-        let (mut resources, mut namespaces) = (caches.resources.changes(), caches.namespaces.changes());
-        let mut accounts = caches.accounts.changes();
-        caches.resources.collect(|key, _| Some(key.clone())).iter().for_each(|key| self.update_resource(key));
-        let mut places =
-            stream::select((&mut namespaces).map(|key| key.name), (&mut accounts).map(|key| key.namespace));
-        loop {
-            tokio::task::coop::consume_budget().await;
-            tokio::select! {
-                Some(key) = resources.next() => self.update_resource(&key),
-                Some(namespace) = places.next() => self.update_namespace(namespace),
-                else => return,
-            }
-        }
+    pub fn new(cluster: Arc<Cluster>, caches: Arc<Caches>, queue: Queue<Arc<str>>) -> Self {
+        let (demand, resources, relist, stale, being_listed) = Default::default();
+        Self { cluster, caches, queue, demand, resources, relist, stale, being_listed }
     }
 
-    fn update_resource(&self, key: &ResourceKey) {
-        let cached = self.shared.caches.resources.get(key);
+    /// The resources that deliver on demand.
+    pub fn resources(&self) -> Vec<ResourceKey> {
+        self.resources.lock().keys().cloned().collect()
+    }
+
+    pub fn resource_changed(&self, key: &ResourceKey) {
+        let cached = self.caches.resources.get(key);
         let Some(credential) = cached.filter(|it| it.is_on_demand()) else {
             let mut resources = self.resources.lock();
             if resources.remove(key).is_some() {
                 self.demand.lock().forget_resource(key);
-                resources.is_empty().then(|| self.relist.notify());
+                resources.is_empty().then(|| self.relist.notify_one());
             }
             return;
         };
@@ -98,66 +94,72 @@ impl PodTracker {
         if !is_first && before.iter().chain([&credential]).all(|it| it.targeting.stays_home()) {
             self.stale.lock().insert(key.namespace.clone());
         } else {
-            self.relist.notify();
+            self.relist.notify_one();
         }
     }
 
-    fn update_namespace(&self, name: Arc<str>) {
-        let Some(namespace) = self.shared.caches.namespace(&name).filter(|it| !it.terminating) else {
-            return self.demand.lock().forget_namespace(&name);
+    /// Call it when a namespace or one of its ServiceAccounts has changed.
+    pub fn namespace_changed(&self, name: &Arc<str>) {
+        let Some(namespace) = self.caches.namespace(name).filter(|it| !it.terminating) else {
+            return self.demand.lock().forget_namespace(name);
         };
-        if self.resources.lock().values().any(|it| it.targeting.may_reach(&name, &namespace)) {
-            self.stale.lock().insert(name);
+        if self.resources.lock().values().any(|it| it.targeting.may_reach(name, &namespace)) {
+            self.stale.lock().insert(name.clone());
         }
     }
 
-    async fn follow_all(&self, mut relist: Listener) {
+    pub async fn run(&self) {
+        let watch_while_needed = async {
+            loop {
+                match self.resources().is_empty() {
+                    true => self.relist.notified().await,
+                    false => self.watch_until_outdated().await,
+                }
+            }
+        };
+        tokio::join!(watch_while_needed, self.list_namespaces());
+    }
+
+    /// Lists all pods and watches them, until the next list is asked for.
+    async fn watch_until_outdated(&self) {
+        // This list answers any request that was made before it.
+        self.relist.notified().now_or_never();
+        let mut events = pin!(watch::<Pod>(&self.cluster, None, unfinished_pods()));
+        let (mut list_began, mut next_list) = (Instant::now(), None);
         loop {
-            while self.resources.lock().is_empty() {
-                relist.notified().await;
-            }
-            tokio::select! {
-                () = self.watch_all(&mut relist) => {}
-                () = self.list_namespaces() => {}
+            consume_budget().await;
+            let outdated = async move {
+                sleep_until(next_list?).await;
+                self.relist.notified().await;
+                Some(())
+            };
+            let event = tokio::select! {
+                event = events.next() => event,
+                Some(()) = outdated => return,
+            };
+            match event {
+                Some(Ok(Event::Init)) => {
+                    (list_began, next_list) = (Instant::now(), None);
+                    self.demand.lock().forget_pods(None, list_began);
+                    *self.being_listed.lock() = None;
+                }
+                Some(Ok(Event::InitDone)) => {
+                    next_list = Some(Instant::now() + list_began.elapsed() * REST_PER_LIST)
+                }
+                Some(Ok(Event::InitApply(pod) | Event::Apply(pod))) => self.take(&pod, false),
+                Some(Ok(Event::Delete(pod))) => {
+                    self.being_listed.lock().take_if(|listed| *listed == pod.key().namespace);
+                    self.take(&pod, true);
+                }
+                // The watch logs its errors, and tries again for as long as a resource needs it.
+                _ if self.resources.lock().is_empty() => return,
+                _ => {}
             }
         }
     }
 
-    /// Returns when no resource delivers on demand any more.
-    async fn watch_all(&self, relist: &mut Listener) {
-        let (mut backoff, mut rewound) =
-            (WatchBackoff::default(), self.shared.leader.cluster.rewound.listen());
-        while !self.resources.lock().is_empty() {
-            relist.clear();
-            tokio::select! {
-                result = self.list_and_watch(relist) => if let Err(error) = result {
-                    backoff.after("pods", &error).await;
-                },
-                () = rewound.notified() => {}
-            }
-        }
-    }
-
-    async fn list_and_watch(&self, relist: &mut Listener) -> Result<(), ApiError> {
-        let (pods, began) = (self.pods_in(None), Instant::now());
-        self.demand.lock().doubt(None, began);
-        *self.undisturbed.lock() = None;
-        let version = pods.list(|pod| self.take(&pod, false)).await?;
-        let watch = pods.watch(version, |pod, ended| {
-            self.undisturbed.lock().take_if(|listed| ended && *listed == ResourceKey::of(&pod).namespace);
-            self.take(&pod, ended);
-        });
-        let outdated = async {
-            sleep(began.elapsed() * REST_PER_LIST).await;
-            relist.notified().await;
-        };
-        tokio::select! {
-            result = watch => result,
-            () = outdated => Ok(()),
-        }
-    }
-
-    /// One at a time, since none of it is urgent.
+    /// Lists the pods of each namespace that is stale or has a copy due for release. None of it is urgent, so
+    /// one list runs at a time.
     async fn list_namespaces(&self) {
         loop {
             sleep(TICK).await;
@@ -168,7 +170,7 @@ impl PodTracker {
                 let listed = timeout(LONGEST_LIST, self.list_namespace(&namespace)).await;
                 if let Err(error) = listed.unwrap_or_else(|elapsed| Err(elapsed.into())) {
                     tracing::warn!(%namespace, %error, "its pods could not be listed, so its copies stay");
-                    self.stale.lock().insert(namespace);
+                    self.namespace_changed(&namespace);
                     sleep(AFTER_FAILURE).await;
                 }
             }
@@ -177,33 +179,34 @@ impl PodTracker {
 
     async fn list_namespace(&self, namespace: &Arc<str>) -> Result<(), ApiError> {
         let began = Instant::now();
-        self.demand.lock().doubt(Some(namespace), began);
-        *self.undisturbed.lock() = Some(namespace.clone());
-        self.pods_in(Some(namespace)).list(|pod| self.take(&pod, false)).await?;
-        // The watch may have told of a pod's end before the list brought that pod.
-        if self.undisturbed.lock().take().is_none() {
-            self.demand.lock().doubt(Some(namespace), Instant::now());
+        self.demand.lock().forget_pods(Some(namespace), began);
+        *self.being_listed.lock() = Some(namespace.clone());
+        let pods = list::<Pod>(&self.cluster.stream_client, Some(namespace), unfinished_pods());
+        pods.try_for_each(|pod| {
+            self.take(&pod, false);
+            consume_budget().map(Ok)
+        })
+        .await?;
+        // If a pod ended during the list, the list may have brought it after the watch did, as if it were still
+        // alive.
+        if self.being_listed.lock().take().is_none() {
+            self.demand.lock().forget_pods(Some(namespace), Instant::now());
         }
         if self.demand.lock().release(namespace, began, |key| self.release_after(key)) {
-            self.wake(namespace.clone());
+            self.queue.push(namespace.clone());
         }
         Ok(())
     }
 
-    fn pods_in(&self, namespace: Option<&str>) -> Collection {
-        let params = ListParams::default().fields(UNFINISHED);
-        Collection::new::<Pod>(&self.shared.leader.cluster.stream_client, namespace, params)
-    }
-
     fn release_after(&self, key: &ResourceKey) -> Duration {
-        self.shared.caches.resources.get(key).and_then(|it| it.release_after).unwrap_or(Duration::MAX)
+        self.caches.resources.get(key).and_then(|it| it.release_after).unwrap_or(Duration::MAX)
     }
 
     fn take(&self, pod: &Raw, ended: bool) {
-        let (key, resources) = (ResourceKey::of(pod), self.resources.lock());
+        let (key, resources) = (pod.key(), self.resources.lock());
         let needs = self.needs(&key.namespace, pod, &resources).unwrap_or_default();
         if self.demand.lock().saw_pod(&key.namespace, digest(&key.name), &needs, ended, Instant::now()) {
-            self.wake(key.namespace);
+            self.queue.push(key.namespace);
         }
     }
 
@@ -213,7 +216,7 @@ impl PodTracker {
         pod: &Raw,
         resources: &'a BTreeMap<ResourceKey, Arc<CachedCredential>>,
     ) -> Option<Vec<&'a ResourceKey>> {
-        let caches = &self.shared.caches;
+        let caches = &self.caches;
         let namespace = caches.namespace(name)?;
         let mut near = resources.iter().filter(|(_, it)| it.targeting.may_reach(name, &namespace)).peekable();
         near.peek()?;
@@ -221,7 +224,8 @@ impl PodTracker {
         // If the account is yet to be cached, its arrival has the namespace listed.
         let account = caches.accounts.get(&ResourceKey::new(name, pod.account())).unwrap_or_default();
         let images = pod.images();
-        // A copy that is there must not pass for unused. Whether a new one may be made is for the sync to say.
+        // Assume that the namespace has a copy, so that one in a protected namespace does not count as unused. The
+        // sync decides whether a new copy may be made.
         let with_copy = Contents { has_copy: true, ..Contents::default() };
         let needs = near.filter(|(_, it)| {
             it.covers(&images)
@@ -229,10 +233,5 @@ impl PodTracker {
                 && it.targeting.selects_account(pod.account(), &account)
         });
         Some(needs.map(|(key, _)| key).collect())
-    }
-
-    fn wake(&self, namespace: Arc<str>) {
-        // Sending fails only while the term is ending.
-        let _ = self.shared.wake.send(namespace);
     }
 }

@@ -8,7 +8,7 @@ use kube::Api;
 
 use crate::{
     api::{ResourceKey, SourceId},
-    cluster::{ApiError, Cluster, call},
+    cluster::{ApiError, Cluster},
     controller::channels::Bundle,
     rotation::{
         Snapshot, Trust,
@@ -59,7 +59,7 @@ impl Recorded {
 async fn current_entry(cluster: &Cluster, source: &SourceId) -> Result<Option<Credential>, ApiError> {
     let [name, _backup] = state_names(source);
     let mut secret =
-        call(Api::<Secret>::namespaced(cluster.client.clone(), &cluster.namespace).get_opt(&name)).await?;
+        Api::<Secret>::namespaced(cluster.client.clone(), &cluster.namespace).get_opt(&name).await?;
     let data = secret.as_mut().map(Data::of_secret).unwrap_or_default();
     let state = data.get(STATE_KEY).and_then(|bytes| RotationState::parse(bytes, &cluster.id).ok());
     Ok(state.and_then(|state| state.current).filter(|it| !it.is_expired(Utc::now())))

@@ -10,7 +10,7 @@ use crate::{
         delivery::{
             change::{Change, Operation},
             secret::DesiredSecret,
-            state::Found,
+            state::LiveSecret,
         },
     },
     rules::{
@@ -30,8 +30,8 @@ impl<'a> PlanBuilder<'a, '_> {
         around.cached.accepts(self.view.namespace, &resource.namespace, &around.operator_namespace)
     }
 
-    /// What takes away the part of a copy that the namespace does not accept. It goes by the copy and not by the
-    /// spec, and needs no credential, so there is nothing that a tenant can do to hold it up.
+    /// The operation that takes away whatever part of a copy the namespace does not accept. It depends only on the
+    /// copy, and not on the spec or a credential, so a tenant cannot hold it up.
     pub(super) fn withdrawal(&self, owner: &ResourceKey, copy: &Arc<CachedSecret>) -> Option<Operation<'a>> {
         let is_pull_secret = copy.type_ == Some(SecretType::DockerConfig);
         match self.accepts(owner) {
@@ -92,8 +92,8 @@ impl<'a> PlanBuilder<'a, '_> {
         Some(ObjectProblem { object: format!("Namespace {namespace}"), failure })
     }
 
-    /// Reads the Secret's name in a namespace that gets no new copy, where the resource may have retained one. Until
-    /// that is known, the token that it would hold must live on.
+    /// In a namespace that gets no new copy, the resource may have retained one earlier. This plans a read to find
+    /// out. Until then the namespace counts as holding an old token, which keeps that token from being revoked.
     pub(super) fn look_for_retained(&mut self, index: usize, credential: &CachedCredential) {
         let (view, spec) = (self.view, &self.view.specs[index].0);
         if spec.is_suspended() || !view.around.only_keeps(view.namespace, spec) {
@@ -101,11 +101,11 @@ impl<'a> PlanBuilder<'a, '_> {
         }
         let name = credential.resource.secret_name();
         let found = self.state.live_reads.get(name).map(|read| &read.found);
-        if !view.secrets.contains_key(name) && !matches!(found, Some(Found::Nothing)) {
-            self.plan.presence[index].is_foreign = true;
+        if !view.secrets.contains_key(name) && !matches!(found, Some(LiveSecret::Nothing)) {
+            self.plan.outcomes[index].is_foreign = true;
             self.plan.changes.push(Change::of_secret(name.into(), index, Operation::Read));
         }
-        // A spec that delivers on demand comes to a namespace only because of its pods.
+        // Warn only for delivery on demand, where the spec is here because a pod needed its Secret.
         if let Some(why) = self.protection(credential).filter(|_| spec.is_on_demand()) {
             let object = format!("Namespace {}", view.namespace);
             let message = format!(
@@ -113,7 +113,7 @@ impl<'a> PlanBuilder<'a, '_> {
                  it to spec.target.namespaces.names to deliver there, or to exclude."
             );
             let failure = Failure::new(Reason::ProtectedNamespace, message);
-            self.plan.presence[index].warning = Some(ObjectProblem { object, failure });
+            self.plan.outcomes[index].warning = Some(ObjectProblem { object, failure });
         }
     }
 
@@ -122,8 +122,9 @@ impl<'a> PlanBuilder<'a, '_> {
         credential.targeting.protection(self.view.namespace, &around.cached, around.has_runner)
     }
 
-    /// Whether a target may be served. One that globs and selectors skip is a target only by a Secret's marks. Beside
-    /// a runner a CI job could forge those, so there it takes proof that regcred put the copy there.
+    /// Whether a target may be served. A protected namespace is a target only because a Secret there has the
+    /// resource's marks. In a runner's namespace a CI job could forge those, so there it takes proof that regcred
+    /// made the copy.
     pub(super) fn passes_protection(&mut self, index: usize, credential: &CachedCredential) -> bool {
         let (view, spec) = (self.view, &self.view.specs[index].0);
         let Some(why) = self.protection(credential) else { return true };
@@ -148,43 +149,44 @@ impl<'a> PlanBuilder<'a, '_> {
                 || self.holds_credential_of(spec, name, copy)
                 || self.is_on_record(credential, &spec.key, name)
         });
-        let presence = &mut self.plan.presence[index];
+        let outcome = &mut self.plan.outcomes[index];
         if let Some((name, _)) = proven {
             let what = match spec.is_on_demand() {
                 true => "It is kept fresh while pods need it, and is not made again once it is released.",
                 false => "It is kept fresh because it was there already.",
             };
-            presence.warning = problem(name, Reason::ProtectedNamespace, what);
-            presence.warning_is_proof = needs_proof;
+            outcome.warning = problem(name, Reason::ProtectedNamespace, what);
+            outcome.warning_is_proof = needs_proof;
             return true;
         }
         match copies().next() {
             Some((name, copy)) if copy.owner.is_none() => {
                 let what = "Anyone there can mark a Secret as retained, so it is not taken back.";
-                presence.obstacle = problem(name, Reason::Conflict, what);
-                presence.is_foreign = true;
+                outcome.obstacle = problem(name, Reason::Conflict, what);
+                outcome.is_foreign = true;
             }
             Some((name, _)) if spec.bundle().is_some() => {
                 let what = "It holds no recent credential of this resource, so it is not renewed.";
-                presence.obstacle = problem(name, Reason::Conflict, what);
-                presence.passed_over = Some(name.clone());
+                outcome.obstacle = problem(name, Reason::Conflict, what);
+                outcome.behind.push(name.clone());
             }
             Some(_) => {}
-            // The copy went during this sync, and the next one finds that this is no target.
+            // The copy was deleted during this sync. Sync again, which finds that the namespace is no longer a
+            // target.
             None => self.plan.wake_at = Some(self.now),
         }
         self.unproven.insert(index);
         false
     }
 
-    /// Whether the resource's status warns of that copy, as it does only of a proven one. That outlasts a leader's
-    /// memory and the stored state, and nobody in the copy's namespace can write it.
+    /// Whether the resource's status warns of that copy, which it does only once the copy was proven genuine. Status
+    /// outlasts a change of leader, and nobody in the copy's namespace can write it.
     fn is_on_record(&mut self, credential: &CachedCredential, key: &ResourceKey, name: &str) -> bool {
         let object = format!("Secret {}/{name}", self.view.namespace);
         let mut warnings = credential.resource.status.iter().flat_map(|status| &status.warnings);
         let is_recorded = warnings.any(|warning| warning.is_about_protection() && warning.object == object);
         if is_recorded {
-            self.plan.former_copies.insert(digest((name, key)));
+            self.plan.genuine_copies.insert(digest((name, key)));
         }
         is_recorded
     }

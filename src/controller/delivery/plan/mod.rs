@@ -1,4 +1,5 @@
-//! What to do in one namespace. Pure, except that it yields: a tenant decides how many objects there are.
+//! What to do in one namespace. Pure, except that it yields to other tasks, since a tenant decides how many objects
+//! there are.
 //!
 //! Changes come in the sequence that keeps pods pulling: Secrets are made before ServiceAccounts name them,
 //! and go only after those have stopped. A withdrawal of consent waits for nothing.
@@ -14,13 +15,14 @@ use std::{
     sync::Arc,
 };
 
-use tokio::time::Instant;
+use tokio::{task::coop::consume_budget, time::Instant};
 
 use super::{
     change::{Change, Operation},
+    outcome::SpecOutcome,
     secret::DesiredSecret,
     spec::{DeliverySpec, Intent},
-    state::{Found, NamespaceState},
+    state::{LiveSecret, NamespaceState},
 };
 use crate::{
     api::{Failure, Reason, ResourceKey},
@@ -34,10 +36,10 @@ use crate::{
         secret::CachedSecret,
         targeting::Reach,
     },
-    util::{hash::digest, pacer::Pacer},
+    util::hash::digest,
 };
 
-/// The rest are listed once these are dealt with.
+/// A plan names at most this many unknown owners. A later plan names the rest, once these are dealt with.
 const MOST_ORPHANS: usize = 16;
 
 /// What is known of one namespace.
@@ -77,29 +79,13 @@ impl Surroundings {
 pub struct NamespacePlan<'a> {
     pub changes: Vec<Change<'a>>,
     /// By the index of the spec.
-    pub presence: Vec<Presence>,
+    pub outcomes: Vec<SpecOutcome>,
     /// The owners of Secrets for which there is no spec.
     pub orphans: BTreeSet<ResourceKey>,
-    /// When a change that is not listed will have waited long enough.
+    /// When the namespace needs another sync, although no change waits.
     pub wake_at: Option<Instant>,
-    /// The new values of these fields of [`NamespaceState`].
-    pub former_copies: HashSet<u64>,
-}
-
-/// Whether a resource has its Secret in the namespace.
-#[derive(Clone, Default)]
-pub struct Presence {
-    /// Though perhaps with an old credential.
-    pub has_copy: bool,
-    /// A Secret that is not the resource's has the copy's name, or may have and is yet to be read.
-    pub is_foreign: bool,
-    /// The name of a copy that may not be given the credential, and so keeps whatever it holds.
-    pub passed_over: Option<Arc<str>>,
-    /// Why it cannot have one, which no write of ours can mend.
-    pub obstacle: Option<ObjectProblem>,
-    pub warning: Option<ObjectProblem>,
-    /// The warning tells the next leader that the copy is no forgery, so status must have room for it.
-    pub warning_is_proof: bool,
+    /// The new value of [`NamespaceState::genuine_copies`].
+    pub genuine_copies: HashSet<u64>,
 }
 
 struct PlanBuilder<'a, 's> {
@@ -109,26 +95,26 @@ struct PlanBuilder<'a, 's> {
     plan: NamespacePlan<'a>,
     /// The Secrets that some spec asks for by name, with the index of the one that gets it.
     claims: BTreeMap<&'a str, usize>,
-    /// Names that differ from [`Leftover::Remove`].
+    /// What accounts do with each name that is not wanted on their lists. The default is [`Leftover::Remove`].
     leftovers: BTreeMap<Arc<str>, Leftover>,
     /// The index of the spec behind each managed Secret.
     owners: BTreeMap<Arc<str>, usize>,
-    /// The specs whose copies may be forged, in a namespace that they reach by nothing else.
+    /// The specs that reach a protected namespace only through a copy, and whose copy may be forged.
     unproven: HashSet<usize>,
     withdrawals: Vec<Change<'a>>,
     releases: Vec<Change<'a>>,
 }
 
 pub async fn plan<'a>(view: &NamespaceView<'a>, state: &NamespaceState, now: Instant) -> NamespacePlan<'a> {
-    let plan = NamespacePlan { presence: vec![Presence::default(); view.specs.len()], ..Default::default() };
+    let plan =
+        NamespacePlan { outcomes: vec![SpecOutcome::default(); view.specs.len()], ..Default::default() };
     let (claims, leftovers, owners, unproven, withdrawals, releases) = Default::default();
     let mut builder =
         PlanBuilder { view, state, now, plan, claims, leftovers, owners, unproven, withdrawals, releases };
-    let mut pacer = Pacer::start();
     for (index, (spec, reach)) in view.specs.iter().enumerate() {
         let Some(credential) = spec.credential() else { continue };
         if *reach != Reach::Outside {
-            builder.plan.presence[index].obstacle = builder.refusal(&spec.key, credential);
+            builder.plan.outcomes[index].obstacle = builder.refusal(&spec.key, credential);
         }
         if *reach != Reach::Target {
             builder.look_for_retained(index, credential);
@@ -140,7 +126,7 @@ pub async fn plan<'a>(view: &NamespaceView<'a>, state: &NamespaceState, now: Ins
     let indices: BTreeMap<&ResourceKey, usize> =
         view.specs.iter().map(|(spec, _)| &spec.key).zip(0..).collect();
     for (name, copy) in &view.secrets {
-        pacer.tick().await;
+        consume_budget().await;
         if let Some(owner) = &copy.owner {
             match indices.get(owner) {
                 Some(&index) => builder.review(index, name, copy),
@@ -148,12 +134,13 @@ pub async fn plan<'a>(view: &NamespaceView<'a>, state: &NamespaceState, now: Ins
             }
         }
     }
-    // Former names go first, or a restart in between would find them unlike the present ones.
+    // Renew copies under former names before those under present names. A new leader takes a former copy for genuine
+    // if it holds the same credential as the present one, or a newer one that the leader knows.
     builder.plan.changes.rotate_left(served);
     builder.plan.changes.splice(0..0, std::mem::take(&mut builder.withdrawals));
     builder.interleave_tenants();
 
-    let disowned = builder.plan_accounts();
+    let disowned = builder.plan_accounts().await;
     // A retained Secret is unmarked only after its name is disowned, since its marks are what asks for that.
     let may_go = |change: &Change| {
         let stays = matches!(change.operation, Operation::Release { parting, .. } if parting.stays());
@@ -168,29 +155,29 @@ impl<'a> PlanBuilder<'a, '_> {
     fn serve(&mut self, index: usize, spec: &'a DeliverySpec, credential: &'a CachedCredential) {
         let name = credential.resource.secret_name();
         let copy = self.view.secrets.get(name);
-        self.plan.presence[index].is_foreign = copy.is_some_and(|copy| copy.owner.is_none());
+        self.plan.outcomes[index].is_foreign = copy.is_some_and(|copy| copy.owner.is_none());
         if let Some(message) = self.conflict(spec, credential, copy.map(Arc::as_ref)) {
             let object = format!("Secret {}/{name}", self.view.namespace);
             let failure = Failure::new(Reason::Conflict, format!("{object} {message}"));
-            self.plan.presence[index].obstacle = Some(ObjectProblem { object, failure });
+            self.plan.outcomes[index].obstacle = Some(ObjectProblem { object, failure });
             return;
         }
         let ours = copy.filter(|copy| copy.owner.is_some());
         let type_ = credential.resource.spec.target.secret.type_;
-        self.plan.presence[index].has_copy = ours.is_some_and(|copy| copy.type_ == Some(type_));
-        if self.plan.presence[index].warning.is_none() {
-            self.plan.presence[index].warning = ours.and_then(|copy| self.foreign_entry(name, copy));
+        self.plan.outcomes[index].has_copy = ours.is_some_and(|copy| copy.type_ == Some(type_));
+        if self.plan.outcomes[index].warning.is_none() {
+            self.plan.outcomes[index].warning = ours.and_then(|copy| self.foreign_entry(name, copy));
         }
         let desired = DesiredSecret::for_copy(spec, ours.map(Arc::as_ref));
         let desired = desired.map(|desired| self.accepted(desired, copy.map(Arc::as_ref)));
         if ours.is_some() || desired.is_some() {
             self.claims.insert(name, index);
         }
-        if spec.is_suspended() || !self.plan.presence[index].has_copy {
+        if spec.is_suspended() || !self.plan.outcomes[index].has_copy {
             self.leftovers.insert(name.into(), Leftover::Keep);
         }
         let Some(desired) = desired else {
-            self.plan.presence[index].passed_over = ours.map(|_| name.into());
+            self.plan.outcomes[index].behind.extend(ours.map(|_| name.into()));
             return;
         };
         let operation = match (copy, self.state.live_reads.get(name).map(|read| &read.found)) {
@@ -200,13 +187,13 @@ impl<'a> PlanBuilder<'a, '_> {
             }
             (Some(_), _) if desired.waits_to_replace() => None,
             (Some(copy), _) => Some(Operation::Update(desired, copy.clone())),
-            (None, Some(Found::Nothing)) => Some(Operation::Create(desired)),
-            // The name is most likely free, and trying saves a request.
+            (None, Some(LiveSecret::Nothing)) => Some(Operation::Create(desired)),
+            // Create without reading first: the name is most likely free, and that saves a request.
             (None, None) if !desired.shares => Some(Operation::Create(desired)),
             (None, _) => Some(Operation::Read),
         };
-        if operation.is_none() && desired.shares && self.plan.presence[index].obstacle.is_none() {
-            self.plan.presence[index].obstacle = self.withheld_entry(name);
+        if operation.is_none() && desired.shares && self.plan.outcomes[index].obstacle.is_none() {
+            self.plan.outcomes[index].obstacle = self.withheld_entry(name);
         }
         self.plan.changes.extend(operation.map(|operation| Change::of_secret(name.into(), index, operation)));
     }
@@ -240,7 +227,8 @@ impl<'a> PlanBuilder<'a, '_> {
             Some(_) => return None,
         };
         let is_given_back = copy.adopted && !desired.shares && !desired.replaces();
-        // Type and immutability cannot be changed back. After a release, the next plan starts afresh.
+        // A Secret's type and immutability cannot be changed, so such a copy is released, and the next plan makes a
+        // new one.
         let release =
             || (!copy.deleting).then(|| Operation::Release { copy: copy.clone(), parting: Parting::Remove });
         if !desired.has_type_of(copy) {
@@ -277,7 +265,7 @@ impl<'a> PlanBuilder<'a, '_> {
         if self.plan.orphans.len() < MOST_ORPHANS {
             self.plan.orphans.insert(owner.clone());
         }
-        // Consent needs no more than the owner's namespace, so a resource that cannot be read keeps nothing.
+        // Consent goes by the owner's namespace alone, so it is enforced even while the owner is unknown.
         match self.plan.orphans.get(owner).and_then(|owner| self.withdrawal(owner, copy)) {
             Some(operation) => self.withdraw(None, name, operation),
             None => _ = self.leftovers.insert(name.clone(), Leftover::Keep),
@@ -289,13 +277,14 @@ impl<'a> PlanBuilder<'a, '_> {
         self.owners.insert(name.clone(), index);
         let (spec, reach) = &self.view.specs[index];
         let resource = spec.credential().map(|credential| &credential.resource);
-        // A person may have stored a token in it since it was marked, so it is neither written nor deleted.
+        // regcred reads a Secret of this name, and a person may have stored a token in it since it was marked as a
+        // copy. It is therefore neither overwritten nor deleted.
         let is_input = self.view.around.reserves(name)
             || resource.is_some_and(|resource| is_own_source(resource, self.view.namespace, name));
         let is_target = *reach == Reach::Target && !is_input;
         let is_leaving = !is_target && !spec.is_suspended();
         if let Some(operation) = self.withdrawal(&spec.key, copy).filter(|_| !is_input) {
-            // What is about to go is not worth stripping.
+            // A copy that is about to be released anyway is not stripped first.
             let operation = if is_leaving { Operation::Withdraw(copy.clone()) } else { operation };
             self.withdraw(Some(index), name, operation);
             if is_leaving || !self.has_stuck_strip(&spec.key, name, copy) {
@@ -314,12 +303,13 @@ impl<'a> PlanBuilder<'a, '_> {
             && resource.is_some_and(|it| it.secret_name() != &**name)
         {
             self.phase_out(index, name, copy);
-        } else if spec.is_suspended() || !self.plan.presence[index].has_copy {
+        } else if spec.is_suspended() || !self.plan.outcomes[index].has_copy {
             self.leftovers.insert(name.clone(), Leftover::Keep);
         }
     }
 
-    /// A copy under the resource's former name stays fresh until nothing names it. A forgery just goes.
+    /// Keeps a copy under the resource's former Secret name fresh until no account or pod names it. A forged one is
+    /// released at once.
     fn phase_out(&mut self, index: usize, name: &Arc<str>, copy: &Arc<CachedSecret>) {
         let spec: &'a DeliverySpec = &self.view.specs[index].0;
         let is_genuine = self.is_genuine(spec, name, copy);
@@ -335,7 +325,7 @@ impl<'a> PlanBuilder<'a, '_> {
                 .extend(refresh.map(|operation| Change::of_secret(name.clone(), index, operation)));
         }
         if spec.is_suspended()
-            || !self.plan.presence[index].has_copy
+            || !self.plan.outcomes[index].has_copy
             || (!is_genuine && spec.bundle().is_none())
         {
             self.leftovers.insert(name.clone(), Leftover::Keep);
@@ -346,15 +336,16 @@ impl<'a> PlanBuilder<'a, '_> {
         }
     }
 
-    /// Marks can be forged, so the proof is what it holds: a recent credential of the resource's, or after a
-    /// restart the same one as the copy under the present name, unless a withdrawal has emptied that.
+    /// Whether regcred made this copy under a former name. Anyone can forge the marks, so its content decides: a
+    /// recent credential of the resource's, or the same one as the copy under the present name. The second test
+    /// serves a new leader, and is skipped for an emptied credential, which anyone can write.
     fn is_genuine(&mut self, spec: &DeliverySpec, name: &str, copy: &CachedSecret) -> bool {
         let present = spec.credential().and_then(|it| self.view.secrets.get(it.resource.secret_name()));
         let present = present.filter(|_| spec.bundle().is_none_or(|bundle| !bundle.logins.is_empty()));
         let is_like_present = present
             .is_some_and(|present| present.owner == copy.owner && present.credential == copy.credential);
         if is_like_present {
-            self.plan.former_copies.insert(digest((name, &spec.key)));
+            self.plan.genuine_copies.insert(digest((name, &spec.key)));
         }
         is_like_present || self.holds_credential_of(spec, name, copy)
     }
@@ -362,10 +353,10 @@ impl<'a> PlanBuilder<'a, '_> {
     /// Whether it holds a recent credential of the resource's, or did when it was last looked at.
     fn holds_credential_of(&mut self, spec: &DeliverySpec, name: &str, copy: &CachedSecret) -> bool {
         let identity = digest((name, &spec.key));
-        let holds = self.state.former_copies.contains(&identity)
+        let holds = self.state.genuine_copies.contains(&identity)
             || spec.recent_credentials.contains(&copy.credential);
         if holds {
-            self.plan.former_copies.insert(identity);
+            self.plan.genuine_copies.insert(identity);
         }
         holds
     }
@@ -376,7 +367,8 @@ impl<'a> PlanBuilder<'a, '_> {
         }
     }
 
-    /// A sync makes only a few writes, and one tenant with many resources here must not take them all.
+    /// Orders the changes so that tenants take turns. A sync has limited time, and one tenant with many resources
+    /// here must not take all of it.
     fn interleave_tenants(&mut self) {
         let mut counts = BTreeMap::<Option<&str>, usize>::new();
         self.plan.changes.sort_by_cached_key(|change| {

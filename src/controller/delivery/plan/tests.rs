@@ -99,7 +99,7 @@ fn steps_around(
         }
     });
     let obstacles = plan
-        .presence
+        .outcomes
         .iter()
         .flat_map(|it| it.obstacle.iter().chain(&it.warning))
         .map(|it| it.failure.reason.to_string());
@@ -239,7 +239,7 @@ fn a_former_name_is_checked_for_use_soon_and_then_only_every_ten_minutes() {
 #[test]
 fn a_name_that_someone_else_had_is_read_before_it_is_tried_again() {
     let (a, state) = ([(spec("a", json!({}), None), Reach::Target)], &mut NamespaceState::default());
-    for (found, expected) in [(Found::Outdated, "read a"), (Found::Nothing, "create a for a")] {
+    for (found, expected) in [(LiveSecret::Outdated, "read a"), (LiveSecret::Nothing, "create a for a")] {
         let subscription = Arc::<MetadataWatch>::default().subscription(ResourceKey::new("shop", "a"), || {});
         state.live_reads.insert("a".into(), LiveRead { subscription, found });
         assert_eq!(steps_in(state, &a, vec![], vec![]), [expected]);

@@ -1,4 +1,5 @@
-//! What one resource's targets hold where a write has not gone through. The tokens in those Secrets must live on.
+//! Which older credentials one resource's copies still hold because a write has not gone through. Their tokens must
+//! not be revoked.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -13,7 +14,7 @@ pub struct Holdings {
     behind: BTreeMap<Arc<str>, Vec<(Arc<str>, Holding)>>,
     /// The namespaces where someone else's Secret has the copy's name.
     foreign: BTreeSet<Arc<str>>,
-    /// The last bundle that some target was seen to hold.
+    /// The serial of the last bundle that at least one target was seen to hold.
     reached: Option<u64>,
 }
 
@@ -43,8 +44,8 @@ impl Holdings {
         self.behind.remove(namespace).unwrap_or_default()
     }
 
-    /// Whether every copy there that is behind holds a known bundle, other than `latest`. One that held
-    /// `latest` has been changed by someone else.
+    /// Whether every copy there that is behind holds a known, earlier bundle. A copy that is behind although it was
+    /// given `latest` has been changed by someone else, so what it holds is unknown.
     pub fn is_lagging(&self, namespace: &str, latest: Option<u64>) -> bool {
         let is_earlier =
             |holding: &Holding| matches!(holding, Holding::Delivery(held) if Some(*held) != latest);

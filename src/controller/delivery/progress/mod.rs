@@ -16,22 +16,23 @@ use std::{
 use tokio::time::Instant;
 
 use self::holdings::Holdings;
-use super::{change::Purpose, outcome::SpecOutcome, scan::Scan, spec::DeliverySpec};
+use super::{change::Purpose, outcome::SpecOutcome, resources::Scan, spec::DeliverySpec};
 use crate::{
     api::{ResourceKey, status::MAX_PROBLEMS},
     controller::channels::{Delivery, Impact, ObjectProblem},
 };
 
-/// A target whose syncs have left work undone for this long counts as tried. Its Secrets are written
-/// first, and its owner can make up other work for ever.
+/// A target whose syncs have left work undone for this long counts as tried. Otherwise its owner could hold up
+/// revocation for ever by making up work. Its Secrets are written before that other work.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// Counts the specs begun so far, and so tells whether a sync started before or after one.
+/// Goes up with each new spec or credential. A sync's result counts for a resource only if the sync started in the
+/// resource's round or later.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Round(u64);
 
 #[derive(Default)]
-pub struct Progress {
+pub struct DeliveryProgress {
     round: Round,
     resources: HashMap<ResourceKey, ResourceProgress>,
     /// The resources that have an entry for each namespace.
@@ -52,7 +53,7 @@ struct ResourceProgress {
     holdings: Holdings,
     /// See [`Delivery::is_blocked`].
     is_blocked: bool,
-    sums: Sums,
+    counts: NamespaceCounts,
     eligible: Option<usize>,
 }
 
@@ -67,7 +68,7 @@ struct NamespaceProgress {
 }
 
 #[derive(Default)]
-struct Sums {
+struct NamespaceCounts {
     awaited: usize,
     targeted: usize,
     synced: usize,
@@ -79,10 +80,11 @@ impl ResourceProgress {
             Some(entry) => self.namespaces.insert(namespace.clone(), entry),
             None => self.namespaces.remove(namespace),
         };
-        let (before, after, sums) = (before.unwrap_or_default(), entry.unwrap_or_default(), &mut self.sums);
-        sums.awaited = sums.awaited + usize::from(after.awaited) - usize::from(before.awaited);
-        sums.targeted = sums.targeted + usize::from(after.targeted) - usize::from(before.targeted);
-        sums.synced = sums.synced + usize::from(after.synced) - usize::from(before.synced);
+        let (before, after, counts) =
+            (before.unwrap_or_default(), entry.unwrap_or_default(), &mut self.counts);
+        counts.awaited = counts.awaited + usize::from(after.awaited) - usize::from(before.awaited);
+        counts.targeted = counts.targeted + usize::from(after.targeted) - usize::from(before.targeted);
+        counts.synced = counts.synced + usize::from(after.synced) - usize::from(before.synced);
     }
 
     fn record(&mut self, namespace: &Arc<str>, outcome: SpecOutcome, now: Instant) {
@@ -117,7 +119,7 @@ impl ResourceProgress {
                 self.problems.insert(namespace.clone(), (problem, impact));
                 self.set(namespace, Some(NamespaceProgress { synced: false, ..tried }));
             }
-            // The finalizer waits for all clean-up, under a deadline of its own.
+            // A deleted resource waits for all its clean-up. The finalizer's deadline bounds that wait.
             (None, Some(_)) if self.spec.is_release() => {}
             (None, Some(Purpose::Refresh | Purpose::Provide)) => {
                 if now >= *self.busy_since.entry(namespace.clone()).or_insert(now) + PATIENCE {
@@ -131,8 +133,8 @@ impl ResourceProgress {
             }
         }
         if let Some(serial) = serial {
-            let is_tried = self.sums.awaited == 0 && !self.scanning;
-            let is_nowhere = self.sums.targeted > 0 && !self.holdings.has_reached(serial);
+            let is_tried = self.counts.awaited == 0 && !self.scanning;
+            let is_nowhere = self.counts.targeted > 0 && !self.holdings.has_reached(serial);
             self.is_blocked = is_nowhere && (is_tried || self.is_blocked);
         }
     }
@@ -146,10 +148,10 @@ impl ResourceProgress {
             generation: self.spec.generation(),
             serial: self.spec.serial(),
             releasing: self.spec.is_release(),
-            complete: self.sums.awaited == 0,
+            complete: self.counts.awaited == 0,
             eligible: self.eligible,
-            targeted: self.sums.targeted,
-            synced: self.sums.synced,
+            targeted: self.counts.targeted,
+            synced: self.counts.synced,
             problems: problems.iter().take(MAX_PROBLEMS).map(|(problem, _)| problem.clone()).collect(),
             warnings: warnings.map(|(warning, _)| warning.clone()).collect(),
             failing: self.problems.len(),
@@ -160,9 +162,19 @@ impl ResourceProgress {
     }
 }
 
-impl Progress {
-    pub fn round(&self) -> Round {
+impl DeliveryProgress {
+    /// Notes that a sync may leave something of these resources' in the namespace, and returns its round.
+    pub fn start_sync<'a>(
+        &mut self,
+        namespace: &Arc<str>,
+        keys: impl Iterator<Item = &'a ResourceKey>,
+    ) -> Round {
+        keys.for_each(|key| self.involve(namespace, key));
         self.round
+    }
+
+    pub fn is_scanning(&self, key: &ResourceKey) -> bool {
+        self.resources.get(key).is_some_and(|resource| resource.scanning)
     }
 
     /// Holds back reports until [`Self::begin`], but notes the namespaces that get a sync meanwhile.
@@ -183,22 +195,19 @@ impl Progress {
         for namespace in &scan.reached {
             resource.namespaces.entry(namespace.clone()).or_default().awaited = true;
         }
-        // Any other namespace is involved only by marks, which anyone can forge.
+        // Do not wait for namespaces that only hold a Secret with the resource's marks, since anyone can forge those.
         resource.namespaces.values_mut().for_each(|entry| entry.awaited |= entry.targeted || is_release);
-        resource.sums.awaited = resource.namespaces.values().filter(|entry| entry.awaited).count();
-        // Every cache on the way is ordered by name, and is quicker to walk than to jump about in.
+        resource.counts.awaited = resource.namespaces.values().filter(|entry| entry.awaited).count();
+        // Sorted, because the caches are ordered by name and are quicker to walk in order.
         let mut namespaces: Vec<_> = resource.namespaces.keys().cloned().collect();
         namespaces.sort_unstable();
         namespaces
     }
 
     /// Takes in a new count of the selection of a spec that delivers on demand.
-    pub fn set_eligible(&mut self, counted: &DeliverySpec, eligible: usize) {
-        let resource =
-            self.resources.get_mut(&counted.key).filter(|it| it.spec.revision() == counted.revision());
-        if resource.is_some_and(|it| it.eligible.replace(eligible) != Some(eligible)) {
-            self.changed.insert(counted.key.clone());
-        }
+    pub fn set_eligible(&mut self, key: &ResourceKey, eligible: Option<usize>) {
+        self.resources.get_mut(key).into_iter().for_each(|resource| resource.eligible = eligible);
+        self.changed.insert(key.clone());
     }
 
     fn switch_to(&mut self, spec: Arc<DeliverySpec>) -> &mut ResourceProgress {
@@ -213,15 +222,14 @@ impl Progress {
             busy_since: HashMap::new(),
             holdings: Holdings::default(),
             is_blocked: false,
-            sums: Sums::default(),
+            counts: NamespaceCounts::default(),
             eligible: None,
         });
         (resource.spec, resource.round) = (spec, self.round);
         resource
     }
 
-    /// Notes that a sync may leave something of this resource's in the namespace.
-    pub fn involve(&mut self, namespace: &Arc<str>, key: &ResourceKey) {
+    fn involve(&mut self, namespace: &Arc<str>, key: &ResourceKey) {
         let Some(resource) = self.resources.get_mut(key).filter(|it| !it.namespaces.contains_key(namespace))
         else {
             return;
@@ -232,10 +240,6 @@ impl Progress {
             involved.reserve_exact(1);
             involved.push(key.clone());
         }
-    }
-
-    pub fn involved_in(&self, namespace: &str) -> &[ResourceKey] {
-        self.involved.get(namespace).map_or(&[], Vec::as_slice)
     }
 
     /// The resource's spec that is being delivered, or scanned for.
@@ -273,10 +277,6 @@ impl Progress {
         if involved.is_empty() {
             self.involved.remove(namespace);
         }
-    }
-
-    pub fn has_news(&self) -> bool {
-        !self.changed.is_empty()
     }
 
     /// The reports that may have changed since the last call.

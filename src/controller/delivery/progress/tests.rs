@@ -3,14 +3,14 @@ use crate::controller::delivery::fixtures::{releasing, spec};
 
 /// The delivery of one resource, which concerns the namespace `shop` alone.
 struct Rig {
-    progress: Progress,
+    progress: DeliveryProgress,
     spec: Arc<DeliverySpec>,
     shop: Arc<str>,
 }
 
 impl Rig {
     fn new(spec: Arc<DeliverySpec>, is_target: bool) -> Self {
-        let mut rig = Self { progress: Progress::default(), spec, shop: "shop".into() };
+        let mut rig = Self { progress: DeliveryProgress::default(), spec, shop: "shop".into() };
         let scan = Scan {
             eligible: None,
             reached: Vec::from_iter(is_target.then(|| rig.shop.clone())),
@@ -28,7 +28,7 @@ impl Rig {
     fn sync(&mut self, targeted: bool, pending: Option<Purpose>, now: Instant) -> bool {
         let outcome = SpecOutcome { targeted, has_copy: targeted, pending, ..SpecOutcome::default() };
         let outcomes = vec![(self.spec.key.clone(), outcome)];
-        self.progress.record(&self.shop, self.progress.round(), outcomes, pending.is_some(), now);
+        self.progress.record(&self.shop, self.progress.round, outcomes, pending.is_some(), now);
         self.is_complete()
     }
 
@@ -44,7 +44,7 @@ fn serving(is_target: bool) -> Rig {
 #[test]
 fn a_release_waits_for_a_sync_that_started_after_it_and_finished() {
     let mut rig = Rig::new(releasing("a", false), false);
-    let (before, after) = (Round::default(), rig.progress.round());
+    let (before, after) = (Round::default(), rig.progress.round);
     let seen = [(before, false), (after, true), (after, false)].map(|(round, unfinished)| {
         rig.progress.record(&rig.shop, round, Vec::new(), unfinished, Instant::now());
         rig.is_complete()

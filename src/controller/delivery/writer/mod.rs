@@ -4,75 +4,95 @@ mod accounts;
 mod secrets;
 mod usage;
 
-use std::sync::Arc;
+use std::{fmt::Debug, sync::Arc};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
 use kube::{Api, ResourceExt, api::Patch};
+use serde::Serialize;
 use serde_json::json;
 
 pub use self::secrets::post_secret;
 use super::{
-    Shared,
+    Context,
     change::{Change, Operation},
     state::NamespaceState,
 };
 use crate::{
     api::{ResourceKey, names},
-    cluster::{ApiError, LeaderClient, Namespaced},
-    rules::retention::Parting,
+    cluster::{ApiError, LeaderClient, Namespaced, Raw},
+    rules::{
+        retention::Parting,
+        secret_patch::{reclaim_secret, strip_secret},
+    },
 };
 
-pub enum Done {
+pub enum WriteOutcome {
     Written,
     OnlyRead,
     /// Something still names the Secret.
     StillUsed,
-    /// A newer credential is recorded, and the copy may hold it.
+    /// The state holds a newer credential than the bundle, and the webhook may have put that in the copy.
     Outdated,
 }
 
 pub struct Writer<'a> {
-    pub shared: &'a Shared,
+    pub context: &'a Context,
     pub namespace: &'a Arc<str>,
     pub state: &'a mut NamespaceState,
 }
 
 impl Writer<'_> {
-    pub async fn apply(&mut self, change: &Change<'_>) -> Result<Done, ApiError> {
+    pub async fn apply(&mut self, change: &Change<'_>) -> Result<WriteOutcome, ApiError> {
         let key = &ResourceKey { namespace: self.namespace.clone(), name: change.name.clone() };
-        let result = match &change.operation {
-            Operation::Read => return self.read_secret(key).await,
-            Operation::EditAccount(edit, account) => return self.edit_account(key, account, edit).await,
-            Operation::ReleaseIfUnused(_) if self.is_in_use(&key.name).await? => return Ok(Done::StillUsed),
+        match self.send(key, change).await {
+            Err(error) if !change.is_for_account() && !matches!(change.operation, Operation::Read) => {
+                Err(self.refresh_after_failure(key, change, error).await)
+            }
+            result => result,
+        }
+    }
+
+    async fn send(&mut self, key: &ResourceKey, change: &Change<'_>) -> Result<WriteOutcome, ApiError> {
+        match &change.operation {
+            Operation::Read => self.read_secret(key).await,
+            Operation::EditAccount(edit, account) => self.edit_account(key, account, edit).await,
+            Operation::ReleaseIfUnused(_) if self.is_in_use(&key.name).await? => Ok(WriteOutcome::StillUsed),
             Operation::ReleaseIfUnused(copy) | Operation::Withdraw(copy) => {
                 self.release_secret(key, copy, Parting::Remove).await
             }
             Operation::Release { copy, parting } => self.release_secret(key, copy, *parting).await,
-            Operation::Strip(copy) => self.strip_secret(key, copy).await,
-            Operation::Reclaim(copy) => self.reclaim_secret(key, copy).await,
-            Operation::Compare(desired, copy) => self.compare_secret(key, desired, copy).await,
+            Operation::Strip(copy) => {
+                let content = self.content_of(key, copy).await?;
+                self.patch_secret(key, strip_secret(copy, &content), None).await
+            }
+            Operation::Reclaim(copy) => self.patch_secret(key, reclaim_secret(copy), None).await,
+            Operation::Compare(desired, copy) => {
+                let content = self.content_of(key, copy).await?;
+                self.compare(key, desired, copy, &content);
+                Ok(WriteOutcome::OnlyRead)
+            }
             Operation::Create(desired) => self.create_secret(key, desired).await,
             Operation::Update(desired, copy) => self.update_secret(key, desired, copy).await,
             Operation::Recreate(desired, copy) => self.recreate_secret(key, desired, copy).await,
-        };
-        match result {
-            Err(error) => Err(self.look_again(key, change, error).await),
-            done => done,
         }
     }
 
-    fn api<K: Namespaced>(&self) -> Api<K> {
-        Api::namespaced(self.shared.leader.cluster.client.clone(), self.namespace)
+    /// Replies come as [`Raw`], since a tenant can give an object metadata that k8s-openapi refuses.
+    fn api<K: Namespaced>(&self) -> Api<Raw> {
+        Raw::api::<K>(self.context.leader.client.clone(), Some(self.namespace))
     }
 
-    /// Sends a write, and counts it under `kind`.
-    async fn write<T>(
-        &self,
-        kind: &'static str,
-        request: impl Future<Output = kube::Result<T>>,
-    ) -> Result<T, ApiError> {
-        let result = self.shared.leader.write(request).await;
-        self.shared.leader.cluster.metrics.write(kind, result.is_ok());
+    async fn get<K: Namespaced>(&self, name: &str) -> Result<Option<K>, ApiError> {
+        self.api::<K>().get_opt(name).await?.map(|raw| raw.parse()).transpose()
+    }
+
+    async fn patch<K: Namespaced>(&self, name: &str, patch: impl Serialize + Debug) -> Result<K, ApiError> {
+        self.api::<K>().patch(name, &LeaderClient::patch_params(), &Patch::Merge(patch)).await?.parse()
+    }
+
+    /// Counts a write in the metrics, under `kind`.
+    fn count<T, E>(&self, kind: &'static str, result: Result<T, E>) -> Result<T, E> {
+        self.context.leader.cluster.metrics.write(kind, result.is_ok());
         result
     }
 
@@ -87,7 +107,6 @@ impl Writer<'_> {
         }
         let patch =
             json!({"metadata": {"resourceVersion": written.resource_version(), "managedFields": others}});
-        let (name, params, patch) = (written.name_any(), LeaderClient::patch_params(), Patch::Merge(patch));
-        self.shared.leader.write(self.api().patch(&name, &params, &patch)).await.unwrap_or(written)
+        self.patch(&written.name_any(), patch).await.unwrap_or(written)
     }
 }

@@ -4,95 +4,86 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Namespace, Secret};
 use kube::{
-    Api, Client, Resource, ResourceExt,
-    api::{DeleteParams, Patch, PostParams, Preconditions},
+    Client, Resource, ResourceExt,
+    api::{DeleteParams, PostParams, Preconditions},
     core::Request,
 };
 
-use super::{Done, Writer};
+use super::{WriteOutcome, Writer};
 use crate::{
     api::{ResourceKey, names},
-    cluster::{ApiError, LeaderClient, call},
+    cluster::{ApiError, LeaderClient, Raw},
     controller::delivery::{
         change::{Change, Operation},
         on_demand::Recorded,
         secret::DesiredSecret,
-        state::{Comparison, Found, LiveRead},
+        state::{Comparison, LiveRead, LiveSecret},
     },
     rules::{
         adoption::foreign_entry,
         objects::CachedNamespace,
         retention::Parting,
         secret::{CachedSecret, SecretContent, has_managed_label},
-        secret_patch::{Release, SecretJson, reclaim_secret, release_secret, strip_secret},
+        secret_patch::{Release, SecretJson, release_secret},
     },
 };
 
 const KIND: &str = "secret";
 
+/// `Api::create` would need the body as a `Secret`, which prints its data.
 pub async fn post_secret(
     client: &Client,
     namespace: &str,
     body: SecretJson,
     params: PostParams,
-) -> kube::Result<Secret> {
+) -> Result<Secret, ApiError> {
     let body = serde_json::to_vec(&body).map_err(kube::Error::SerdeError)?;
     let request = Request::new(Secret::url_path(&(), Some(namespace))).create(&params, body);
-    client.request(request.map_err(kube::Error::BuildRequest)?).await
+    client.request::<Raw>(request.map_err(kube::Error::BuildRequest)?).await?.parse()
 }
 
 impl Writer<'_> {
-    pub(super) async fn read_secret(&mut self, key: &ResourceKey) -> Result<Done, ApiError> {
-        let (wake, namespace) = (self.shared.wake.clone(), self.namespace.clone());
-        let watch = &self.shared.leader.secret_watch;
-        let subscription = watch.subscription(key.clone(), move || _ = wake.send(namespace.clone()));
-        let cached = self.shared.caches.secrets.get(key);
-        let secret = call(self.api::<Secret>().get_opt(&key.name)).await?;
-        let found =
-            self.remember(key, cached, secret, None).map_or(Found::Nothing, |it| Found::Secret(it.into()));
+    pub(super) async fn read_secret(&mut self, key: &ResourceKey) -> Result<WriteOutcome, ApiError> {
+        let (queue, namespace) = (self.context.queue.clone(), self.namespace.clone());
+        let watch = &self.context.leader.secret_watch;
+        let subscription = watch.subscription(key.clone(), move || queue.push(namespace.clone()));
+        let cached = self.context.caches.secrets.get(key);
+        let secret = self.get(&key.name).await?;
+        let found = self
+            .remember(key, cached, secret, None)
+            .map_or(LiveSecret::Nothing, |it| LiveSecret::Secret(it.into()));
         self.state.live_reads.insert(key.name.clone(), LiveRead { subscription, found });
-        Ok(Done::OnlyRead)
-    }
-
-    pub(super) async fn compare_secret(
-        &mut self,
-        key: &ResourceKey,
-        desired: &DesiredSecret<'_>,
-        copy: &CachedSecret,
-    ) -> Result<Done, ApiError> {
-        let content = self.content_of(key, copy).await?;
-        self.compare(key, desired, copy, &content);
-        Ok(Done::OnlyRead)
+        Ok(WriteOutcome::OnlyRead)
     }
 
     pub(super) async fn create_secret(
         &mut self,
         key: &ResourceKey,
         desired: &DesiredSecret<'_>,
-    ) -> Result<Done, ApiError> {
+    ) -> Result<WriteOutcome, ApiError> {
         let secret =
-            self.write(KIND, self.post(desired.create(&key.name), LeaderClient::post_params())).await?;
+            self.count(KIND, self.post(desired.create(&key.name), LeaderClient::post_params()).await)?;
         self.remember(key, None, Some(secret), Some(desired));
         Ok(self.announce(key))
     }
 
-    /// The old Secret goes only if a dry run shows that nothing but its name is in the new one's way.
+    /// Deletes the old Secret only after a dry run has shown that the new one would be accepted, were its name free.
     pub(super) async fn recreate_secret(
         &mut self,
         key: &ResourceKey,
         desired: &DesiredSecret<'_>,
         copy: &CachedSecret,
-    ) -> Result<Done, ApiError> {
+    ) -> Result<WriteOutcome, ApiError> {
         let dry_run = PostParams { dry_run: true, ..LeaderClient::post_params() };
-        match call(self.post(desired.create(&key.name), dry_run)).await {
+        match self.post(desired.create(&key.name), dry_run).await {
             Err(error) if !error.is_conflict() => return Err(error),
             _ => self.carry_out(key, copy, Release::Delete).await?,
         };
         self.create_secret(key, desired).await
     }
 
-    async fn post(&self, body: SecretJson, params: PostParams) -> kube::Result<Secret> {
-        post_secret(&self.shared.leader.cluster.client, self.namespace, body, params).await
+    async fn post(&self, body: SecretJson, params: PostParams) -> Result<Secret, ApiError> {
+        post_secret(&self.context.leader.client, self.namespace, body, params).await
     }
 
     pub(super) async fn update_secret(
@@ -100,12 +91,12 @@ impl Writer<'_> {
         key: &ResourceKey,
         desired: &DesiredSecret<'_>,
         copy: &CachedSecret,
-    ) -> Result<Done, ApiError> {
+    ) -> Result<WriteOutcome, ApiError> {
         if desired.may_be_older_than(copy) {
-            let read = Recorded::read(&self.shared.leader.cluster, desired.owner, desired.credential);
-            let recorded = self.shared.leader.limiters.reads.run(&desired.owner.namespace, read).await?;
+            let read = Recorded::read(&self.context.leader.cluster, desired.owner, desired.credential);
+            let recorded = self.context.leader.limiters.reads.run(&desired.owner.namespace, read).await?;
             if recorded.is_ahead_of(desired.bundle) {
-                return Ok(Done::Outdated);
+                return Ok(WriteOutcome::Outdated);
             }
         }
         let body = if desired.depends_on_content_of(copy) {
@@ -121,31 +112,12 @@ impl Writer<'_> {
         key: &ResourceKey,
         copy: &CachedSecret,
         parting: Parting,
-    ) -> Result<Done, ApiError> {
+    ) -> Result<WriteOutcome, ApiError> {
         self.state.comparisons.remove(&key.name);
-        if copy.shared || parting.stays() {
-            let release = release_secret(copy, &self.content_of(key, copy).await?, parting);
-            self.carry_out(key, copy, release).await
-        } else {
-            self.carry_out(key, copy, release_secret(copy, &SecretContent::default(), parting)).await
-        }
-    }
-
-    pub(super) async fn strip_secret(
-        &mut self,
-        key: &ResourceKey,
-        copy: &CachedSecret,
-    ) -> Result<Done, ApiError> {
-        let body = strip_secret(copy, &self.content_of(key, copy).await?);
-        self.patch_secret(key, body, None).await
-    }
-
-    pub(super) async fn reclaim_secret(
-        &mut self,
-        key: &ResourceKey,
-        copy: &CachedSecret,
-    ) -> Result<Done, ApiError> {
-        self.patch_secret(key, reclaim_secret(copy), None).await
+        let needs_content = copy.shared || parting.stays();
+        let content =
+            if needs_content { self.content_of(key, copy).await? } else { SecretContent::default() };
+        self.carry_out(key, copy, release_secret(copy, &content, parting)).await
     }
 
     async fn carry_out(
@@ -153,28 +125,26 @@ impl Writer<'_> {
         key: &ResourceKey,
         copy: &CachedSecret,
         release: Release,
-    ) -> Result<Done, ApiError> {
+    ) -> Result<WriteOutcome, ApiError> {
         if let Release::Patch(body) = release {
             return self.patch_secret(key, body, None).await;
         }
         let preconditions = Preconditions { resource_version: Some(copy.version.to_string()), uid: None };
         let params = DeleteParams::default().preconditions(preconditions);
-        let cached = self.shared.caches.secrets.get(key);
-        self.write(KIND, self.api::<Secret>().delete(&key.name, &params)).await?;
+        let cached = self.context.caches.secrets.get(key);
+        self.count(KIND, self.api::<Secret>().delete(&key.name, &params).await)?;
         self.remember(key, cached, None, None);
         Ok(self.announce(key))
     }
 
-    async fn patch_secret(
+    pub(super) async fn patch_secret(
         &mut self,
         key: &ResourceKey,
         body: SecretJson,
         desired: Option<&DesiredSecret<'_>>,
-    ) -> Result<Done, ApiError> {
-        let (api, patch, cached) =
-            (self.api::<Secret>(), Patch::Merge(body), self.shared.caches.secrets.get(key));
-        let mut secret =
-            self.write(KIND, api.patch(&key.name, &LeaderClient::patch_params(), &patch)).await?;
+    ) -> Result<WriteOutcome, ApiError> {
+        let cached = self.context.caches.secrets.get(key);
+        let mut secret: Secret = self.count(KIND, self.patch(&key.name, body).await)?;
         if cached.as_ref().is_some_and(|cached| cached.adopted)
             || secret.annotations().contains_key(names::ADOPTED)
         {
@@ -184,15 +154,20 @@ impl Writer<'_> {
         Ok(self.announce(key))
     }
 
-    /// A conflict, if the Secret is no longer the version that was planned for.
-    async fn content_of(&self, key: &ResourceKey, copy: &CachedSecret) -> Result<SecretContent, ApiError> {
-        let (live, content) = CachedSecret::with_content(call(self.api::<Secret>().get(&key.name)).await?);
+    /// Reads the Secret's content. Fails with a conflict if it has changed since the plan was made.
+    pub(super) async fn content_of(
+        &self,
+        key: &ResourceKey,
+        copy: &CachedSecret,
+    ) -> Result<SecretContent, ApiError> {
+        let (live, content) = CachedSecret::with_content(self.api::<Secret>().get(&key.name).await?.parse()?);
         let changed =
             || ApiError { code: Some(409), message: "it keeps changing".to_owned(), ..ApiError::default() };
         (live.version == copy.version).then_some(content).ok_or_else(changed)
     }
 
-    fn compare(
+    /// Notes whether a Secret that the credential is merged into holds it already.
+    pub(super) fn compare(
         &mut self,
         key: &ResourceKey,
         desired: &DesiredSecret,
@@ -208,11 +183,12 @@ impl Writer<'_> {
             .insert(key.name.clone(), Comparison { version, trust, holds, foreign_entry, withheld });
     }
 
-    /// The cache does not announce our own writes, and another resource may have this copy for its source.
-    fn announce(&self, key: &ResourceKey) -> Done {
+    /// Tells the readers of this Secret that it has changed. Another resource may use the copy as its source, and the
+    /// cache does not announce our own writes.
+    fn announce(&self, key: &ResourceKey) -> WriteOutcome {
         tracing::debug!(secret = %key, "wrote");
-        self.shared.leader.secret_watch.changed(key);
-        Done::Written
+        self.context.leader.secret_watch.changed(key);
+        WriteOutcome::Written
     }
 
     /// Takes in a reply. `cached` is what the cache held before the request, and `written` what that wrote.
@@ -225,7 +201,7 @@ impl Writer<'_> {
     ) -> Option<CachedSecret> {
         self.state.live_reads.remove(&key.name);
         let (cache, is_watched) =
-            (&self.shared.caches.secrets, reply.as_ref().is_some_and(has_managed_label));
+            (&self.context.caches.secrets, reply.as_ref().is_some_and(has_managed_label));
         if !is_watched {
             cached.iter().for_each(|cached| cache.forget(key, cached));
         }
@@ -239,8 +215,8 @@ impl Writer<'_> {
         Some(secret)
     }
 
-    /// Learns what a failed request shows to be out of date.
-    pub(super) async fn look_again(
+    /// Reads again whatever a failed request shows to be out of date, and returns the error as it should be reported.
+    pub(super) async fn refresh_after_failure(
         &mut self,
         key: &ResourceKey,
         change: &Change<'_>,
@@ -252,24 +228,25 @@ impl Writer<'_> {
             error.hide(desired.bundle.passwords());
         }
         let creating = matches!(change.operation, Operation::Create(_));
-        // The namespace is going, or the Secret is not as the cache has it: neither is a failure to report.
-        let overtaken = error.is_not_found() || error.message.contains("because it is being terminated");
-        if creating && overtaken {
+        // The namespace is being deleted, or the Secret has gone. Both count as a lost race, which status does not
+        // show.
+        let is_stale = error.is_not_found() || error.has_cause("NamespaceTerminating");
+        if creating && is_stale {
             let _ = self.read_namespace().await;
-        } else if error.is_conflict() || overtaken || !error.is_refusal() {
+        } else if error.is_conflict() || is_stale || !error.is_refusal() {
             let _ = self.read_secret(key).await;
         }
-        if overtaken { ApiError { code: Some(409), ..error } } else { error }
+        if is_stale { ApiError { code: Some(409), ..error } } else { error }
     }
 
     async fn read_namespace(&self) -> Result<(), ApiError> {
-        let (cache, key) = (&self.shared.caches.namespaces, ResourceKey::new("", self.namespace));
+        let (cache, key) = (&self.context.caches.namespaces, ResourceKey::new("", self.namespace));
         let known = cache.get(&key);
-        let api = Api::<Namespace>::all(self.shared.leader.cluster.client.clone());
-        match (call(api.get_opt(self.namespace)).await?, known) {
+        let api = Raw::api::<Namespace>(self.context.leader.client.clone(), None);
+        match (api.get_opt(self.namespace).await?, known) {
             (Some(live), _) => {
-                let cached = CachedNamespace::new(&live, &self.shared.caches.protected);
-                cache.assume_and_notify(key, live.metadata.resource_version.as_deref(), cached)
+                let cached = CachedNamespace::new(&live.parse()?, &self.context.caches.protected);
+                cache.assume_and_notify(key, live.version(), cached)
             }
             (None, Some(known)) => cache.forget(&key, &known),
             (None, None) => {}

@@ -1,14 +1,18 @@
-//! Whether anything that the caches do not hold still names a Secret.
+//! Whether a pod still names a Secret.
 
 use std::time::Duration;
 
+use futures::{TryStreamExt, future::ready};
 use k8s_openapi::api::core::v1::{LocalObjectReference, Pod};
-use kube::api::{ListParams, ObjectMeta};
+use kube::api::ObjectMeta;
 use serde::Deserialize;
-use tokio::{sync::Notify, time::timeout};
+use tokio::time::timeout;
 
 use super::Writer;
-use crate::cluster::{ApiError, Collection};
+use crate::{
+    cluster::{ApiError, list},
+    controller::delivery::on_demand::unfinished_pods,
+};
 
 /// What cannot be ruled out in this time counts as in use.
 const LONGEST_SEARCH: Duration = Duration::from_secs(60);
@@ -29,26 +33,10 @@ struct PodSecretsSpec {
 
 impl Writer<'_> {
     pub(super) async fn is_in_use(&self, secret: &str) -> Result<bool, ApiError> {
-        timeout(LONGEST_SEARCH, self.a_pod_names(secret)).await.unwrap_or(Ok(true))
-    }
-
-    async fn a_pod_names(&self, secret: &str) -> Result<bool, ApiError> {
-        let params = ListParams::default().fields("status.phase!=Succeeded,status.phase!=Failed").limit(50);
         let pods =
-            Collection::new::<Pod>(&self.shared.leader.cluster.stream_client, Some(self.namespace), params);
-        let (found, mut any) = (Notify::new(), false);
-        let list = pods.list(|raw| {
-            let names =
-                |pod: PodSecrets| pod.spec.image_pull_secrets.iter().any(|named| named.name == secret);
-            if raw.read().is_none_or(names) {
-                any = true;
-                found.notify_one();
-            }
-        });
-        tokio::select! {
-            listed = list => drop(listed?),
-            () = found.notified() => {}
-        }
-        Ok(any)
+            list::<Pod>(&self.context.leader.cluster.stream_client, Some(self.namespace), unfinished_pods());
+        let names_it = |pod: PodSecrets| pod.spec.image_pull_secrets.iter().any(|named| named.name == secret);
+        let search = pods.try_any(|pod| ready(pod.read().is_none_or(names_it)));
+        timeout(LONGEST_SEARCH, search).await.unwrap_or(Ok(true))
     }
 }

@@ -258,5 +258,5 @@ async fn a_copy_that_cannot_be_stripped_still_gets_the_next_credential() {
     let after = view(narrow, specs, vec![("a", secret(renewed))], vec![]);
     let third = plan(&after, &state, now).await;
     assert!(matches!(third.changes[..], [Change { operation: Operation::Strip(_), .. }]));
-    assert!(conclude(&third, &after, &state.retries, now).await.outcomes[0].1.behind.is_empty());
+    assert!(conclude(&third, &after, &state.retries, now).outcomes[0].1.behind.is_empty());
 }
