@@ -86,7 +86,7 @@ async fn time_in_our_queue_does_not_shorten_a_token() {
         Json(json!({"id": 1, "username": "me", "token": "new", "expires_at": asked["expires_at"]}))
     };
     let gitlab = serve(Router::new().fallback(post(echo))).await;
-    let others = join_all((0..12).map(|_| gitlab.http.admit(gitlab.request(Method::GET, &[])))).await;
+    let others = join_all((0..8).map(|_| gitlab.http.admit(gitlab.request(Method::GET, &[])))).await;
     let mut mint = std::pin::pin!(gitlab.create_deploy_token(PROJECT, "a", &[], TimeDelta::minutes(1)));
     assert!(poll!(&mut mint).is_pending());
     // An expiry is given in whole seconds.

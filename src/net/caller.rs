@@ -30,12 +30,7 @@ impl Caller {
         CURRENT.scope(self, work)
     }
 
-    /// Whether there are no other tenants to leave room for.
-    pub fn is_alone(&self) -> bool {
-        self.tenant.is_empty()
-    }
-
-    /// Outside any scope, as on the command line, all calls are one tenant's.
+    /// Outside any scope, as on the command line, all calls are one tenant's, whose name is empty.
     pub fn current() -> Self {
         CURRENT
             .try_with(Self::clone)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use chrono::Utc;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Call, ClockOffset, Error, IDLE_TIMEOUT, Reply, Request, Shared, authority, limit::Slot};
+use super::{Call, ClockOffset, Error, Caller, NetInner, Reply, Request, authority, limit::CallPermit};
 use crate::util::hash::digest;
 
 pub(super) const MAX_BODY: usize = 4 * 1024 * 1024;
@@ -15,9 +15,9 @@ const LARGE_BODY: usize = 128 * 1024;
 /// A client that trusts one set of certificate authorities.
 #[derive(Clone)]
 pub struct Client {
-    pub(super) shared: Arc<Shared>,
+    pub(super) net: Arc<NetInner>,
     pub(super) http: reqwest::Client,
-    /// Tells its connection pool from others.
+    /// Identifies the connection pool of `http`.
     pub(super) pool: u64,
 }
 
@@ -25,7 +25,7 @@ pub struct Client {
 pub struct Admitted {
     client: Client,
     request: Request,
-    slot: Slot,
+    permit: CallPermit,
 }
 
 impl Client {
@@ -36,23 +36,23 @@ impl Client {
 
     /// Waits until our own limits let `request` through.
     pub async fn admit(&self, request: Request) -> Result<Admitted, Error> {
-        self.shared.policy.check_url(&request.url).map_err(Error::unsent)?;
-        let slot = self.shared.limits.admit(&request.url, request.rate_class).await?;
-        Ok(Admitted { client: self.clone(), request, slot })
+        self.net.policy.check_url(&request.url).map_err(Error::unsent)?;
+        let permit = self.net.limits.admit(&request.url, request.rate_class).await?;
+        Ok(Admitted { client: self.clone(), request, permit })
     }
 
     pub fn allows_http(&self) -> bool {
-        self.shared.policy.allow_http
+        self.net.policy.allow_http
     }
 
-    async fn exchange(&self, mut request: Request, slot: &Slot, host: &str) -> Result<Reply, Error> {
+    async fn exchange(&self, mut request: Request, host: &str) -> Result<Reply, Error> {
         let (timeout, now) = (request.timeout, Instant::now());
         let deadline = now + timeout;
         let timed_out = |_| Error::timed_out(host, timeout);
         let failed = |error| Error::from_transport(host, error);
-        let check = self.shared.resolver.check_target(&request.url);
+        let check = self.net.resolver.check_target(&request.url);
         timeout_at(deadline, check).await.map_err(timed_out)?.map_err(Error::unsent)?;
-        if !slot.tenant.keeps_alive(digest((self.pool, host)), IDLE_TIMEOUT, now.into()) {
+        if !self.net.limits.keeps_alive(digest((self.pool, host)), now.into()) {
             request = request.header("connection", "close");
         }
 
@@ -70,7 +70,9 @@ impl Client {
             if size > MAX_BODY {
                 return Err(Error::too_large(host));
             } else if size > LARGE_BODY && large.is_none() {
-                large = Some(self.shared.limits.admit_large_reply(slot, deadline).await?);
+                let tenant = Caller::current().tenant;
+                let permit = timeout_at(deadline, self.net.limits.large_replies.acquire(&tenant)).await;
+                large = Some(permit.map_err(|_| Error { maybe_sent: true, ..Error::deferred("large replies") })?);
                 body.reserve_exact(MAX_BODY - body.len());
             }
             body.extend_from_slice(&chunk);
@@ -90,17 +92,23 @@ impl Admitted {
         Self { request: self.request.json(body), ..self }
     }
 
-    pub async fn send(self) -> Result<Reply, Error> {
+    /// Waits for something else that the call needs, without holding up other tenants' calls for long.
+    pub async fn wait_for<T>(&mut self, other: impl Future<Output = T>) -> T {
+        self.permit.at_host.run(other).await
+    }
+
+    pub async fn send(mut self) -> Result<Reply, Error> {
         let (host, operation, started) =
             (authority(&self.request.url), self.request.operation, Instant::now());
         let provider = self.request.provider;
         // Boxed, so that the thousands of calls which may be waiting for their turn do not hold its memory.
-        let result = Box::pin(self.client.exchange(self.request, &self.slot, &host)).await;
+        let exchange = Box::pin(self.client.exchange(self.request, &host));
+        let result = self.permit.at_host.run(exchange).await;
         let status = result.as_ref().ok().map(|reply| reply.status.as_u16());
         let elapsed = started.elapsed();
         tracing::debug!(host, operation, status, ?elapsed, "called");
         if let Some((provider, operation)) = provider.zip(operation) {
-            (self.client.shared.observer)(Call { provider, operation, status, elapsed });
+            (self.client.net.observer)(Call { provider, operation, status, elapsed });
         }
         result
     }

@@ -40,7 +40,7 @@ pub use self::{
     time::{ClockOffset, Timestamp},
     tls::provider as tls_provider,
 };
-use self::{limit::Limits, resolve::Resolver, tls::Roots};
+use self::{limit::CallLimits, resolve::Resolver, tls::Roots};
 use crate::api::{Failure, Reason};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -60,13 +60,13 @@ pub struct Call {
 
 /// Hands out clients that share one policy and one set of rate limits.
 #[derive(Clone)]
-pub struct Net(Arc<Shared>);
+pub struct Net(Arc<NetInner>);
 
-struct Shared {
+struct NetInner {
     policy: Arc<Policy>,
     resolver: Resolver,
     roots: Roots,
-    limits: Limits,
+    limits: CallLimits,
     /// For every client without a CA bundle.
     default_pool: OnceLock<Result<reqwest::Client, Failure>>,
     observer: Box<dyn Fn(Call) + Send + Sync>,
@@ -81,11 +81,11 @@ impl Net {
         resolver: Resolver,
         observer: impl Fn(Call) + Send + Sync + 'static,
     ) -> Result<Self, Failure> {
-        Ok(Self(Arc::new(Shared {
+        Ok(Self(Arc::new(NetInner {
             roots: Roots::system().with(resolver.policy.extra_roots.as_deref())?,
             policy: resolver.policy.clone(),
             resolver,
-            limits: Limits::default(),
+            limits: CallLimits::default(),
             default_pool: OnceLock::new(),
             observer: Box::new(observer),
         })))
@@ -98,7 +98,7 @@ impl Net {
             Some(_) => (self.new_pool(ca_pem)?, fastrand::u64(1..)),
             None => (self.0.default_pool.get_or_init(|| self.new_pool(None)).clone()?, 0),
         };
-        Ok(Client { shared: self.0.clone(), http, pool })
+        Ok(Client { net: self.0.clone(), http, pool })
     }
 
     fn new_pool(&self, ca_pem: Option<&[u8]>) -> Result<reqwest::Client, Failure> {

@@ -6,8 +6,8 @@ use chrono::{NaiveDate, Utc};
 use http::{HeaderMap, StatusCode};
 use serde_json::Value;
 
-use super::{BadReply, ClockOffset, Service, limit::LargeReply, time::http_date};
-use crate::util::{text, token::Token};
+use super::{BadReply, ClockOffset, Service, time::http_date};
+use crate::util::{limiter::Permit, text, token::Token};
 
 const MAX_MESSAGE: usize = 200;
 /// A longer body is a page or a document, not an error message, and is not worth parsing.
@@ -23,7 +23,7 @@ pub struct Reply {
     /// The credentials that the request carried.
     pub(super) secrets: Vec<Token>,
     /// A tenant holds one large reply at a time, so drop a reply before making the next call.
-    pub(super) _large: Option<LargeReply>,
+    pub(super) _large: Option<Permit>,
 }
 
 /// What a server said. It can be compared, but not shown.

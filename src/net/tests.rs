@@ -164,6 +164,11 @@ async fn a_large_reply_waits_for_the_tenants_last_and_a_small_one_does_not() {
             small = client.send(request(&format!("http://{host}"))) => assert!(small.is_ok()),
         }
     }
+    let impatient = request(&format!("http://{host}/full")).timeout(Duration::from_secs(2));
+    let error = client.send(impatient).await.unwrap_err();
+    assert!(error.deferred && error.to_string().contains("regcred's own limit on large replies"), "{error}");
+    let other = Caller { tenant: "other".into(), priority: Priority::Renewal };
+    assert!(other.scope(large()).await.is_ok());
     drop(first);
     assert_eq!(second.await.unwrap().body.len(), MAX_BODY);
 }

@@ -1,78 +1,103 @@
-//! The limits that every call passes, and their fair sharing among tenants.
+//! The limits that every call passes: its host's rate, and how many calls its tenant has in flight.
 
-mod gate;
-mod host;
-mod queue;
-mod tenant;
+mod rate;
+#[cfg(test)]
+mod tests;
 
-use std::{sync::Arc, time::Duration};
-
-use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
-    time::{Instant, timeout_at},
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
 };
+
+use parking_lot::Mutex;
+use tokio::time::timeout;
 use url::Url;
 
-#[cfg(test)]
-pub use self::gate::Scheduler;
-pub use self::{
-    gate::{Gate, Limit, Permit},
-    host::RateClass,
-    queue::Head,
+use self::rate::HostRates;
+pub use self::rate::RateClass;
+use super::{Caller, Error, IDLE_TIMEOUT, authority};
+use crate::util::{
+    limiter::{FairLimiter, Permit},
+    pruned_map::{Prunable, PrunedMap},
 };
-use self::{host::HostLimit, tenant::TenantLimit};
-use super::{Caller, Error, authority};
-use crate::util::pruned_map::PrunedMap;
 
 /// A call gives up after this long in our own queues.
 pub const MAX_WAIT: Duration = Duration::from_secs(60);
-/// Over all tenants.
-const LARGE_REPLIES: usize = 4;
 
-pub(super) struct Limits {
-    hosts: PrunedMap<Gate<HostLimit>>,
-    tenants: PrunedMap<TenantLimit>,
-    large_replies: Arc<Semaphore>,
+/// For each [`Priority`](super::Priority), the slots of one tenant and of all.
+type LaneSizes = [(usize, usize); 3];
+
+/// For one host and rate class. A call holds its slot while it waits for the rate, so when the rate is used up,
+/// each priority gets a share of it in proportion to its slots.
+const AT_ONE_HOST: LaneSizes = [(8, 8), (8, 16), (6, 2)];
+/// A tenant can name any number of hosts, and every connection costs memory.
+const AT_ALL_HOSTS: LaneSizes =
+    [(16, FairLimiter::UNLIMITED), (32, FairLimiter::UNLIMITED), (16, FairLimiter::UNLIMITED)];
+/// The hosts to which a tenant keeps idle connections: enough for two registries and their log-in services.
+const KEPT_ALIVE: usize = 4;
+
+/// A limiter for each priority, so that urgent work never queues behind routine work.
+pub struct Lanes([FairLimiter; 3]);
+
+impl Lanes {
+    pub fn new(sizes: LaneSizes) -> Self {
+        Self(sizes.map(|(per_tenant, in_all)| FairLimiter::new(per_tenant, in_all)))
+    }
+
+    /// For the [current caller](Caller::current).
+    pub async fn acquire(&self) -> Permit {
+        let Caller { tenant, priority } = Caller::current();
+        self.0[priority as usize].acquire(&tenant).await
+    }
+}
+
+pub(super) struct CallLimits {
+    hosts: PrunedMap<HostLimits>,
+    all_hosts: Lanes,
+    pub large_replies: FairLimiter,
+    idle_connections: PrunedMap<IdleConnections>,
+}
+
+struct HostLimits {
+    /// By [`RateClass`], so that calls which wait for one rate hold up no others.
+    lanes: [Lanes; 3],
+    rates: HostRates,
 }
 
 /// Counts a call as in flight until it is dropped.
-pub(super) struct Slot {
-    pub tenant: Arc<TenantLimit>,
-    _held: (Permit<HostLimit>, OwnedSemaphorePermit),
+pub(super) struct CallPermit {
+    pub at_host: Permit,
+    _at_all_hosts: Permit,
+    /// Keeps the host from being pruned.
+    _host: Arc<HostLimits>,
 }
 
-/// The permits to hold a large reply: the tenant's own, and one of those that all share.
-pub(super) type LargeReply = [OwnedSemaphorePermit; 2];
+/// The destinations to which one tenant may have idle connections, and until when.
+#[derive(Default)]
+struct IdleConnections(Mutex<Vec<(u64, Instant)>>);
 
-impl Default for Limits {
-    fn default() -> Self {
-        let large_replies = Arc::new(Semaphore::new(LARGE_REPLIES));
-        Self { hosts: PrunedMap::default(), tenants: PrunedMap::default(), large_replies }
-    }
-}
-
-impl Limits {
-    pub async fn admit(&self, url: &Url, class: RateClass) -> Result<Slot, Error> {
-        let caller = Caller::current();
-        let tenant = self.tenants.get(&caller.tenant);
-        let deadline = Instant::from(tenant.waiting_since(Instant::now().into())) + MAX_WAIT;
-        let Ok(Ok(at_host)) = timeout_at(deadline, self.hosts.get(&host_key(url)).enter(class)).await else {
-            return Err(Error::deferred(&format!("calls to {}", authority(url))));
+impl CallLimits {
+    /// Waits until the current caller may call `url`.
+    pub async fn admit(&self, url: &Url, class: RateClass) -> Result<CallPermit, Error> {
+        let host = self.hosts.get(&host_key(url));
+        let admit = async {
+            let mut at_host = host.lanes[class as usize].acquire().await;
+            // Second, so that the calls which queue at one busy host do not use up the tenant's slots.
+            let _at_all_hosts = at_host.run(self.all_hosts.acquire()).await;
+            host.rates.wait(class).await;
+            CallPermit { at_host, _at_all_hosts, _host: host.clone() }
         };
-        // Second, so that calls which wait for a busy host do not use up the tenant's share.
-        let Ok(Some(of_tenant)) = timeout_at(deadline, tenant.enter(caller.priority)).await else {
-            return Err(Error::deferred("one namespace's calls"));
-        };
-        Ok(Slot { tenant, _held: (at_host, of_tenant) })
+        timeout(MAX_WAIT, admit).await.map_err(|_| Error::deferred(&format!("calls to {}", authority(url))))
     }
 
-    pub async fn admit_large_reply(&self, slot: &Slot, deadline: Instant) -> Result<LargeReply, Error> {
-        let both = async {
-            let own = slot.tenant.large_reply.clone().acquire_owned().await.ok()?;
-            Some([own, self.large_replies.clone().acquire_owned().await.ok()?])
-        };
-        let permits = timeout_at(deadline, both).await.ok().flatten();
-        permits.ok_or_else(|| Error { maybe_sent: true, ..Error::deferred("large replies") })
+    /// Whether the current caller's connection to `destination` may stay open after this call.
+    pub fn keeps_alive(&self, destination: u64, now: Instant) -> bool {
+        let connections = self.idle_connections.get(&Caller::current().tenant);
+        let mut kept = connections.0.lock();
+        kept.retain(|(other, until)| *other != destination && *until > now);
+        let has_room = kept.len() < KEPT_ALIVE;
+        kept.extend(has_room.then_some((destination, now + IDLE_TIMEOUT)));
+        has_room
     }
 }
 
@@ -82,52 +107,31 @@ pub fn host_key(url: &Url) -> String {
     format!("{host}:{}", url.port_or_known_default().unwrap_or_default())
 }
 
-#[cfg(test)]
-mod tests {
-    use futures::poll;
-
-    use super::*;
-    use crate::net::Priority;
-
-    async fn admit(limits: &Limits, tenant: &str, host: &str) -> Slot {
-        let caller = Caller { tenant: tenant.into(), priority: Priority::Renewal };
-        let url = format!("https://{host}").parse().unwrap();
-        caller.scope(limits.admit(&url, RateClass::General)).await.unwrap()
-    }
-
-    /// `call` waits while another tenant's and another host's go through, and until `held` ends.
-    async fn waits_for(limits: &Limits, call: impl Future<Output = Slot>, held: Option<Slot>) {
-        let mut call = std::pin::pin!(call);
-        for _ in 0..3 {
-            assert!(poll!(&mut call).is_pending());
-            admit(limits, "other", "slow.test").await;
+impl Default for CallLimits {
+    fn default() -> Self {
+        Self {
+            hosts: PrunedMap::default(),
+            all_hosts: Lanes::new(AT_ALL_HOSTS),
+            large_replies: FairLimiter::new(1, 4),
+            idle_connections: PrunedMap::default(),
         }
-        drop(held);
-        call.await;
     }
+}
 
-    #[tokio::test]
-    async fn calls_that_hang_hold_up_only_their_own_tenant() {
-        let (limits, mut hanging) = (Limits::default(), Vec::new());
-        for _ in 0..12 {
-            hanging.push(admit(&limits, "team", "slow.test").await);
-        }
-        admit(&limits, "team", "quick.test").await;
-        waits_for(&limits, admit(&limits, "team", "slow.test.:443"), hanging.pop()).await;
-
-        while hanging.len() < 32 {
-            hanging.push(admit(&limits, "team", &format!("{}.slow.test", hanging.len())).await);
-        }
-        waits_for(&limits, admit(&limits, "team", "quick.test"), hanging.pop()).await;
+impl Default for HostLimits {
+    fn default() -> Self {
+        Self { lanes: [AT_ONE_HOST; 3].map(Lanes::new), rates: HostRates::default() }
     }
+}
 
-    #[tokio::test]
-    async fn a_tenant_holds_one_large_reply_and_is_told_why_it_waited() {
-        let (limits, now) = (Limits::default(), Instant::now());
-        let (team, other) = (admit(&limits, "team", "a.test").await, admit(&limits, "other", "a.test").await);
-        let _first = limits.admit_large_reply(&team, now).await.unwrap();
-        let second = limits.admit_large_reply(&team, now).await.unwrap_err();
-        assert!(second.deferred && second.to_string().contains("regcred's own limit on large replies"));
-        assert!(limits.admit_large_reply(&other, now).await.is_ok());
+impl Prunable for HostLimits {
+    fn is_idle(&self, now: Instant) -> bool {
+        self.rates.are_unused(now.into())
+    }
+}
+
+impl Prunable for IdleConnections {
+    fn is_idle(&self, now: Instant) -> bool {
+        self.0.lock().iter().all(|(_, until)| *until <= now)
     }
 }

@@ -3,20 +3,21 @@
 use std::time::Instant;
 
 use http::StatusCode;
+use tokio::time::timeout;
 
 use super::{
     Prober, Verdict,
-    budget::{Fault, PLACES, Withheld},
+    budget::{Attempt, LoginFault, PLACES, Withheld},
     refusal::{self, Occasion},
 };
 use crate::{
     api::{Failure, Reason},
     net::{
-        self, Admitted, Client, Reply, Request,
+        self, Caller, Client, Reply, Request,
         limit::{MAX_WAIT, host_key},
     },
     registry::Login,
-    util::{hash::digest, task},
+    util::hash::digest,
 };
 
 pub(super) struct Calls<'a> {
@@ -29,47 +30,44 @@ impl<'a> Calls<'a> {
         Self { prober, client }
     }
 
-    async fn admit(&self, request: Request) -> Result<Admitted, net::Error> {
-        // Boxed, since most checks wait for the budget and not here.
-        Box::pin(self.client.admit(request)).await
-    }
-
     pub async fn send(&self, request: Request) -> Result<Reply, net::Error> {
-        self.admit(request).await?.send().await
+        self.client.send(request).await
     }
 
-    /// The only place where a password leaves, so the only place where one can be refused.
+    /// Every password is sent through here, so that the budgets see every failure.
     pub async fn log_in(
         &self,
         request: Request,
         login: &Login,
         occasion: Occasion,
     ) -> Result<Reply, Verdict> {
-        let (host, tenant) = (net::authority(request.url()), self.prober.tenant());
-        if let Some(wait) = tenant.out_of_failures_for(Instant::now()) {
+        let (host, caller) = (net::authority(request.url()), Caller::current());
+        let tenant_budget = self.prober.tenant_budgets.get(&caller.tenant);
+        if let Some(wait) = tenant_budget.spent_for(Instant::now()) {
             return Err(Verdict::deferred("one namespace's failed log-ins", wait));
         }
-        let budget = self.prober.budgets.get(&host_key(request.url()));
-        let place = budget.enter(digest((&login.username, login.password.expose())));
-        let mut attempt = match tokio::time::timeout(MAX_WAIT, place).await {
-            Ok(place) => place.map_err(|withheld| not_sent(&host, withheld))?,
+        let budget = self.prober.host_budgets.get(&host_key(request.url()));
+        let (tenant, password) = (caller.tenant.clone(), login.password.clone());
+        let attempt = Attempt { tenant, login: digest((&login.username, password.expose())), fault: None };
+        // Checked ahead too, so that log-ins which will not be sent use none of the host's rate.
+        budget.check(&attempt).map_err(|withheld| not_sent(&host, withheld))?;
+        let mut call = self.client.admit(request.basic(&login.username, &password)).await?;
+        match timeout(MAX_WAIT, call.wait_for(budget.start(&attempt))).await {
+            Ok(started) => started.map_err(|withheld| not_sent(&host, withheld))?,
             Err(_) => return Err(Verdict::deferred(&format!("log-ins to {host}"), MAX_WAIT)),
-        };
-        let call = self.admit(request.basic(&login.username, &login.password)).await?;
-        let password = login.password.clone();
+        }
 
         // The server counts a failure whether or not we still listen. So the call runs to its end in a
         // task of its own, and a slow log-in that works is told from one that fails.
-        let sent = tokio::spawn(task::boxed(async move {
+        let sent = tokio::spawn(caller.scope(async move {
             let result = call.send().await;
             let fault = fault_in(&result, |reply| refusal::of(occasion, &host, &password, reply));
             if fault.is_some() {
-                tenant.count_failure(Instant::now());
+                tenant_budget.count_failure(Instant::now());
             }
-            attempt.held.fault = fault.clone();
-            drop(attempt);
+            budget.finish(Attempt { fault: fault.clone(), ..attempt });
             match fault {
-                Some(Fault::Refused(refusal)) => Err(Verdict::Rejected(refusal)),
+                Some(LoginFault::Refused(refusal)) => Err(Verdict::Rejected(refusal)),
                 _ => Ok(result?),
             }
         }));
@@ -81,14 +79,14 @@ impl<'a> Calls<'a> {
 fn fault_in(
     result: &Result<Reply, net::Error>,
     refusal: impl Fn(&Reply) -> Option<Failure>,
-) -> Option<Fault> {
+) -> Option<LoginFault> {
     match result {
-        Ok(reply) => refusal(reply).map(Fault::Refused).or_else(|| {
+        Ok(reply) => refusal(reply).map(LoginFault::Refused).or_else(|| {
             matches!(reply.status, StatusCode::FORBIDDEN | StatusCode::TOO_MANY_REQUESTS)
-                .then_some(Fault::Other)
+                .then_some(LoginFault::Other)
         }),
-        Err(error) if error.deferred => Some(Fault::Other),
-        Err(error) => error.maybe_sent.then(|| Fault::Unanswered(error.failure.clone())),
+        Err(error) if error.deferred => Some(LoginFault::Other),
+        Err(error) => error.maybe_sent.then(|| LoginFault::Unanswered(error.failure.clone())),
     }
 }
 

@@ -8,7 +8,6 @@ mod endpoint;
 pub mod grant;
 mod realms;
 pub mod refusal;
-mod tenant;
 #[cfg(test)]
 mod tests;
 #[cfg(test)]
@@ -21,7 +20,7 @@ use futures::future::join_all;
 use http::Method;
 use url::Url;
 
-use self::{budget::Budget, check::Check, realms::Realms, tenant::TenantChecks};
+use self::{budget::{HostBudget, TenantBudget}, check::Check, realms::Realms};
 pub use self::{
     endpoint::{Endpoint, Protocol},
     verdict::Verdict,
@@ -30,14 +29,16 @@ use super::{DOCKER_HUB, Image, Login, RegistryKey};
 use crate::{
     api::Reason,
     net::{
-        Caller, Client, Request,
-        limit::{Gate, MAX_WAIT},
+        Client, Request,
+        limit::{Lanes, MAX_WAIT},
     },
-    util::pruned_map::PrunedMap,
+    util::{limiter::FairLimiter, pruned_map::PrunedMap},
 };
 
-/// A credential with more targets than this waits for one of its tenant's few places.
+/// A check of more targets than this is large.
 const LARGE_CHECK: usize = 4;
+/// For each tenant and priority. Were all to run at once, each would run out of time and none would ever finish.
+const LARGE_CHECKS_AT_ONCE: usize = 2;
 const HOSTS_AT_ONCE: usize = 6;
 const TARGETS_AT_ONCE_PER_HOST: usize = 2;
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -110,16 +111,18 @@ pub enum Start {
 }
 
 /// Clones share one budget of failed log-ins for each host.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Prober {
-    budgets: Arc<PrunedMap<Gate<Budget>>>,
-    tenants: Arc<PrunedMap<TenantChecks>>,
+    host_budgets: Arc<PrunedMap<HostBudget>>,
+    tenant_budgets: Arc<PrunedMap<TenantBudget>>,
+    large_checks: Arc<Lanes>,
     realms: Arc<Realms>,
 }
 
 impl Prober {
     pub fn new() -> Self {
-        Self::default()
+        let large_checks = Lanes::new([(LARGE_CHECKS_AT_ONCE, FairLimiter::UNLIMITED); 3]).into();
+        Self { host_budgets: Arc::default(), tenant_budgets: Arc::default(), large_checks, realms: Arc::default() }
     }
 
     /// Without a `login`, asks as a pod without a pull Secret would.
@@ -137,28 +140,18 @@ impl Prober {
         images: &[Image],
         start: Start,
     ) -> Vec<(ProbeTarget, Verdict)> {
-        let (tenant, mut _place) = (self.tenant(), None);
+        let mut _permit = None;
         if targets.len() > LARGE_CHECK {
-            let place = tenant.large[Caller::current().priority as usize].acquire();
-            let Ok(place) = tokio::time::timeout(MAX_WAIT, place).await else {
+            let Ok(permit) = tokio::time::timeout(MAX_WAIT, self.large_checks.acquire()).await else {
                 let deferred = Verdict::deferred("one namespace's checks of many registries", MAX_WAIT);
-                return targets
-                    .iter()
-                    .take(1)
-                    .map(|(target, _)| (target.clone(), deferred.clone()))
-                    .collect();
+                return vec![(targets[0].0.clone(), deferred)];
             };
-            _place = Some(place);
+            _permit = Some(permit);
         }
         let mut hosts = BTreeMap::<&str, Vec<Check>>::new();
         for (target, login) in targets {
-            hosts.entry(target.host()).or_default().push(Check::new(
-                self,
-                client,
-                target,
-                Some(login),
-                images,
-            ));
+            let check = Check::new(self, client, target, Some(login), images);
+            hosts.entry(target.host()).or_default().push(check);
         }
         let mut verdicts = Vec::new();
         for hosts in Vec::from_iter(hosts.into_values()).chunks(HOSTS_AT_ONCE) {
@@ -166,10 +159,6 @@ impl Prober {
             verdicts.extend(of_each.into_iter().flatten());
         }
         verdicts
-    }
-
-    fn tenant(&self) -> Arc<TenantChecks> {
-        self.tenants.get(&Caller::current().tenant)
     }
 }
 

@@ -12,6 +12,7 @@ use http::StatusCode;
 use tokio::sync::Semaphore;
 
 use super::*;
+use crate::net::Caller;
 use crate::{
     net::{Net, Policy, Priority},
     util::token::Token,

@@ -1,9 +1,9 @@
-//! The budget and its queue on virtual time.
+//! The budgets on virtual time.
 
-use proptest::{prelude::*, sample::select};
+use proptest::prelude::*;
 
 use super::*;
-use crate::{api::Reason, net::limit::Scheduler};
+use crate::api::Reason;
 
 const SECOND: Duration = Duration::from_secs(1);
 const GOOD: u64 = 0;
@@ -12,30 +12,29 @@ fn failure() -> Failure {
     Failure::new(Reason::LoginRefused, "no")
 }
 
-fn caller(tenant: u8, priority: Priority) -> Caller {
-    Caller { tenant: tenant.to_string().into(), priority }
+fn attempt(tenant: u8, login: u64) -> Attempt {
+    Attempt { tenant: tenant.to_string().into(), login, fault: None }
 }
 
 struct Model {
-    scheduler: Scheduler<Budget, ()>,
+    places: Places,
     now: Instant,
 }
 
 impl Model {
     fn new() -> Self {
-        Self { scheduler: Scheduler::default(), now: Instant::now() }
+        Self { places: Places::default(), now: Instant::now() }
     }
 
-    fn attempt(&mut self, tenant: u8, login: u64, fault: Option<Fault>) -> Result<(), Withheld> {
-        self.scheduler.push(caller(tenant, Priority::Renewal), login, ());
-        let attempt = self.scheduler.answer_next(self.now).unwrap().1?;
-        self.scheduler.limit.finish(&Attempt { fault, ..attempt }, self.now);
+    fn attempt(&mut self, tenant: u8, login: u64, fault: Option<LoginFault>) -> Result<(), Withheld> {
+        assert!(self.places.try_start(&attempt(tenant, login), self.now)?);
+        self.places.finish(Attempt { fault, ..attempt(tenant, login) }, self.now);
         Ok(())
     }
 
     /// Every log-in but [`GOOD`] is refused. Ok if it was sent.
     fn log_in(&mut self, tenant: u8, login: u64) -> Result<(), Withheld> {
-        self.attempt(tenant, login, (login != GOOD).then(|| Fault::Refused(failure())))
+        self.attempt(tenant, login, (login != GOOD).then(|| LoginFault::Refused(failure())))
     }
 }
 
@@ -54,7 +53,7 @@ fn two_dead_passwords_leave_room_for_a_neighbours_typo_and_for_a_third_tenant() 
 
 #[test]
 fn a_host_that_answers_nobody_is_to_blame_only_for_those_who_tried() {
-    let (mut model, silence) = (Model::new(), Some(Fault::Unanswered(failure())));
+    let (mut model, silence) = (Model::new(), Some(LoginFault::Unanswered(failure())));
     for tenant in 0..4 {
         assert_eq!(model.attempt(tenant, GOOD, silence.clone()), Ok(()));
     }
@@ -65,9 +64,20 @@ fn a_host_that_answers_nobody_is_to_blame_only_for_those_who_tried() {
 #[test]
 fn log_ins_that_hang_leave_a_place_for_another_tenant() {
     let mut model = Model::new();
-    (0..64).for_each(|login| _ = model.scheduler.push(caller(0, Priority::Leak), login, ()));
-    assert_eq!(std::iter::from_fn(|| model.scheduler.answer_next(model.now)).count(), 3);
+    let started = (0..64).filter(|login| model.places.try_start(&attempt(0, *login), model.now).unwrap());
+    assert_eq!(started.count(), 3);
     assert_eq!(model.log_in(1, GOOD), Ok(()));
+}
+
+#[test]
+fn a_tenant_that_fails_everywhere_waits_until_its_oldest_failure_is_forgotten() {
+    let (tenant, now) = (TenantBudget::default(), Instant::now());
+    for _ in 0..FAILURES_PER_TENANT {
+        assert_eq!(tenant.spent_for(now), None);
+        tenant.count_failure(now);
+    }
+    assert_eq!(tenant.spent_for(now), Some(MEMORY));
+    assert_eq!(tenant.spent_for(now + 2 * MEMORY), None);
 }
 
 proptest! {
@@ -75,26 +85,23 @@ proptest! {
 
     #[test]
     fn no_minute_holds_five_failures_and_every_caller_is_answered(
-        steps in prop::collection::vec(
-            (0..8u32, 0..6u8, select(&[Priority::Leak, Priority::Routine]), 0..9u64, any::<Option<bool>>()),
-            0..300,
-        ),
+        steps in prop::collection::vec((0..8u32, 0..6u8, 0..9u64, any::<Option<bool>>()), 0..300),
     ) {
-        let (mut model, mut under_way, mut failed, mut waiting) = (Model::new(), Vec::new(), Vec::new(), 0);
-        for (seconds, tenant, priority, login, ends) in steps {
+        let (mut model, mut under_way, mut failed, mut waiting) = (Model::new(), Vec::new(), Vec::new(), Vec::new());
+        for (seconds, tenant, login, ends) in steps {
             model.now += seconds * SECOND;
             if let Some((fails, attempt)) = ends.and_then(|fails| Some((fails, under_way.pop()?))) {
-                model.scheduler.limit.finish(&Attempt { fault: fails.then_some(Fault::Other), ..attempt }, model.now);
+                model.places.finish(Attempt { fault: fails.then_some(LoginFault::Other), ..attempt }, model.now);
                 failed.extend(fails.then_some(model.now));
             } else {
-                model.scheduler.push(caller(tenant, priority), login, ());
-                waiting += 1;
+                waiting.push(attempt(tenant, login));
             }
-            while let Some(((), answer)) = model.scheduler.answer_next(model.now) {
-                under_way.extend(answer);
-                waiting -= 1;
-            }
-            prop_assert!(waiting == 0 || !under_way.is_empty());
+            waiting.retain(|attempt| {
+                let started = model.places.try_start(attempt, model.now);
+                under_way.extend((started == Ok(true)).then(|| attempt.clone()));
+                started == Ok(false)
+            });
+            prop_assert!(waiting.is_empty() || !under_way.is_empty());
         }
         prop_assert!(failed.windows(5).all(|five| five[4] - five[0] > WINDOW));
     }
