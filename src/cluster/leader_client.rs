@@ -52,7 +52,7 @@ impl LeaderClient {
             secret_watch: Arc::default(),
             config_map_watch: Arc::default(),
             account_watch: Arc::default(),
-            references: ReferenceCache::new(cluster.namespace.clone()),
+            references: ReferenceCache::default(),
             fence,
             cluster,
         }

@@ -4,10 +4,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use kube::{Api, Client, api::ApiResource};
+use kube::Client;
 use tokio::time::timeout;
 
-use super::{ApiError, Namespaced, call, raw::Raw};
+use super::{ApiError, Namespaced, Raw};
 use crate::{api::ResourceKey, util::limiter::FairLimiter};
 
 /// Keeps a reconcile of a tenant with a long queue well short of what `/healthz` takes for being stuck.
@@ -39,15 +39,8 @@ impl Limiters {
         client: &Client,
         key: &ResourceKey,
     ) -> Result<Option<K>, ApiError> {
-        let get = async {
-            let api =
-                Api::<Raw>::namespaced_with(client.clone(), &key.namespace, &ApiResource::erase::<K>(&()));
-            let Some(raw) = call(api.get_opt(&key.name)).await? else { return Ok(None) };
-            Self::pace_read(raw.size()).await;
-            raw.read()
-                .map(Some)
-                .ok_or_else(|| ApiError::unanswered("the API server's reply could not be read"))
-        };
+        let api = Raw::api::<K>(client.clone(), Some(&key.namespace));
+        let get = async { api.get_opt(&key.name).await?.map(|raw| raw.parse()).transpose() };
         self.reads.run(&key.namespace, get).await
     }
 

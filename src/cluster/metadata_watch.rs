@@ -1,25 +1,33 @@
 //! Tells subscribers when a Secret or ConfigMap that regcred does not own has changed.
 //!
 //! These are watched by metadata, from now on, and never listed or stored. So memory and start-up time
-//! do not depend on how many there are, and one connection serves any number of resources.
+//! do not depend on how many there are, and one connection serves any number of resources. kube's `watcher`
+//! cannot do this, since it always begins with a full list.
 
 use std::{
     collections::{BTreeMap, HashMap},
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
+    time::Duration,
 };
 
-use kube::{Resource, api::ListParams};
+use futures::StreamExt;
+use kube::{
+    Client, Resource,
+    api::{ListParams, ObjectList, WatchEvent, WatchParams},
+    core::Request,
+};
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::{sync::watch, time::timeout};
 
-use super::{
-    ApiError, Cluster,
-    collection::{Collection, WatchBackoff},
-};
+use super::{ApiError, Cluster, Raw, WATCH_SECONDS, WatchClient};
 use crate::api::ResourceKey;
+
+/// The API server ends each watch before this, so one that is silent for longer has lost its connection.
+const LONGEST_SILENCE: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 5);
 
 struct Subscriber {
     changed: Arc<AtomicBool>,
@@ -82,24 +90,59 @@ impl MetadataWatch {
         let _ = self.started.subscribe().wait_for(|started| *started).await;
     }
 
+    /// Watches every object of kind `K` that `labels` selects, for ever.
     pub async fn follow<K: Resource<DynamicType = ()>>(&self, cluster: &Cluster, labels: Option<&str>) {
-        let params = ListParams { label_selector: labels.map(str::to_owned), ..ListParams::default() };
-        let collection = Collection::new::<K>(&cluster.stream_client, None, params).metadata_only();
-        let (mut backoff, mut rewound) = (WatchBackoff::default(), cluster.rewound.listen());
+        let client = WatchClient::new(cluster.stream_client.clone()).client();
+        let path = Request::new(K::url_path(&(), None));
+        let (mut restores, mut version) = (cluster.etcd_restores.subscribe(), None);
         loop {
-            tokio::select! {
-                Err(error) = self.watch_from_now(&collection) => backoff.after(&K::plural(&()), &error).await,
-                () = rewound.notified() => {}
+            let result = tokio::select! {
+                result = self.watch_once(&client, &path, labels, &mut version) => result,
+                Ok(()) = restores.changed() => {
+                    version = None;
+                    continue;
+                }
+            };
+            match result {
+                Ok(()) => {}
+                Err(error) if error.has_lost_its_place() => version = None,
+                Err(error) => tracing::warn!(kind = &*K::plural(&()), %error, "a watch failed, and will resume"),
             }
         }
     }
 
-    async fn watch_from_now(&self, collection: &Collection) -> Result<(), ApiError> {
-        let version = collection.current_version().await?;
-        // Anything may have happened since the last watch broke.
-        self.subscribers.lock().values().flat_map(BTreeMap::values).for_each(Subscriber::tell);
-        self.started.send_replace(true);
-        collection.watch(version, |object, _| self.changed(&ResourceKey::of(&object))).await
+    /// Runs one request from `version`, and moves that along. Without one it starts from now.
+    async fn watch_once(
+        &self,
+        client: &Client,
+        path: &Request,
+        labels: Option<&str>,
+        version: &mut Option<String>,
+    ) -> Result<(), ApiError> {
+        let Some(version) = version else {
+            let request = path.list_metadata(&ListParams::default().limit(1)).map_err(kube::Error::BuildRequest)?;
+            let now = client.request::<ObjectList<Raw>>(request).await?.metadata.resource_version;
+            *version = Some(now.ok_or_else(|| ApiError::unanswered("the API server sent no resourceVersion"))?);
+            // Any object may have changed while no watch was following it.
+            self.subscribers.lock().values().flat_map(BTreeMap::values).for_each(Subscriber::tell);
+            self.started.send_replace(true);
+            return Ok(());
+        };
+        let params = WatchParams { label_selector: labels.map(str::to_owned), ..WatchParams::default() };
+        let request = path.watch_metadata(&params.timeout(WATCH_SECONDS), version);
+        let events = client.request_events::<Raw>(request.map_err(kube::Error::BuildRequest)?);
+        let mut events = pin!(timeout(LONGEST_SILENCE, events).await??);
+        while let Ok(Some(event)) = timeout(LONGEST_SILENCE, events.next()).await {
+            match event? {
+                WatchEvent::Added(raw) | WatchEvent::Modified(raw) | WatchEvent::Deleted(raw) => {
+                    *version = raw.version().unwrap_or(version).to_owned();
+                    self.changed(&raw.key());
+                }
+                WatchEvent::Bookmark(bookmark) => *version = bookmark.metadata.resource_version,
+                WatchEvent::Error(status) => return Err(kube::Error::Api(status).into()),
+            }
+        }
+        Ok(())
     }
 }
 

@@ -7,6 +7,7 @@ use std::{
 
 use parking_lot::Mutex;
 
+use super::Referenced;
 use crate::{
     api::Failure,
     net::{Client, Net},
@@ -15,10 +16,12 @@ use crate::{
 
 /// Cheap to clone, compare and hash, whatever its size. The default is no bundle.
 #[derive(Clone, Default, PartialEq, Hash)]
-pub struct CaBundle(pub(super) Option<(Arc<str>, Arc<Certificates>)>);
+pub struct CaBundle(Option<Arc<Certificates>>);
 
-pub(super) struct Certificates {
-    pub size: usize,
+struct Certificates {
+    /// Where they came from, for messages.
+    object: String,
+    size: usize,
     fingerprint: String,
     /// Emptied when the client is built, which then holds the certificates.
     pem: Mutex<Vec<u8>>,
@@ -26,22 +29,28 @@ pub(super) struct Certificates {
 }
 
 impl CaBundle {
-    /// `object` is where the bundle came from, for messages.
     pub(super) fn new(object: &str, pem: &[u8]) -> Self {
         let certificates = Certificates {
+            object: object.to_owned(),
             size: pem.len(),
             fingerprint: fingerprint(pem),
             pem: pem.to_vec().into(),
             client: OnceLock::new(),
         };
-        Self(Some((object.into(), certificates.into())))
+        Self(Some(certificates.into()))
     }
 
     pub fn client(&self, net: &Net) -> Result<Client, Failure> {
-        let Some((object, certificates)) = &self.0 else { return net.client(None) };
+        let Some(certificates) = &self.0 else { return net.client(None) };
         let build = || net.client(Some(&std::mem::take(&mut *certificates.pem.lock())));
-        let client = certificates.client.get_or_init(build).clone();
+        let (client, object) = (certificates.client.get_or_init(build).clone(), &certificates.object);
         client.map_err(|failure| Failure::new(failure.reason, format!("{object} is unusable: {failure}")))
+    }
+}
+
+impl Referenced for CaBundle {
+    fn size(&self) -> usize {
+        self.0.as_ref().map_or(0, |certificates| certificates.size)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The operator's way to a ServiceAccount's token.
+//! Requests a ServiceAccount's token, as the leader.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use k8s_openapi::api::{authentication::v1::TokenRequest, core::v1::ServiceAccount};
 use kube::{Api, api::PostParams};
 
-use super::{Kind, fetch};
+use super::{ObjectKind, fetch};
 use crate::{
     api::{Failure, Reason, ResourceKey},
     cluster::{ApiError, LeaderClient},
@@ -22,14 +22,14 @@ impl TokenApi for LeaderTokenApi {
         account: &ResourceKey,
         request: &TokenRequest,
     ) -> Result<TokenRequest, Failure> {
-        let LeaderClient { cluster, limiters, .. } = &*self.0;
+        let LeaderClient { cluster, client, limiters, .. } = &*self.0;
         let failed = |error| failure(account, &error);
         // Consent is read again, so that a watch that lags cannot prolong it.
-        let annotations = fetch(cluster, limiters, Kind::ServiceAccount, account).await.map_err(failed)?;
+        let annotations = fetch(&self.0, ObjectKind::ServiceAccount, account).await.map_err(failed)?;
         Account::allow(account, annotations.as_ref(), account.namespace == cluster.namespace)?;
-        let accounts = Api::<ServiceAccount>::namespaced(cluster.client.clone(), &account.namespace);
+        let accounts = Api::<ServiceAccount>::namespaced(client.clone(), &account.namespace);
         let params = PostParams::default();
-        let send = self.0.write(accounts.create_token_request(&account.name, &params, request));
+        let send = async { Ok(accounts.create_token_request(&account.name, &params, request).await?) };
         limiters.tokens.run(&account.namespace, send).await.map_err(failed)
     }
 }

@@ -1,70 +1,72 @@
 //! The Secrets, ConfigMaps and ServiceAccounts that resources name.
 //!
-//! Each is read and parsed once however many resources name it, and again only when it changes. What is
-//! kept is the parsed values in use, never the object.
+//! A value is read and parsed once however many resources name it, and again only after its object has changed.
+//! What is kept is the parsed values in use, never the objects.
 
 mod ca_bundle;
 mod identity;
-mod object;
 pub mod parse;
-mod retention;
 #[cfg(test)]
 mod tests;
+mod value;
 
 use std::{
-    collections::HashMap,
-    sync::{Arc, Weak, atomic::Ordering},
+    any::Any,
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
 };
 
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use parking_lot::Mutex;
-use tokio::task::AbortHandle;
+use tokio::{sync::Semaphore, time::timeout};
 
 pub use self::ca_bundle::CaBundle;
 use self::{
     identity::LeaderTokenApi,
-    object::{Kind, Part, Reader, ReferencedObject, Value},
-    retention::Retention,
+    value::{CachedValue, MIB_PER_TENANT, Referenced},
 };
-use super::{ApiError, Cluster, LeaderClient, Subscription, limiter::Limiters};
+use super::{ApiError, LeaderClient, MetadataWatch, Subscription};
 use crate::{
-    api::{CaBundleRef, Failure, ResourceKey, TokenRef},
-    registry::docker_config::StoredLogins,
-    source::WorkloadIdentity,
-    util::{data::Data, pruned_map::PrunedMap, succession::Succession, token::Token},
+    api::{CaBundleKind, CaBundleRef, Failure, Reason, ResourceKey, TokenRef},
+    registry::{Login, docker_config::StoredLogins},
+    source::{WorkloadIdentity, identity::Account},
+    util::{data::Data, pruned_map::PrunedMap, succession::Succession, token::Token, weak_map::WeakMap},
 };
 
-/// A resource names two at most; the rest are those of earlier specs.
-const KEPT: usize = 4;
+/// The values that one resource follows. Its spec names two at most, and the rest are those of earlier specs.
+const FOLLOWED: usize = 4;
+/// After this a resource goes on with the last value, or reports that there is none.
+const LONGEST_READ: Duration = Duration::from_secs(20);
 
-/// The objects that any resource references at present.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum ObjectKind {
+    Secret,
+    ConfigMap,
+    ServiceAccount,
+}
+
+/// By the object, and the key in its data.
+type Values<T> = WeakMap<(ObjectKind, ResourceKey, String), CachedValue<T>>;
+
+/// The values that any resource follows at present.
+#[derive(Default)]
 pub(super) struct ReferenceCache {
-    objects: Mutex<HashMap<(Kind, ResourceKey), Weak<Followed>>>,
-    retention: Arc<Retention>,
+    tokens: Values<Token>,
+    ca_bundles: Values<CaBundle>,
+    logins: Values<Arc<StoredLogins>>,
+    accounts: Values<Account>,
+    quotas: WeakMap<Arc<str>, Semaphore>,
     successions: PrunedMap<Succession>,
 }
 
-/// Keeps an object up to date until it is dropped.
-struct Followed {
-    object: Arc<ReferencedObject>,
-    _changes: Subscription,
-    refresher: AbortHandle,
-}
-
-/// One resource's use of a part of an object.
-struct Reference {
-    followed: Arc<Followed>,
-    part: Part,
-    reader: Arc<Reader>,
-}
-
-/// Reads from one resource's own namespace, and calls `on_change` when something that it read changes.
+/// Reads from one resource's own namespace, and calls `on_change` when something that it read may have changed.
 pub struct References {
     leader: Arc<LeaderClient>,
     namespace: Arc<str>,
-    reader: Arc<Reader>,
-    /// The most recently used is last.
-    in_use: Vec<Reference>,
+    followed: FollowedValues,
 }
 
 impl References {
@@ -73,116 +75,139 @@ impl References {
         namespace: Arc<str>,
         on_change: impl Fn() + Send + Sync + 'static,
     ) -> Self {
-        Self { leader, namespace, reader: Reader::new(on_change), in_use: Vec::new() }
+        Self { leader, namespace, followed: FollowedValues::new(on_change) }
     }
 
     /// While this stays the same, reading again would give what it gave since this was last asked.
     pub fn revision(&self) -> u64 {
-        self.reader.revision.load(Ordering::Acquire)
+        self.followed.revision.load(Ordering::Acquire)
     }
 
-    /// Take what is needed and drop the result: it may hold a megabyte.
     pub async fn stored_logins(&mut self, name: &str) -> Result<Arc<StoredLogins>, Failure> {
-        self.read(Kind::Secret, name, Part::Logins, Value::logins).await
+        let parse = |object: &ResourceKey, data: Option<&Data>| {
+            parse::stored_logins(object, existing(CaBundleKind::Secret, object, data)?).map(Arc::new)
+        };
+        self.read(|cache| &cache.logins, ObjectKind::Secret, name, "", parse).await
     }
 
     pub async fn token(&mut self, TokenRef { name, key }: &TokenRef) -> Result<Token, Failure> {
-        let token = self.read(Kind::Secret, name, Part::Token(key.clone()), Value::token).await?;
+        let parse = |object: &ResourceKey, data: Option<&Data>| {
+            parse::token(object, existing(CaBundleKind::Secret, object, data)?, key)
+        };
+        let token = self.read(|cache| &cache.tokens, ObjectKind::Secret, name, key, parse).await?;
         Ok(token.in_succession(self.succession(name, key)))
     }
 
-    /// What every token that is read from that key of that Secret follows.
+    /// The rotations of the API token in that key of that Secret, which every token that is read from there shares.
     pub fn succession(&self, secret: &str, key: &str) -> Arc<Succession> {
         self.leader.references.successions.get(&format!("{}/{secret}/{key}", self.namespace))
     }
 
     pub async fn ca_bundle(&mut self, reference: Option<&CaBundleRef>) -> Result<CaBundle, Failure> {
         let Some(CaBundleRef { kind, name, key }) = reference else { return Ok(CaBundle::default()) };
-        self.read((*kind).into(), name, Part::CaBundle(key.clone()), Value::ca_bundle).await
+        let parse = |object: &ResourceKey, data: Option<&Data>| {
+            parse::ca_bundle(*kind, object, existing(*kind, object, data)?, key)
+        };
+        let kind = if *kind == CaBundleKind::Secret { ObjectKind::Secret } else { ObjectKind::ConfigMap };
+        self.read(|cache| &cache.ca_bundles, kind, name, key, parse).await
     }
 
     pub async fn identity(&mut self, name: &str) -> Result<WorkloadIdentity, Failure> {
-        let account = self.read(Kind::ServiceAccount, name, Part::Account, Value::account).await?;
+        let is_operators = self.is_operators_namespace();
+        let parse = |object: &ResourceKey, data: Option<&Data>| Account::allow(object, data, is_operators);
+        let account = self.read(|cache| &cache.accounts, ObjectKind::ServiceAccount, name, "", parse).await?;
         Ok(WorkloadIdentity::new(account, Arc::new(LeaderTokenApi(self.leader.clone()))))
     }
 
-    async fn read<T>(
+    fn is_operators_namespace(&self) -> bool {
+        self.namespace == self.leader.cluster.namespace
+    }
+
+    async fn read<T: Referenced>(
         &mut self,
-        kind: Kind,
+        values: fn(&ReferenceCache) -> &Values<T>,
+        kind: ObjectKind,
         name: &str,
-        part: Part,
-        pick: fn(&Value) -> Option<T>,
+        key: &str,
+        parse: impl FnOnce(&ResourceKey, Option<&Data>) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        let key = ResourceKey { namespace: self.namespace.clone(), name: name.into() };
-        let followed = self.leader.references.follow(&self.leader, kind, key);
-        let object = followed.object.clone();
-        let known = |known: &Reference| Arc::ptr_eq(&known.followed, &followed) && known.part == part;
-        let reference = match self.in_use.iter().position(known) {
-            Some(index) => self.in_use.remove(index),
-            None => {
-                object.add_reader(&part, &self.reader);
-                Reference { followed, part: part.clone(), reader: self.reader.clone() }
-            }
-        };
-        self.in_use.push(reference);
-        self.in_use.drain(..self.in_use.len().saturating_sub(KEPT));
-        object.read(&part, pick).await
-    }
-}
-
-impl ReferenceCache {
-    pub fn new(operator_namespace: Arc<str>) -> Self {
-        let retention = Arc::new(Retention::new(operator_namespace));
-        Self { objects: Mutex::default(), retention, successions: PrunedMap::default() }
-    }
-
-    fn follow(&self, leader: &LeaderClient, kind: Kind, key: ResourceKey) -> Arc<Followed> {
-        let mut objects = self.objects.lock();
-        if let Some(followed) = objects.get(&(kind, key.clone())).and_then(Weak::upgrade) {
-            return followed;
-        }
-        let object = Arc::new(ReferencedObject::new(kind, key.clone(), self.retention.clone()));
+        let (leader, object) = (&self.leader, ResourceKey { namespace: self.namespace.clone(), name: name.into() });
         let watch = match kind {
-            Kind::Secret => &leader.secret_watch,
-            Kind::ConfigMap => &leader.config_map_watch,
-            Kind::ServiceAccount => &leader.account_watch,
+            ObjectKind::Secret => &leader.secret_watch,
+            ObjectKind::ConfigMap => &leader.config_map_watch,
+            ObjectKind::ServiceAccount => &leader.account_watch,
         };
-        let (watched, refreshed) = (object.clone(), object.clone());
-        let _changes = watch.subscription(key.clone(), move || watched.changed());
-        let (cluster, limiters, name) = (leader.cluster.clone(), leader.limiters.clone(), key.clone());
-        let refresh =
-            async move { refreshed.refresh(|| Box::pin(fetch(&cluster, &limiters, kind, &name))).await };
-        let followed =
-            Arc::new(Followed { object, _changes, refresher: tokio::spawn(refresh).abort_handle() });
-        if objects.len() == objects.capacity() {
-            objects.retain(|_, followed| followed.strong_count() > 0);
-        }
-        objects.insert((kind, key), Arc::downgrade(&followed));
-        followed
+        let bytes = if self.is_operators_namespace() { Semaphore::MAX_PERMITS } else { MIB_PER_TENANT << 20 };
+        let quota = leader.references.quotas.get_or_insert_with(self.namespace.clone(), || Semaphore::new(bytes));
+        let new = || CachedValue::new(watch, object.clone(), quota);
+        let value = values(&leader.references).get_or_insert_with((kind, object.clone(), key.to_owned()), new);
+        self.followed.follow(value.clone(), watch, &object);
+        let read = async {
+            let data = timeout(LONGEST_READ, Box::pin(fetch(leader, kind, &object))).await;
+            let data = data.unwrap_or_else(|_| Err(ApiError::held_back(&object.namespace))).map_err(|error| {
+                let cure = "Check the operator's rights and the API server";
+                Failure::new(Reason::Unreachable, format!("{kind:?} {object} could not be read: {error}. {cure}."))
+            })?;
+            Ok(parse(&object, data.as_ref()))
+        };
+        value.get(read).await
     }
 }
 
-async fn fetch(
-    cluster: &Cluster,
-    limiters: &Limiters,
-    kind: Kind,
-    key: &ResourceKey,
-) -> Result<Option<Data>, ApiError> {
+fn existing<'a>(kind: CaBundleKind, object: &ResourceKey, data: Option<&'a Data>) -> Result<&'a Data, Failure> {
+    data.ok_or_else(|| parse::not_found(kind, object))
+}
+
+async fn fetch(leader: &LeaderClient, kind: ObjectKind, key: &ResourceKey) -> Result<Option<Data>, ApiError> {
+    let (limiters, client) = (&leader.limiters, &leader.cluster.client);
     Ok(match kind {
-        Kind::Secret => limiters.get::<Secret>(&cluster.client, key).await?.as_mut().map(Data::of_secret),
-        Kind::ConfigMap => limiters.get::<ConfigMap>(&cluster.client, key).await?.map(Data::of_config_map),
-        Kind::ServiceAccount => limiters.get(&cluster.client, key).await?.map(Data::of_account),
+        ObjectKind::Secret => limiters.get::<Secret>(client, key).await?.as_mut().map(Data::of_secret),
+        ObjectKind::ConfigMap => limiters.get::<ConfigMap>(client, key).await?.map(Data::of_config_map),
+        ObjectKind::ServiceAccount => limiters.get(client, key).await?.map(Data::of_account),
     })
 }
 
-impl Drop for Followed {
-    fn drop(&mut self) {
-        self.refresher.abort();
+/// The values that one resource read last. Holding them keeps them in the cache.
+struct FollowedValues {
+    /// The most recently read is last.
+    values: VecDeque<(Arc<dyn Any + Send + Sync>, Subscription)>,
+    revision: Arc<AtomicU64>,
+    report_change: Arc<dyn Fn() + Send + Sync>,
+}
+
+impl FollowedValues {
+    fn new(on_change: impl Fn() + Send + Sync + 'static) -> Self {
+        let revision = Arc::new(AtomicU64::new(0));
+        let counter = revision.clone();
+        let report_change = Arc::new(move || {
+            counter.fetch_add(1, Ordering::AcqRel);
+            on_change();
+        });
+        Self { values: VecDeque::new(), revision, report_change }
+    }
+
+    fn follow(&mut self, value: Arc<dyn Any + Send + Sync>, watch: &Arc<MetadataWatch>, object: &ResourceKey) {
+        self.values.retain(|(followed, _)| !Arc::ptr_eq(followed, &value));
+        let report_change = self.report_change.clone();
+        self.values.push_back((value, watch.subscription(object.clone(), move || report_change())));
+        if self.values.len() > FOLLOWED {
+            self.values.pop_front();
+            // The resource would miss changes to that value, so it must read again whatever it still needs.
+            (self.report_change)();
+        }
     }
 }
 
-impl Drop for Reference {
-    fn drop(&mut self) {
-        self.followed.object.remove_reader(&self.part, &self.reader);
+impl Referenced for Token {}
+
+impl Referenced for Account {}
+
+impl Referenced for Arc<StoredLogins> {
+    fn size(&self) -> usize {
+        let of = |login: &Login| size_of::<Login>() + login.username.len() + login.password.expose().len();
+        match &**self {
+            StoredLogins::Bare(login) => of(login),
+            StoredLogins::Config(logins) => logins.iter().map(|(key, login)| key.as_str().len() + of(login)).sum(),
+        }
     }
 }

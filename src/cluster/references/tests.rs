@@ -1,166 +1,167 @@
-use std::{
-    cell::{Cell, RefCell},
-    time::{Duration, Instant},
-};
+use std::cell::{Cell, RefCell};
 
 use futures::future::join_all;
+use tokio::time::{Instant, sleep};
 
 use super::{
-    object::{FIRST_PAUSE, FIRST_RETRY},
-    retention::{BUNDLE_MIB_PER_TENANT, LARGE_LOGINS_KEPT},
+    value::{AFTER_A_FAILURE, AFTER_A_READ},
     *,
 };
-use crate::api::Reason;
 
-/// A Secret whose reads are counted.
+type Answer = Result<Result<Token, Failure>, Failure>;
+
+/// A Secret whose reads are counted, and a resource that follows it.
 struct Fixture {
-    object: ReferencedObject,
-    answer: RefCell<Result<Option<Data>, ApiError>>,
+    watch: Arc<MetadataWatch>,
+    value: Arc<CachedValue<Token>>,
+    resource: FollowedValues,
+    answer: RefCell<Answer>,
     reads: Cell<u32>,
 }
 
+fn object(name: &str) -> ResourceKey {
+    ResourceKey::new("shop", name)
+}
+
+fn holding(token: &str) -> Answer {
+    Ok(Ok(Token::new(token)))
+}
+
+fn outage() -> Answer {
+    Err(Failure::new(Reason::Unreachable, "it is away"))
+}
+
 impl Fixture {
-    fn new(keys: &[(&str, &str)]) -> Self {
-        let (key, retention) = (ResourceKey::new("shop", "source"), Retention::new("system".into()));
-        let object = ReferencedObject::new(Kind::Secret, key, retention.into());
-        Self { object, answer: Ok(Some(data(keys))).into(), reads: Cell::new(0) }
+    fn new() -> Self {
+        let (watch, mut resource) = (Arc::<MetadataWatch>::default(), FollowedValues::new(|| ()));
+        let value = Arc::new(CachedValue::new(&watch, object("source"), Semaphore::new(0).into()));
+        resource.follow(value.clone(), &watch, &object("source"));
+        Self { watch, value, resource, answer: holding("one").into(), reads: Cell::new(0) }
     }
 
-    fn reader(&self, key: &str) -> Arc<Reader> {
-        let reader = Reader::new(|| ());
-        self.object.add_reader(&Part::Token(key.to_owned()), &reader);
-        reader
-    }
-
-    async fn token(&self, key: &str) -> Result<String, Reason> {
-        let token = self.object.read(&Part::Token(key.to_owned()), Value::token).await;
-        token.map(|token| token.expose().to_owned()).map_err(|failure| failure.reason)
-    }
-
-    fn change(&self, answer: Result<Option<Data>, ApiError>) {
-        *self.answer.borrow_mut() = answer;
-        self.object.changed();
-    }
-
-    async fn during(&self, test: impl Future<Output = ()>) {
-        let fetch = || async {
+    async fn token(&self) -> Result<String, Reason> {
+        let read = async {
             self.reads.set(self.reads.get() + 1);
-            tokio::task::yield_now().await;
-            self.answer.borrow().clone()
+            let answer = self.answer.borrow().clone();
+            sleep(Duration::from_millis(1)).await;
+            answer
         };
-        tokio::select! {
-            () = self.object.refresh(fetch) => panic!("the refresher ended"),
-            () = test => {}
-        }
+        self.value.get(read).await.map(|token| token.expose().to_owned()).map_err(|failure| failure.reason)
+    }
+
+    fn change(&self, answer: Answer) {
+        *self.answer.borrow_mut() = answer;
+        self.watch.changed(&object("source"));
+    }
+
+    fn revision(&self) -> u64 {
+        self.resource.revision.load(Ordering::Acquire)
     }
 }
 
-fn data(keys: &[(&str, &str)]) -> Data {
-    keys.iter().map(|(key, value)| (*key, value.as_bytes())).collect()
+#[tokio::test(start_paused = true)]
+async fn many_readers_cost_one_read_for_each_change() {
+    let secret = Fixture::new();
+    for (reads, token) in [(1, "one"), (2, "two")] {
+        secret.change(holding(token));
+        assert_eq!(join_all((0..100).map(|_| secret.token())).await, vec![Ok(token.to_owned()); 100]);
+        assert_eq!((secret.reads.get(), secret.revision()), (reads, reads.into()));
+    }
 }
 
-fn revision(reader: &Reader) -> u64 {
-    reader.revision.load(Ordering::Acquire)
-}
-
-fn outage() -> Result<Option<Data>, ApiError> {
-    Err(ApiError::unanswered("it is away"))
-}
-
-#[tokio::test]
-async fn many_readers_cost_one_read_and_hear_only_of_their_own_key() {
-    let secret = Fixture::new(&[("a", "one"), ("b", "two")]);
-    let keys = ["a", "b"].repeat(50);
-    let readers: Vec<_> = keys.iter().map(|key| secret.reader(key)).collect();
-    let test = async {
-        let tokens = join_all(keys.iter().map(|key| secret.token(key))).await;
-        assert_eq!(tokens.into_iter().flatten().collect::<Vec<_>>(), ["one", "two"].repeat(50));
-        assert_eq!(secret.reads.get(), 1);
-
-        secret.change(Ok(Some(data(&[("a", "one"), ("b", "new")]))));
-        assert_eq!(secret.token("b").await.unwrap(), "new");
-        assert_eq!(readers.iter().map(|reader| revision(reader)).collect::<Vec<_>>(), [0, 1].repeat(50));
-        assert_eq!(secret.reads.get(), 2);
-    };
-    secret.during(test).await;
-}
-
-#[tokio::test]
-async fn failed_reads_have_one_timer_however_often_they_are_asked_for() {
-    let secret = Fixture::new(&[]);
-    let (reader, began) = (secret.reader("a"), Instant::now());
-    let test = async {
-        while secret.reads.get() < 3 {
-            secret.change(outage());
-            assert_eq!(secret.token("a").await, Err(Reason::Unreachable));
-            tokio::time::sleep(Duration::from_millis(5)).await;
-        }
-        assert!(began.elapsed() >= FIRST_RETRY * (1 + 2), "the third read came after {:?}", began.elapsed());
-
-        // The retry alone brings the recovery, and tells the reader.
-        *secret.answer.borrow_mut() = Ok(Some(data(&[("a", "one")])));
-        while revision(&reader) == 0 {
-            tokio::time::sleep(Duration::from_millis(5)).await;
-        }
-        assert_eq!(secret.token("a").await.unwrap(), "one");
-    };
-    secret.during(test).await;
-}
-
-#[tokio::test]
-async fn an_outage_keeps_the_last_value_and_a_deletion_does_not() {
-    let secret = Fixture::new(&[("a", "one")]);
-    let reader = secret.reader("a");
-    let test = async {
-        secret.token("a").await.unwrap();
+#[tokio::test(start_paused = true)]
+async fn failed_reads_back_off_however_often_they_are_asked_for_and_the_retry_is_announced() {
+    let (secret, began) = (Fixture::new(), Instant::now());
+    while secret.reads.get() < 3 {
         secret.change(outage());
-        assert_eq!((secret.token("a").await.unwrap(), revision(&reader)), ("one".to_owned(), 0));
-        secret.change(Ok(None));
-        while revision(&reader) == 0 {
-            tokio::time::sleep(Duration::from_millis(5)).await;
+        assert_eq!(secret.token().await, Err(Reason::Unreachable));
+        sleep(Duration::from_millis(5)).await;
+    }
+    assert!(began.elapsed() >= AFTER_A_FAILURE.0 * (1 + 2), "the third read came after {:?}", began.elapsed());
+
+    *secret.answer.borrow_mut() = holding("one");
+    let revision = secret.revision();
+    sleep(AFTER_A_FAILURE.1).await;
+    assert_eq!((secret.revision(), secret.token().await), (revision + 1, Ok("one".to_owned())));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_keeps_the_last_value_and_a_deletion_does_not() {
+    let secret = Fixture::new();
+    secret.token().await.unwrap();
+    secret.change(outage());
+    assert_eq!(secret.token().await.unwrap(), "one");
+    secret.change(Ok(Err(Failure::new(Reason::SecretNotFound, ""))));
+    sleep(AFTER_A_FAILURE.1).await;
+    assert_eq!(secret.token().await, Err(Reason::SecretNotFound));
+}
+
+#[tokio::test(start_paused = true)]
+async fn changes_without_pause_are_read_ever_more_rarely_and_all_readers_share_each_read() {
+    let (secret, began) = (Fixture::new(), Instant::now());
+    let change = async {
+        loop {
+            secret.change(holding("one"));
+            sleep(Duration::from_millis(1)).await;
         }
-        assert_eq!(secret.token("a").await, Err(Reason::SecretNotFound));
     };
-    secret.during(test).await;
-}
-
-#[tokio::test]
-async fn changes_without_pause_are_read_ever_more_rarely() {
-    let secret = Fixture::new(&[("a", "one")]);
-    let (_reader, began) = (secret.reader("a"), Instant::now());
-    let test = async {
-        while secret.reads.get() < 5 {
-            secret.object.changed();
-            tokio::time::sleep(Duration::from_millis(1)).await;
+    let read = async {
+        for _ in 0..10 {
+            join_all((0..50).map(|_| secret.token())).await;
         }
-        assert!(began.elapsed() >= FIRST_PAUSE * (1 + 2 + 4 + 8));
     };
-    secret.during(test).await;
+    tokio::select! {
+        () = change => {}
+        () = read => {}
+    }
+    assert!(secret.reads.get() <= 11 && began.elapsed() >= AFTER_A_READ.1, "{} reads", secret.reads.get());
 }
 
-#[test]
-fn only_the_latest_of_the_large_logins_stay_in_memory() {
-    let retention = Retention::new("system".into());
-    let retained = |length| {
-        let source = data(&[("username", "u"), ("password", &"p".repeat(length))]);
-        retention.logins(parse::stored_logins(&ResourceKey::new("shop", "source"), &source).unwrap(), 0)
-    };
-    let (small, large) = ([100; 10].map(retained), [100_000; 10].map(retained));
-    let at_hand = |all: [retention::RetainedLogins; 10]| all.iter().filter_map(|logins| logins.get()).count();
-    assert_eq!([at_hand(small), at_hand(large)], [10, LARGE_LOGINS_KEPT]);
+#[tokio::test(start_paused = true)]
+async fn a_change_is_not_lost_with_a_reader_that_gives_up() {
+    let secret = Fixture::new();
+    secret.token().await.unwrap();
+    sleep(AFTER_A_READ.1).await;
+    secret.change(holding("two"));
+    assert!(futures::poll!(Box::pin(secret.token())).is_pending());
+    assert_eq!(secret.token().await.unwrap(), "two");
 }
 
+/// A source reads its spec's references only when the revision changes, and its revokers read through it too.
 #[test]
-fn a_tenants_different_bundles_are_limited_and_equal_ones_count_once() {
-    let retention = Retention::new("system".into());
-    let admit = |namespace: &str, content: usize| {
-        retention.ca_bundle(&namespace.into(), CaBundle::new("ConfigMap a/b", &vec![content as u8; 1 << 20]))
+fn a_resource_hears_of_its_own_secret_however_many_others_it_has_read_since() {
+    let mut secret = Fixture::new();
+    for number in 0..2 * FOLLOWED {
+        let revision = secret.revision();
+        secret.resource.follow(Arc::new(number), &secret.watch, &object(&number.to_string()));
+        if secret.revision() != revision {
+            secret.resource.follow(secret.value.clone(), &secret.watch, &object("source"));
+        }
+        let revision = secret.revision();
+        secret.change(holding("new"));
+        assert_ne!(secret.revision(), revision, "after {number} others");
+        assert!(secret.resource.values.len() <= FOLLOWED);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tenants_bundles_are_limited_and_a_refused_one_gets_the_room_that_another_leaves() {
+    let (watch, quota) = (Arc::<MetadataWatch>::default(), Arc::new(Semaphore::new(MIB_PER_TENANT << 20)));
+    let new = |number: usize| CachedValue::new(&watch, object(&number.to_string()), quota.clone());
+    let mut bundles: Vec<CachedValue<CaBundle>> = (0..=MIB_PER_TENANT).map(new).collect();
+    let refusal = async |bundle: &CachedValue<CaBundle>, content: u8| {
+        let read = async { Ok(Ok(CaBundle::new("ConfigMap a/b", &vec![content; 1 << 20]))) };
+        bundle.get(read).await.err().map(|failure| failure.reason)
     };
-    let fill = |namespace| (0..=BUNDLE_MIB_PER_TENANT).flat_map(|n| admit(namespace, n)).collect::<Vec<_>>();
-    let (mut tenant, operator) = (fill("shop"), fill("system"));
-    assert_eq!([tenant.len(), operator.len()], [BUNDLE_MIB_PER_TENANT, BUNDLE_MIB_PER_TENANT + 1]);
-    assert_eq!(admit("shop", 99).err().map(|failure| failure.reason), Some(Reason::LimitExceeded));
-    assert!(admit("shop", 0).is_ok() && admit("other", 99).is_ok());
-    tenant.pop();
-    assert!(admit("shop", 99).is_ok());
+    let last = bundles.pop().unwrap();
+    for bundle in &bundles {
+        assert_eq!(refusal(bundle, 0).await, None);
+    }
+    assert_eq!(refusal(&last, 0).await, Some(Reason::LimitExceeded));
+    watch.changed(&object("0"));
+    assert_eq!(refusal(&bundles[0], 1).await, None, "a new content takes the place of the old");
+
+    bundles.pop();
+    sleep(Duration::from_secs(61)).await;
+    assert_eq!(refusal(&last, 0).await, None);
 }
