@@ -5,7 +5,7 @@ use std::sync::Arc;
 use chrono::Utc;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Call, ClockOffset, Error, Caller, NetInner, Reply, Request, authority, limit::CallPermit};
+use super::{Call, Caller, ClockOffset, Error, NetInner, Reply, Request, authority, limit::CallPermit};
 use crate::util::hash::digest;
 
 pub(super) const MAX_BODY: usize = 4 * 1024 * 1024;
@@ -72,7 +72,8 @@ impl Client {
             } else if size > LARGE_BODY && large.is_none() {
                 let tenant = Caller::current().tenant;
                 let permit = timeout_at(deadline, self.net.limits.large_replies.acquire(&tenant)).await;
-                large = Some(permit.map_err(|_| Error { maybe_sent: true, ..Error::deferred("large replies") })?);
+                large =
+                    Some(permit.map_err(|_| Error { maybe_sent: true, ..Error::deferred("large replies") })?);
                 body.reserve_exact(MAX_BODY - body.len());
             }
             body.extend_from_slice(&chunk);
@@ -87,7 +88,7 @@ impl Admitted {
         &self.request
     }
 
-    /// For a body that depends on when it is sent.
+    /// Sets a body that depends on when it is sent.
     pub fn json(self, body: &serde_json::Value) -> Self {
         Self { request: self.request.json(body), ..self }
     }

@@ -64,7 +64,7 @@ fn starting_with<'a, T: Deserialize<'a>>(bracket: &[u8], json: &'a [u8]) -> Resu
     parsed.flatten().ok_or(BadReply::Foreign)
 }
 
-/// None if there are too many.
+/// The rows of an array, or `None` if it has more than [`MAX_ROWS`].
 struct Rows<'a>(Option<Vec<&'a [u8]>>);
 
 impl<'de> Deserialize<'de> for Rows<'de> {

@@ -39,12 +39,12 @@ impl Words {
         self.0.starts_with(text)
     }
 
-    /// In any case; `text` is in lower case.
+    /// Ignores case; `text` must be in lower case.
     pub fn mentions(&self, text: &str) -> bool {
         self.0.to_lowercase().contains(text)
     }
 
-    /// The first date among them, whatever their language.
+    /// The first date in the text, whatever its language.
     pub fn date(&self) -> Option<NaiveDate> {
         let parts = self.0.split(|c: char| !c.is_ascii_digit() && c != '-');
         parts.filter(|part| part.len() == "2030-01-01".len()).find_map(|part| part.parse().ok())
@@ -97,7 +97,7 @@ impl Reply {
         Words(self.error_words().unwrap_or_default())
     }
 
-    /// An HTML page has none.
+    /// The message in an error's body. An HTML page has none.
     fn error_words(&self) -> Option<String> {
         let body = self.error_text()?;
         let words = match self.error_json() {

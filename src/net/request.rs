@@ -11,7 +11,7 @@ use crate::util::token::Token;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Has no `Debug`: its body may hold a credential.
+/// A request has no `Debug`: its body may hold a credential.
 #[derive(Clone)]
 pub struct Request {
     pub(super) url: Url,
@@ -20,7 +20,7 @@ pub struct Request {
     pub(super) rate_class: RateClass,
     pub(super) timeout: Duration,
     method: Method,
-    /// A signed request has credentials among them.
+    /// The values are tokens, since a signed request has credentials in its headers.
     headers: Vec<(&'static str, Token)>,
     authorization: Option<Authorization>,
     body: Option<String>,

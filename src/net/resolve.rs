@@ -14,7 +14,7 @@ type ResolveFn = fn(String) -> BoxFuture<'static, io::Result<Vec<SocketAddr>>>;
 #[derive(Clone)]
 pub(super) struct Resolver {
     pub policy: Arc<Policy>,
-    /// The administrator chose these, so as proxies they may have any address.
+    /// The hosts of the proxies. The administrator chose them, so as proxies they may have any address.
     proxies: Vec<String>,
     lookup: ResolveFn,
 }

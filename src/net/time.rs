@@ -61,7 +61,7 @@ impl From<ClockOffset> for TimeDelta {
     }
 }
 
-/// In any year, so it is fit only for subtracting.
+/// The date may be in any year, so only subtract it: adding to it could overflow.
 pub(super) fn http_date(value: &str) -> Option<DateTime<Utc>> {
     DateTime::parse_from_rfc2822(value).ok().map(|date| date.to_utc())
 }

@@ -18,7 +18,7 @@ use crate::{
     util::{hash::fingerprint, text},
 };
 
-/// Read once: every client borrows these rather than holding a copy.
+/// The system's roots, read once: every client borrows them rather than holding a copy.
 static SYSTEM: LazyLock<RootCertStore> = LazyLock::new(|| {
     let mut store = RootCertStore::empty();
     store.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);

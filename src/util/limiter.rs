@@ -39,7 +39,10 @@ impl FairLimiter {
     pub async fn acquire(&self, tenant: &Arc<str>) -> Permit {
         let own = self.tenants.get_or_insert_with(tenant.clone(), || Semaphore::new(self.per_tenant));
         // Only a closed semaphore fails, and these are never closed.
-        Permit { _own: own.acquire_owned().await.ok(), shared: self.shared.clone().acquire_owned().await.ok() }
+        Permit {
+            _own: own.acquire_owned().await.ok(),
+            shared: self.shared.clone().acquire_owned().await.ok(),
+        }
     }
 }
 
@@ -71,7 +74,7 @@ mod tests {
             started.set(started.get() + 1);
             permit.run(request()).await;
         };
-        let flood = tenants.iter().flat_map(|tenant| [*tenant; 100]).map(|tenant| counted(tenant));
+        let flood = tenants.iter().flat_map(|tenant| [*tenant; 100]).map(&counted);
         let bystander = async {
             tokio::time::sleep(Duration::from_millis(1)).await;
             limiter.acquire(&"bystander".into()).await;

@@ -16,9 +16,9 @@ use crate::{
 
 /// Cheap to clone, compare and hash, whatever its size. The default is no bundle.
 #[derive(Clone, Default, PartialEq, Hash)]
-pub struct CaBundle(Option<Arc<Certificates>>);
+pub struct CaBundle(Option<Arc<TrustedRoots>>);
 
-struct Certificates {
+struct TrustedRoots {
     /// Where they came from, for messages.
     object: String,
     size: usize,
@@ -30,7 +30,7 @@ struct Certificates {
 
 impl CaBundle {
     pub(super) fn new(object: &str, pem: &[u8]) -> Self {
-        let certificates = Certificates {
+        let certificates = TrustedRoots {
             object: object.to_owned(),
             size: pem.len(),
             fingerprint: fingerprint(pem),
@@ -54,13 +54,13 @@ impl Referenced for CaBundle {
     }
 }
 
-impl PartialEq for Certificates {
+impl PartialEq for TrustedRoots {
     fn eq(&self, other: &Self) -> bool {
         self.fingerprint == other.fingerprint
     }
 }
 
-impl Hash for Certificates {
+impl Hash for TrustedRoots {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.fingerprint.hash(state);
     }

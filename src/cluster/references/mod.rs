@@ -131,30 +131,41 @@ impl References {
         key: &str,
         parse: impl FnOnce(&ResourceKey, Option<&Data>) -> Result<T, Failure>,
     ) -> Result<T, Failure> {
-        let (leader, object) = (&self.leader, ResourceKey { namespace: self.namespace.clone(), name: name.into() });
+        let (leader, object) =
+            (&self.leader, ResourceKey { namespace: self.namespace.clone(), name: name.into() });
         let watch = match kind {
             ObjectKind::Secret => &leader.secret_watch,
             ObjectKind::ConfigMap => &leader.config_map_watch,
             ObjectKind::ServiceAccount => &leader.account_watch,
         };
         let bytes = if self.is_operators_namespace() { Semaphore::MAX_PERMITS } else { MIB_PER_TENANT << 20 };
-        let quota = leader.references.quotas.get_or_insert_with(self.namespace.clone(), || Semaphore::new(bytes));
+        let quota =
+            leader.references.quotas.get_or_insert_with(self.namespace.clone(), || Semaphore::new(bytes));
         let new = || CachedValue::new(watch, object.clone(), quota);
-        let value = values(&leader.references).get_or_insert_with((kind, object.clone(), key.to_owned()), new);
+        let value =
+            values(&leader.references).get_or_insert_with((kind, object.clone(), key.to_owned()), new);
         self.followed.follow(value.clone(), watch, &object);
         let read = async {
             let data = timeout(LONGEST_READ, Box::pin(fetch(leader, kind, &object))).await;
-            let data = data.unwrap_or_else(|_| Err(ApiError::held_back(&object.namespace))).map_err(|error| {
-                let cure = "Check the operator's rights and the API server";
-                Failure::new(Reason::Unreachable, format!("{kind:?} {object} could not be read: {error}. {cure}."))
-            })?;
+            let data =
+                data.unwrap_or_else(|_| Err(ApiError::held_back(&object.namespace))).map_err(|error| {
+                    let cure = "Check the operator's rights and the API server";
+                    Failure::new(
+                        Reason::Unreachable,
+                        format!("{kind:?} {object} could not be read: {error}. {cure}."),
+                    )
+                })?;
             Ok(parse(&object, data.as_ref()))
         };
         value.get(read).await
     }
 }
 
-fn existing<'a>(kind: CaBundleKind, object: &ResourceKey, data: Option<&'a Data>) -> Result<&'a Data, Failure> {
+fn existing<'a>(
+    kind: CaBundleKind,
+    object: &ResourceKey,
+    data: Option<&'a Data>,
+) -> Result<&'a Data, Failure> {
     data.ok_or_else(|| parse::not_found(kind, object))
 }
 
@@ -186,7 +197,12 @@ impl FollowedValues {
         Self { values: VecDeque::new(), revision, report_change }
     }
 
-    fn follow(&mut self, value: Arc<dyn Any + Send + Sync>, watch: &Arc<MetadataWatch>, object: &ResourceKey) {
+    fn follow(
+        &mut self,
+        value: Arc<dyn Any + Send + Sync>,
+        watch: &Arc<MetadataWatch>,
+        object: &ResourceKey,
+    ) {
         self.values.retain(|(followed, _)| !Arc::ptr_eq(followed, &value));
         let report_change = self.report_change.clone();
         self.values.push_back((value, watch.subscription(object.clone(), move || report_change())));
@@ -207,7 +223,9 @@ impl Referenced for Arc<StoredLogins> {
         let of = |login: &Login| size_of::<Login>() + login.username.len() + login.password.expose().len();
         match &**self {
             StoredLogins::Bare(login) => of(login),
-            StoredLogins::Config(logins) => logins.iter().map(|(key, login)| key.as_str().len() + of(login)).sum(),
+            StoredLogins::Config(logins) => {
+                logins.iter().map(|(key, login)| key.as_str().len() + of(login)).sum()
+            }
         }
     }
 }

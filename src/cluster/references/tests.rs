@@ -77,7 +77,11 @@ async fn failed_reads_back_off_however_often_they_are_asked_for_and_the_retry_is
         assert_eq!(secret.token().await, Err(Reason::Unreachable));
         sleep(Duration::from_millis(5)).await;
     }
-    assert!(began.elapsed() >= AFTER_A_FAILURE.0 * (1 + 2), "the third read came after {:?}", began.elapsed());
+    assert!(
+        began.elapsed() >= AFTER_A_FAILURE.0 * (1 + 2),
+        "the third read came after {:?}",
+        began.elapsed()
+    );
 
     *secret.answer.borrow_mut() = holding("one");
     let revision = secret.revision();
@@ -108,13 +112,15 @@ async fn changes_without_pause_are_read_ever_more_rarely_and_all_readers_share_e
     let read = async {
         for _ in 0..10 {
             join_all((0..50).map(|_| secret.token())).await;
+            sleep(Duration::from_millis(2)).await;
         }
     };
     tokio::select! {
         () = change => {}
         () = read => {}
     }
-    assert!(secret.reads.get() <= 11 && began.elapsed() >= AFTER_A_READ.1, "{} reads", secret.reads.get());
+    assert!((10..=11).contains(&secret.reads.get()), "{} reads", secret.reads.get());
+    assert!(began.elapsed() >= 2 * AFTER_A_READ.1, "{:?}", began.elapsed());
 }
 
 #[tokio::test(start_paused = true)]

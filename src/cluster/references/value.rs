@@ -72,7 +72,10 @@ impl<T: Referenced> CachedValue<T> {
     /// does not want the old token sent there. While the object cannot be read, the last value stands.
     ///
     /// `read` fails if the API server does, and otherwise gives the result of parsing.
-    pub async fn get(&self, read: impl Future<Output = Result<Result<T, Failure>, Failure>>) -> Result<T, Failure> {
+    pub async fn get(
+        &self,
+        read: impl Future<Output = Result<Result<T, Failure>, Failure>>,
+    ) -> Result<T, Failure> {
         let asked = Instant::now();
         let mut last = self.last.lock().await;
         last.is_outdated |= self.changes.take_changed();
@@ -93,7 +96,8 @@ impl<T: Referenced> CachedValue<T> {
         let read = read.await;
         let streak = if began > last.pause_ends + QUIET { 0 } else { last.streak };
         let (first, longest) = if read.is_ok() { AFTER_A_READ } else { AFTER_A_FAILURE };
-        (last.streak, last.pause_ends) = (streak.saturating_add(1), Instant::now() + doubling(first, streak, longest));
+        (last.streak, last.pause_ends) =
+            (streak.saturating_add(1), Instant::now() + doubling(first, streak, longest));
         (last.began, last.is_outdated) = (read.is_ok().then_some(began), read.is_err());
         last.retry = read.is_err().then(|| self.report_change_at(last.pause_ends));
         let value = match (read, last.value.take()) {

@@ -60,7 +60,8 @@ impl Host {
 
     fn busiest_minute(&self, counts: impl Fn(&Calls) -> bool) -> usize {
         let times: Vec<_> = self.1.lock().iter().filter(|(_, it)| counts(it)).map(|(at, _)| *at).collect();
-        let in_minute = |(index, first): (usize, &Instant)| times[index..].partition_point(|at| *at <= *first + MINUTE);
+        let in_minute =
+            |(index, first): (usize, &Instant)| times[index..].partition_point(|at| *at <= *first + MINUTE);
         times.iter().enumerate().map(in_minute).max().unwrap()
     }
 }
@@ -76,7 +77,10 @@ async fn floods_use_the_rates_and_stay_under_gitlabs_limits() {
         assert!(host.busiest_minute(|_| true) < 2000);
         for (class, range) in [(General, 900..2000), (Lookup, 330..400), (LogIn, 405..500)] {
             let busiest = classes.contains(&class).then(|| host.busiest_minute(|it| it.class == class));
-            assert!(busiest.is_none_or(|calls| range.contains(&calls)), "{class:?} of {classes:?}: {busiest:?}");
+            assert!(
+                busiest.is_none_or(|calls| range.contains(&calls)),
+                "{class:?} of {classes:?}: {busiest:?}"
+            );
         }
     }
 }

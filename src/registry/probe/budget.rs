@@ -43,13 +43,13 @@ struct Places {
     /// The tenant of each log-in that is under way.
     under_way: Vec<Arc<str>>,
     /// The oldest first.
-    failures: Vec<(Instant, Attempt)>,
+    failures: Vec<(Instant, LoginAttempt)>,
     /// The tenants that failed and were then turned away, and until when a place is reserved for each.
     reservations: Vec<(Arc<str>, Instant)>,
 }
 
 #[derive(Clone)]
-pub(super) struct Attempt {
+pub(super) struct LoginAttempt {
     /// Empty on the command line, where there are no other tenants to leave room for.
     pub tenant: Arc<str>,
     /// A digest of the user name and password.
@@ -80,12 +80,12 @@ pub(super) enum Withheld {
 
 impl HostBudget {
     /// Fails if earlier failures leave no place for the attempt.
-    pub fn check(&self, attempt: &Attempt) -> Result<(), Withheld> {
+    pub fn check(&self, attempt: &LoginAttempt) -> Result<(), Withheld> {
         self.places.lock().check(attempt, Instant::now())
     }
 
     /// Takes a place, once the log-ins under way leave one. Give it back with [`Self::finish`].
-    pub async fn start(&self, attempt: &Attempt) -> Result<(), Withheld> {
+    pub async fn start(&self, attempt: &LoginAttempt) -> Result<(), Withheld> {
         loop {
             let log_in_ended = self.log_in_ended.notified();
             if self.places.lock().try_start(attempt, Instant::now())? {
@@ -95,14 +95,18 @@ impl HostBudget {
         }
     }
 
-    pub fn finish(&self, attempt: Attempt) {
+    pub fn finish(&self, attempt: LoginAttempt) {
         self.places.lock().finish(attempt, Instant::now());
         self.log_in_ended.notify_waiters();
     }
 }
 
 impl Places {
-    fn check(&mut self, Attempt { tenant, login, .. }: &Attempt, now: Instant) -> Result<(), Withheld> {
+    fn check(
+        &mut self,
+        LoginAttempt { tenant, login, .. }: &LoginAttempt,
+        now: Instant,
+    ) -> Result<(), Withheld> {
         self.failures.retain(|(at, _)| now < *at + MEMORY);
         self.reservations.retain(|(_, until)| now < *until);
         let window = self.window(now);
@@ -122,7 +126,7 @@ impl Places {
     }
 
     /// False if the log-ins under way would use up the tenant's places, should they all fail.
-    fn try_start(&mut self, attempt: &Attempt, now: Instant) -> Result<bool, Withheld> {
+    fn try_start(&mut self, attempt: &LoginAttempt, now: Instant) -> Result<bool, Withheld> {
         self.check(attempt, now)?;
         let (tenant, failed) = (&attempt.tenant, self.window(now).len());
         // A tenant's second log-in does not get the last place, or log-ins that hang would keep everyone else out.
@@ -141,7 +145,7 @@ impl Places {
         Ok(true)
     }
 
-    fn finish(&mut self, attempt: Attempt, now: Instant) {
+    fn finish(&mut self, attempt: LoginAttempt, now: Instant) {
         if let Some(index) = self.under_way.iter().position(|tenant| *tenant == attempt.tenant) {
             self.under_way.swap_remove(index);
         }
@@ -149,7 +153,7 @@ impl Places {
     }
 
     /// The failures that still take a place.
-    fn window(&self, now: Instant) -> &[(Instant, Attempt)] {
+    fn window(&self, now: Instant) -> &[(Instant, LoginAttempt)] {
         &self.failures[self.failures.partition_point(|(at, _)| *at + WINDOW < now)..]
     }
 
@@ -170,9 +174,12 @@ impl Places {
         let (window, own) = (self.window(now), self.last_failure(tenant));
         let is_host_silent = !window.is_empty()
             && window.iter().all(|(_, failed)| matches!(failed.fault, Some(LoginFault::Unanswered(_))));
-        let wait = window.first().map_or(GRACE, |(oldest, _)| (*oldest + WINDOW).saturating_duration_since(now));
+        let wait =
+            window.first().map_or(GRACE, |(oldest, _)| (*oldest + WINDOW).saturating_duration_since(now));
         match own.and_then(|index| self.failures[index].1.fault.as_ref()) {
-            Some(LoginFault::Unanswered(failure)) if is_host_silent => return Withheld::Unanswered(failure.clone()),
+            Some(LoginFault::Unanswered(failure)) if is_host_silent => {
+                return Withheld::Unanswered(failure.clone());
+            }
             Some(_) => {
                 self.reservations.retain(|(other, _)| other != tenant);
                 self.reservations.push((tenant.clone(), now + wait + GRACE));
@@ -202,7 +209,10 @@ impl TenantBudget {
     pub fn spent_for(&self, now: Instant) -> Option<Duration> {
         let mut failed_at = self.0.lock();
         failed_at.retain(|at| now < *at + MEMORY);
-        failed_at.first().filter(|_| failed_at.len() >= FAILURES_PER_TENANT).map(|oldest| *oldest + MEMORY - now)
+        failed_at
+            .first()
+            .filter(|_| failed_at.len() >= FAILURES_PER_TENANT)
+            .map(|oldest| *oldest + MEMORY - now)
     }
 }
 

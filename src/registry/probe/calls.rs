@@ -7,7 +7,7 @@ use tokio::time::timeout;
 
 use super::{
     Prober, Verdict,
-    budget::{Attempt, LoginFault, PLACES, Withheld},
+    budget::{LoginAttempt, LoginFault, PLACES, Withheld},
     refusal::{self, Occasion},
 };
 use crate::{
@@ -20,12 +20,12 @@ use crate::{
     util::hash::digest,
 };
 
-pub(super) struct Calls<'a> {
+pub(super) struct ProbeCalls<'a> {
     pub prober: &'a Prober,
     pub client: &'a Client,
 }
 
-impl<'a> Calls<'a> {
+impl<'a> ProbeCalls<'a> {
     pub fn new(prober: &'a Prober, client: &'a Client) -> Self {
         Self { prober, client }
     }
@@ -48,7 +48,8 @@ impl<'a> Calls<'a> {
         }
         let budget = self.prober.host_budgets.get(&host_key(request.url()));
         let (tenant, password) = (caller.tenant.clone(), login.password.clone());
-        let attempt = Attempt { tenant, login: digest((&login.username, password.expose())), fault: None };
+        let attempt =
+            LoginAttempt { tenant, login: digest((&login.username, password.expose())), fault: None };
         // Checked ahead too, so that log-ins which will not be sent use none of the host's rate.
         budget.check(&attempt).map_err(|withheld| not_sent(&host, withheld))?;
         let mut call = self.client.admit(request.basic(&login.username, &password)).await?;
@@ -65,7 +66,7 @@ impl<'a> Calls<'a> {
             if fault.is_some() {
                 tenant_budget.count_failure(Instant::now());
             }
-            budget.finish(Attempt { fault: fault.clone(), ..attempt });
+            budget.finish(LoginAttempt { fault: fault.clone(), ..attempt });
             match fault {
                 Some(LoginFault::Refused(refusal)) => Err(Verdict::Rejected(refusal)),
                 _ => Ok(result?),

@@ -12,7 +12,7 @@ use crate::{
     util::token::Token,
 };
 
-/// Of all `WWW-Authenticate` headers together. A real one has a few hundred bytes.
+/// The bytes of all `WWW-Authenticate` headers together. A real one has a few hundred bytes.
 const MAX_CHALLENGE: usize = 4096;
 /// The token goes back in a header, where few servers take even half as much.
 const MAX_TOKEN: usize = 32 * 1024;
@@ -30,7 +30,7 @@ impl Challenge {
         Self::parse(&headers.collect::<Vec<_>>())
     }
 
-    /// Offered both, a node takes the token.
+    /// Prefers Bearer to Basic, as a node does.
     fn parse(headers: &[&str]) -> Result<Self, BadReply> {
         if headers.iter().map(|header| header.len()).sum::<usize>() > MAX_CHALLENGE {
             return Err(BadReply::Implausible("WWW-Authenticate header"));

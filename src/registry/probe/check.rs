@@ -5,7 +5,7 @@ use url::Url;
 
 use super::{
     ProbeTarget, Prober, Start, TIMEOUT, Verdict,
-    calls::Calls,
+    calls::ProbeCalls,
     challenge::{self, Challenge},
     realms::Realm,
     refusal::{self, Occasion},
@@ -23,16 +23,16 @@ const MAX_REDIRECTS: usize = 10;
 /// A signed link to a storage bucket has about 2,000 bytes.
 const MAX_LOCATION: usize = 8192;
 
-pub(super) struct Check<'a> {
-    calls: Calls<'a>,
+pub(super) struct TargetCheck<'a> {
+    calls: ProbeCalls<'a>,
     pub target: &'a ProbeTarget,
     login: Option<&'a Login>,
-    /// To try the password on, if the registry asks for none.
+    /// The images to try the password on, if the registry asks for no log-in.
     images: &'a [Image],
 }
 
 /// What one request for a target comes to.
-enum Finding {
+enum TargetAnswer {
     Settled(Verdict),
     /// It was served at this URL without a log-in.
     Open(Url),
@@ -42,13 +42,13 @@ enum Finding {
 
 /// What a request carries, for as long as redirects keep it at the same host.
 #[derive(Clone, Copy)]
-enum Authorization<'a> {
+enum SentCredential<'a> {
     None,
     Basic(&'a Login, Occasion),
     Bearer(&'a Token),
 }
 
-impl<'a> Check<'a> {
+impl<'a> TargetCheck<'a> {
     pub fn new(
         prober: &'a Prober,
         client: &'a Client,
@@ -56,32 +56,34 @@ impl<'a> Check<'a> {
         login: Option<&'a Login>,
         images: &'a [Image],
     ) -> Self {
-        Self { calls: Calls::new(prober, client), target, login, images }
+        Self { calls: ProbeCalls::new(prober, client), target, login, images }
     }
 
     pub async fn run_from(&self, start: Start) -> Verdict {
         let known = self.calls.prober.realms.take(self.target).filter(|_| start == Start::AtKnownRealm);
         let Some(realm) = known else { return self.run().await };
-        self.judge(Box::pin(self.answer_bearer(self.target, realm)).await.unwrap_or_else(Finding::Settled))
-            .await
+        self.judge(
+            Box::pin(self.answer_bearer(self.target, realm)).await.unwrap_or_else(TargetAnswer::Settled),
+        )
+        .await
     }
 
     pub async fn run(&self) -> Verdict {
         self.judge(self.ask(self.target).await).await
     }
 
-    async fn judge(&self, finding: Finding) -> Verdict {
+    async fn judge(&self, finding: TargetAnswer) -> Verdict {
         match (finding, self.login) {
-            (Finding::Settled(verdict), _) => verdict,
-            (Finding::Denied(denial), _) => {
+            (TargetAnswer::Settled(verdict), _) => verdict,
+            (TargetAnswer::Denied(denial), _) => {
                 Verdict::Rejected(self.refusal_behind_denial().await.unwrap_or(denial))
             }
-            (Finding::Open(url), Some(login)) if !matches!(self.target, ProbeTarget::Image(_)) => {
+            (TargetAnswer::Open(url), Some(login)) if !matches!(self.target, ProbeTarget::Image(_)) => {
                 let verdict = Box::pin(self.try_unasked(url, login)).await;
                 verdict.unwrap_or_else(|| verdict::not_requested(self.target.host()))
             }
             // A node sends a password only when it is asked for one, so its pull works too.
-            (Finding::Open(_), _) => Verdict::Accepted,
+            (TargetAnswer::Open(_), _) => Verdict::Accepted,
         }
     }
 
@@ -90,7 +92,7 @@ impl<'a> Check<'a> {
     async fn refusal_behind_denial(&self) -> Option<Failure> {
         self.login.and(self.target.repository())?;
         match self.ask(&self.target.registry()?).await {
-            Finding::Settled(Verdict::Rejected(failure)) if failure.reason == Reason::LoginRefused => {
+            TargetAnswer::Settled(Verdict::Rejected(failure)) if failure.reason == Reason::LoginRefused => {
                 Some(failure)
             }
             _ => None,
@@ -102,56 +104,57 @@ impl<'a> Check<'a> {
         let registry = self.target.registry()?;
         let finding = match self.target.repository() {
             Some(_) => self.ask(&registry).await,
-            None => Finding::Open(url),
+            None => TargetAnswer::Open(url),
         };
         let finding = match finding {
-            Finding::Open(url) => self.offer(&registry, url, login).await,
+            TargetAnswer::Open(url) => self.offer(&registry, url, login).await,
             judged => Some(judged),
         };
         match finding {
-            Some(Finding::Settled(verdict)) => Some(verdict),
-            Some(Finding::Denied(denial)) => Some(Verdict::Rejected(denial)),
-            Some(Finding::Open(_)) | None => self.try_images().await,
+            Some(TargetAnswer::Settled(verdict)) => Some(verdict),
+            Some(TargetAnswer::Denied(denial)) => Some(Verdict::Rejected(denial)),
+            Some(TargetAnswer::Open(_)) | None => self.try_images().await,
         }
     }
 
-    /// Only a 401 tells anything here, since a registry that ignores the password answers as before.
-    async fn offer(&self, target: &ProbeTarget, url: Url, login: &Login) -> Option<Finding> {
-        is_home(target, &url).then_some(())?;
-        match self.follow(target, url, Authorization::Basic(login, Occasion::Unasked)).await {
+    /// Sends the password although the registry asked for none. Only a 401 tells anything, since a registry that ignores the password answers as before.
+    async fn offer(&self, target: &ProbeTarget, url: Url, login: &Login) -> Option<TargetAnswer> {
+        is_own_host(target, &url).then_some(())?;
+        match self.follow(target, url, SentCredential::Basic(login, Occasion::Unasked)).await {
             Ok((url, reply)) if reply.status == StatusCode::UNAUTHORIZED => {
-                Some(self.answer_challenge(target, url, reply).await.unwrap_or_else(Finding::Settled))
+                Some(self.answer_challenge(target, url, reply).await.unwrap_or_else(TargetAnswer::Settled))
             }
             Ok(_) => None,
-            Err(verdict) => Some(Finding::Settled(verdict)),
+            Err(verdict) => Some(TargetAnswer::Settled(verdict)),
         }
     }
 
-    /// Whether an image exists, or may be pulled, is no verdict on the log-in.
+    /// Tries the password on each image. A missing or forbidden image says nothing about the log-in.
     async fn try_images(&self) -> Option<Verdict> {
         let (ProbeTarget::Registry(key) | ProbeTarget::Repository(key)) = self.target else { return None };
         for image in self.images.iter().filter(|image| key.matches(image)) {
             match self.ask(&ProbeTarget::Image(image.clone())).await {
-                Finding::Settled(Verdict::Rejected(failure)) if failure.reason != Reason::LoginRefused => {}
-                Finding::Settled(verdict) => return Some(verdict),
-                Finding::Open(_) | Finding::Denied(_) => {}
+                TargetAnswer::Settled(Verdict::Rejected(failure))
+                    if failure.reason != Reason::LoginRefused => {}
+                TargetAnswer::Settled(verdict) => return Some(verdict),
+                TargetAnswer::Open(_) | TargetAnswer::Denied(_) => {}
             }
         }
         None
     }
 
-    async fn ask(&self, target: &ProbeTarget) -> Finding {
+    async fn ask(&self, target: &ProbeTarget) -> TargetAnswer {
         let ask = async {
             let (url, reply) = self.first_reply(target).await?;
             if reply.status == StatusCode::UNAUTHORIZED {
                 return self.answer_challenge(target, url, reply).await;
             }
             Ok(match verdict::of_anonymous(target, &net::authority(&url), &reply) {
-                Verdict::Accepted => Finding::Open(url),
-                verdict => Finding::Settled(verdict),
+                Verdict::Accepted => TargetAnswer::Open(url),
+                verdict => TargetAnswer::Settled(verdict),
             })
         };
-        Box::pin(ask).await.unwrap_or_else(Finding::Settled)
+        Box::pin(ask).await.unwrap_or_else(TargetAnswer::Settled)
     }
 
     pub async fn first_reply(&self, target: &ProbeTarget) -> Result<(Url, Reply), Verdict> {
@@ -169,7 +172,7 @@ impl<'a> Check<'a> {
         let first = first?;
         let Some(next) = redirect(&url, &first) else { return Ok((url, first)) };
         drop(first);
-        self.follow(target, next, Authorization::None).await
+        self.follow(target, next, SentCredential::None).await
     }
 
     async fn answer_challenge(
@@ -177,19 +180,19 @@ impl<'a> Check<'a> {
         target: &ProbeTarget,
         url: Url,
         reply: Reply,
-    ) -> Result<Finding, Verdict> {
+    ) -> Result<TargetAnswer, Verdict> {
         let (host, challenge) = (net::authority(&url), Challenge::of(&reply));
         let as_it_stands = verdict::of_answer(target, None, &reply);
         drop(reply);
         let authorization = match (challenge, self.login) {
-            (Ok(_), Some(_)) if !is_home(target, &url) => {
+            (Ok(_), Some(_)) if !is_own_host(target, &url) => {
                 return Err(verdict::wanted_elsewhere(target.host(), &host));
             }
             (Ok(Challenge::Basic), None) => return Err(as_it_stands),
             (Ok(Challenge::Basic), Some(login)) if target.repository().is_none() => {
-                Authorization::Basic(login, Occasion::BareChallenged)
+                SentCredential::Basic(login, Occasion::BareChallenged)
             }
-            (Ok(Challenge::Basic), Some(login)) => Authorization::Basic(login, Occasion::Challenged),
+            (Ok(Challenge::Basic), Some(login)) => SentCredential::Basic(login, Occasion::Challenged),
             (Ok(Challenge::Bearer { realm, service, .. }), _) => {
                 return self.answer_bearer(target, Realm { challenger: url, url: realm, service }).await;
             }
@@ -203,14 +206,14 @@ impl<'a> Check<'a> {
         self.present(target, &url, authorization).await
     }
 
-    async fn answer_bearer(&self, target: &ProbeTarget, realm: Realm) -> Result<Finding, Verdict> {
+    async fn answer_bearer(&self, target: &ProbeTarget, realm: Realm) -> Result<TargetAnswer, Verdict> {
         let token = match self.fetch_token(target, realm.url.clone(), realm.service.clone()).await {
             Ok(token) => token,
             Err(finding) => return Ok(finding),
         };
-        let finding = self.present(target, &realm.challenger, Authorization::Bearer(&token)).await?;
-        // Only with a log-in was the challenger held to be the host that passwords are for.
-        if self.login.is_some() && matches!(finding, Finding::Settled(Verdict::Accepted)) {
+        let finding = self.present(target, &realm.challenger, SentCredential::Bearer(&token)).await?;
+        // An anonymous check may have been redirected, so its challenge must not decide where a password goes later.
+        if self.login.is_some() && matches!(finding, TargetAnswer::Settled(Verdict::Accepted)) {
             self.calls.prober.realms.remember(target, realm);
         }
         Ok(finding)
@@ -220,8 +223,8 @@ impl<'a> Check<'a> {
         &self,
         target: &ProbeTarget,
         url: &Url,
-        authorization: Authorization<'_>,
-    ) -> Result<Finding, Verdict> {
+        authorization: SentCredential<'_>,
+    ) -> Result<TargetAnswer, Verdict> {
         let (end, reply) = self.follow(target, url.clone(), authorization).await?;
         let (host, last) = (net::authority(url), net::authority(&end));
         Ok(match reply.status {
@@ -231,24 +234,24 @@ impl<'a> Check<'a> {
         })
     }
 
-    /// The last reply and its URL.
+    /// Follows redirects, and returns the last reply and its URL.
     async fn follow(
         &self,
         target: &ProbeTarget,
         mut url: Url,
-        mut authorization: Authorization<'_>,
+        mut authorization: SentCredential<'_>,
     ) -> Result<(Url, Reply), Verdict> {
         for _ in 0..MAX_REDIRECTS {
             let request =
                 self.login.iter().fold(target.request(&url), |it, login| it.conceal(&login.password));
             let reply = match authorization {
-                Authorization::None => self.calls.send(request).await?,
-                Authorization::Basic(login, occasion) => self.calls.log_in(request, login, occasion).await?,
-                Authorization::Bearer(token) => self.calls.send(request.bearer(token)).await?,
+                SentCredential::None => self.calls.send(request).await?,
+                SentCredential::Basic(login, occasion) => self.calls.log_in(request, login, occasion).await?,
+                SentCredential::Bearer(token) => self.calls.send(request.bearer(token)).await?,
             };
             let Some(next) = redirect(&url, &reply) else { return Ok((url, reply)) };
             if next.origin() != url.origin() {
-                authorization = Authorization::None;
+                authorization = SentCredential::None;
             }
             url = next;
         }
@@ -261,7 +264,7 @@ impl<'a> Check<'a> {
         target: &ProbeTarget,
         mut realm: Url,
         service: Option<String>,
-    ) -> Result<Token, Finding> {
+    ) -> Result<Token, TargetAnswer> {
         let scope = target.repository().map(|name| ("scope", format!("repository:{name}:pull")));
         let occasion = if scope.is_some() { Occasion::ScopedToken } else { Occasion::BareToken };
         realm.query_pairs_mut().extend_pairs(service.map(|service| ("service", service))).extend_pairs(scope);
@@ -276,12 +279,12 @@ impl<'a> Check<'a> {
             Some(Err(BadReply::Implausible(part))) => verdict::implausible(&host, part),
             _ => verdict::of_no_token(target, self.login, &host, &reply),
         };
-        // Asking again would only add to the failed log-ins.
-        Err(if refusal::knows_the_login(&reply) { Finding::Settled(verdict) } else { verdict.into() })
+        // The password is known to be good, so a second log-in to test it would only use up the budget.
+        Err(if refusal::knows_the_login(&reply) { TargetAnswer::Settled(verdict) } else { verdict.into() })
     }
 }
 
-impl From<Verdict> for Finding {
+impl From<Verdict> for TargetAnswer {
     fn from(verdict: Verdict) -> Self {
         match verdict {
             Verdict::Rejected(failure) if failure.reason == Reason::PullDenied => Self::Denied(failure),
@@ -291,7 +294,7 @@ impl From<Verdict> for Finding {
 }
 
 /// Whether `url` is at the host that the password is for.
-pub(super) fn is_home(target: &ProbeTarget, url: &Url) -> bool {
+pub(super) fn is_own_host(target: &ProbeTarget, url: &Url) -> bool {
     target.url(url.scheme()).is_ok_and(|home| home.origin() == url.origin())
 }
 

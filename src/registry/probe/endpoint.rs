@@ -8,7 +8,7 @@ use url::Url;
 
 use super::{
     Prober, TIMEOUT, Verdict,
-    calls::Calls,
+    calls::ProbeCalls,
     refusal::{self, Occasion},
     verdict::said,
 };
@@ -23,7 +23,7 @@ use crate::{
 pub struct Endpoint {
     pub protocol: Protocol,
     pub url: Url,
-    /// If not, "not found" is the answer to a log-in that works.
+    /// Whether anything is at the URL. If not, "not found" is the answer to a log-in that works.
     pub exists: bool,
 }
 
@@ -35,7 +35,7 @@ pub enum Protocol {
 }
 
 impl Endpoint {
-    /// What a log-in that is for no registry is filed under. A host without a dot is a key only with its port.
+    /// The key under which a log-in is stored if it is for no registry. A host without a dot is a key only with its port.
     pub fn key(&self) -> Option<RegistryKey> {
         let with_port = format!("{}:{}", self.url.host_str()?, self.url.port_or_known_default()?);
         RegistryKey::parse(&net::authority(&self.url)).or_else(|_| RegistryKey::parse(&with_port)).ok()
@@ -45,7 +45,7 @@ impl Endpoint {
         self.key().as_ref() == Some(key)
     }
 
-    async fn ask(&self, calls: &Calls<'_>, login: &Login) -> Verdict {
+    async fn ask(&self, calls: &ProbeCalls<'_>, login: &Login) -> Verdict {
         let request = Request::new(Method::GET, self.url.clone()).rate_class(RateClass::LogIn);
         // An earlier version of Git's protocol would answer with every branch and tag.
         let request = request.header("git-protocol", "version=2").timeout(TIMEOUT);
@@ -100,7 +100,7 @@ impl fmt::Display for Protocol {
 
 impl Prober {
     pub async fn check_endpoint(&self, client: &Client, endpoint: &Endpoint, login: &Login) -> Verdict {
-        endpoint.ask(&Calls::new(self, client), login).await
+        endpoint.ask(&ProbeCalls::new(self, client), login).await
     }
 }
 

@@ -8,9 +8,9 @@ use url::Url;
 
 use super::{
     ProbeTarget, Prober, TIMEOUT,
-    calls::Calls,
+    calls::ProbeCalls,
     challenge::{self, Challenge},
-    check::{Check, is_home},
+    check::{TargetCheck, is_own_host},
     refusal::Occasion,
 };
 use crate::{
@@ -26,7 +26,7 @@ pub struct TokenService {
     pub service: Option<String>,
 }
 
-/// Its texts are the server's own, of up to a token's length.
+/// What a registry's token says of its log-in. The texts are the server's own, and may be as long as the token.
 #[derive(Debug, Default, PartialEq)]
 pub struct Grant {
     /// Who the service takes the log-in for.
@@ -49,9 +49,10 @@ impl Prober {
     /// Sends no credential. `None` for a registry that takes passwords itself, or wants none.
     pub async fn token_service(&self, client: &Client, registry: &RegistryKey) -> Option<TokenService> {
         let target = ProbeTarget::Registry(registry.clone());
-        let (url, reply) = Check::new(self, client, &target, None, &[]).first_reply(&target).await.ok()?;
+        let (url, reply) =
+            TargetCheck::new(self, client, &target, None, &[]).first_reply(&target).await.ok()?;
         match Challenge::of(&reply) {
-            Ok(Challenge::Bearer { realm, service, .. }) if is_home(&target, &url) => {
+            Ok(Challenge::Bearer { realm, service, .. }) if is_own_host(&target, &url) => {
                 Some(TokenService { realm, service })
             }
             _ => None,
@@ -77,7 +78,7 @@ impl Prober {
             .extend_pairs(service.service.iter().map(|it| ("service", it)))
             .extend_pairs(scopes);
         let request = Request::new(Method::GET, url).rate_class(RateClass::LogIn).timeout(TIMEOUT);
-        let reply = Calls::new(self, client).log_in(request, login, Occasion::ScopedToken).await.ok()?;
+        let reply = ProbeCalls::new(self, client).log_in(request, login, Occasion::ScopedToken).await.ok()?;
         let token = challenge::bearer_token(&reply.body).ok().filter(|_| reply.status.is_success())?;
         let mut grant = Grant::in_token(&token)?;
         grant.repositories.retain(|name, _| repositories.iter().any(|(asked, _)| asked == name));

@@ -20,7 +20,11 @@ use futures::future::join_all;
 use http::Method;
 use url::Url;
 
-use self::{budget::{HostBudget, TenantBudget}, check::Check, realms::Realms};
+use self::{
+    budget::{HostBudget, TenantBudget},
+    check::TargetCheck,
+    realms::Realms,
+};
 pub use self::{
     endpoint::{Endpoint, Protocol},
     verdict::Verdict,
@@ -122,12 +126,17 @@ pub struct Prober {
 impl Prober {
     pub fn new() -> Self {
         let large_checks = Lanes::new([(LARGE_CHECKS_AT_ONCE, FairLimiter::UNLIMITED); 3]).into();
-        Self { host_budgets: Arc::default(), tenant_budgets: Arc::default(), large_checks, realms: Arc::default() }
+        Self {
+            host_budgets: Arc::default(),
+            tenant_budgets: Arc::default(),
+            large_checks,
+            realms: Arc::default(),
+        }
     }
 
     /// Without a `login`, asks as a pod without a pull Secret would.
     pub async fn check(&self, client: &Client, target: &ProbeTarget, login: Option<&Login>) -> Verdict {
-        Check::new(self, client, target, login, &[]).run().await
+        TargetCheck::new(self, client, target, login, &[]).run().await
     }
 
     /// Asks about all targets of one credential, a few at a time. The verdicts come in no order, and some may
@@ -148,9 +157,9 @@ impl Prober {
             };
             _permit = Some(permit);
         }
-        let mut hosts = BTreeMap::<&str, Vec<Check>>::new();
+        let mut hosts = BTreeMap::<&str, Vec<TargetCheck>>::new();
         for (target, login) in targets {
-            let check = Check::new(self, client, target, Some(login), images);
+            let check = TargetCheck::new(self, client, target, Some(login), images);
             hosts.entry(target.host()).or_default().push(check);
         }
         let mut verdicts = Vec::new();
@@ -163,7 +172,7 @@ impl Prober {
 }
 
 /// Stops at a refused password and at a host that gives no answers: more log-ins would tell nothing new.
-async fn check_host(checks: &[Check<'_>], start: Start) -> Vec<(ProbeTarget, Verdict)> {
+async fn check_host(checks: &[TargetCheck<'_>], start: Start) -> Vec<(ProbeTarget, Verdict)> {
     let is_worth_more = |(_, verdict): &(ProbeTarget, Verdict)| match verdict {
         Verdict::Rejected(failure) => failure.reason != Reason::LoginRefused,
         other => other.is_let_in(),

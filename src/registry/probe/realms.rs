@@ -11,9 +11,9 @@ use url::Url;
 use super::ProbeTarget;
 use crate::{net::Caller, util::hash::digest};
 
-/// Routine checks renew it every five minutes, with a challenge of their own.
+/// How long a realm is remembered. Routine checks fetch the challenge anew every five minutes.
 const KEPT_FOR: Duration = Duration::from_secs(15 * 60);
-/// Beyond these, a check merely asks for its challenge.
+/// Bounds on the number of realms and on the size of one. A check whose realm is not kept asks for the challenge.
 const MOST: usize = 4096;
 const MOST_BYTES: usize = 1024;
 
@@ -47,7 +47,7 @@ impl Realms {
         }
     }
 
-    /// Forgets it too, so that after any failure the next check starts from the challenge.
+    /// Returns the realm and forgets it, so that after any failure the next check starts from the challenge.
     pub fn take(&self, target: &ProbeTarget) -> Option<Realm> {
         let (at, realm) = self.0.lock().remove(&key(target))?;
         (at.elapsed() < KEPT_FOR).then_some(*realm)

@@ -29,7 +29,7 @@ pub enum Occasion {
 
 pub fn of(occasion: Occasion, host: &str, password: &Token, reply: &Reply) -> Option<Failure> {
     let advice = match (reply.status.as_u16(), occasion) {
-        // This only says where the password should have gone.
+        // A Bearer challenge does not judge the password: it only names the log-in service.
         (401, Occasion::Unasked) if matches!(Challenge::of(reply), Ok(Challenge::Bearer { .. })) => {
             return None;
         }
@@ -68,12 +68,12 @@ pub(super) fn is_ban(reply: &Reply) -> bool {
     !is_json(reply) || says(reply, &["too many", "banned", "blocked"])
 }
 
-/// The firewall of Azure's registry, Google's service perimeters, and allow-lists.
+/// Whether the caller's address was refused: by the firewall of Azure's registry, Google's service perimeters, and allow-lists.
 pub(super) fn is_about_the_address(reply: &Reply) -> bool {
     says(reply, &["client with ip", "ip address", "organization's policy", "allowlist", "allow list"])
 }
 
-/// In the distribution protocol's own form, which a gateway in front of the registry does not use.
+/// Whether the error is in the distribution protocol's own form, which a gateway in front of the registry does not use.
 fn is_registry_error(reply: &Reply) -> bool {
     reply.error_json().is_some_and(|body| body.pointer("/errors/0").is_some())
 }

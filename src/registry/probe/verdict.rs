@@ -27,7 +27,7 @@ impl Verdict {
         matches!(self, Self::Accepted | Self::Unknown(Failure { reason: Reason::LoginNotRequested, .. }))
     }
 
-    /// The one that says most against a credential.
+    /// The verdict that says most against a credential.
     pub fn worst(verdicts: impl IntoIterator<Item = Self>) -> Option<Self> {
         verdicts.into_iter().max_by_key(|verdict| match verdict {
             Self::Unknown(Failure { reason: Reason::Disabled, .. }) => 0,
@@ -137,7 +137,7 @@ pub(super) fn is_json(reply: &Reply) -> bool {
     reply.body.trim_ascii_start().starts_with(b"{")
 }
 
-/// The type alone does not tell: Quay answers `/v2/` with the word `true` as `text/html`.
+/// The content type alone does not tell: Quay answers `/v2/` with the word `true` as `text/html`.
 fn is_web_page(target: &ProbeTarget, reply: &Reply) -> bool {
     reply.header("content-type").is_some_and(|kind| kind.starts_with("text/html"))
         && (target.repository().is_some() || reply.body.contains(&b'<'))

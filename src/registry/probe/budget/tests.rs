@@ -12,8 +12,8 @@ fn failure() -> Failure {
     Failure::new(Reason::LoginRefused, "no")
 }
 
-fn attempt(tenant: u8, login: u64) -> Attempt {
-    Attempt { tenant: tenant.to_string().into(), login, fault: None }
+fn attempt(tenant: u8, login: u64) -> LoginAttempt {
+    LoginAttempt { tenant: tenant.to_string().into(), login, fault: None }
 }
 
 struct Model {
@@ -28,7 +28,7 @@ impl Model {
 
     fn attempt(&mut self, tenant: u8, login: u64, fault: Option<LoginFault>) -> Result<(), Withheld> {
         assert!(self.places.try_start(&attempt(tenant, login), self.now)?);
-        self.places.finish(Attempt { fault, ..attempt(tenant, login) }, self.now);
+        self.places.finish(LoginAttempt { fault, ..attempt(tenant, login) }, self.now);
         Ok(())
     }
 
@@ -91,7 +91,7 @@ proptest! {
         for (seconds, tenant, login, ends) in steps {
             model.now += seconds * SECOND;
             if let Some((fails, attempt)) = ends.and_then(|fails| Some((fails, under_way.pop()?))) {
-                model.places.finish(Attempt { fault: fails.then_some(LoginFault::Other), ..attempt }, model.now);
+                model.places.finish(LoginAttempt { fault: fails.then_some(LoginFault::Other), ..attempt }, model.now);
                 failed.extend(fails.then_some(model.now));
             } else {
                 waiting.push(attempt(tenant, login));
