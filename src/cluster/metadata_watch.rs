@@ -106,7 +106,9 @@ impl MetadataWatch {
             match result {
                 Ok(()) => {}
                 Err(error) if error.has_lost_its_place() => version = None,
-                Err(error) => tracing::warn!(kind = &*K::plural(&()), %error, "a watch failed, and will resume"),
+                Err(error) => {
+                    tracing::warn!(kind = &*K::plural(&()), %error, "a watch failed, and will resume")
+                }
             }
         }
     }
@@ -120,9 +122,11 @@ impl MetadataWatch {
         version: &mut Option<String>,
     ) -> Result<(), ApiError> {
         let Some(version) = version else {
-            let request = path.list_metadata(&ListParams::default().limit(1)).map_err(kube::Error::BuildRequest)?;
+            let request =
+                path.list_metadata(&ListParams::default().limit(1)).map_err(kube::Error::BuildRequest)?;
             let now = client.request::<ObjectList<Raw>>(request).await?.metadata.resource_version;
-            *version = Some(now.ok_or_else(|| ApiError::unanswered("the API server sent no resourceVersion"))?);
+            *version =
+                Some(now.ok_or_else(|| ApiError::unanswered("the API server sent no resourceVersion"))?);
             // Any object may have changed while no watch was following it.
             self.subscribers.lock().values().flat_map(BTreeMap::values).for_each(Subscriber::tell);
             self.started.send_replace(true);

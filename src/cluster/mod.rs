@@ -61,6 +61,7 @@ pub use watch_client::WatchClient;
 pub use watch_config::WatchConfig;
 
 /// One replica's view of the cluster. Controllers write through a [`LeaderClient`].
+#[derive(Clone)]
 pub struct Cluster {
     /// Each of its requests has a deadline.
     pub client: kube::Client,

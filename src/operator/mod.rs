@@ -26,7 +26,7 @@ use crate::{
     net::{Net, Policy},
     registry::Prober,
     rules::targeting::ProtectedNamespaces,
-    webhook::Webhook,
+    webhook::{Injector, Webhook},
 };
 
 /// A Service sends requests to a pod for a moment after the pod was told to stop.
@@ -94,11 +94,16 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
         tasks.spawn(async move { watched.reflect(&of).await });
         caches.filled().await;
         if let Some(addr) = options.webhook_addr {
-            let copies = Box::new(FirstCopies::new(cluster.clone(), caches.clone()));
-            let webhook =
-                Webhook::start(cluster.clone(), caches.clone(), copies, addr, options.webhook_url.clone())
-                    .await?;
-            tasks.spawn(async move { webhook.run().await });
+            let runtime =
+                watchdog::spawn_runtime("webhook").context("the webhook's thread cannot be started")?;
+            let client = {
+                let _entered = runtime.enter();
+                with_deadline(connect()?)
+            };
+            let own = Arc::new(Cluster { client, ..Cluster::clone(&cluster) });
+            let copies = Box::new(FirstCopies::new(own.clone(), caches.clone()));
+            let webhook = Webhook::start(cluster.clone(), addr, options.webhook_url.clone(), runtime).await?;
+            tasks.spawn(webhook.run(Injector::new(own, caches.clone(), copies)));
         }
         anyhow::Ok(cluster)
     };

@@ -2,31 +2,33 @@
 //! write is under a resourceVersion, and all of them want the same.
 
 use std::{
+    pin::pin,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use chrono::Utc;
+use futures::{StreamExt, future::ready, stream};
 use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration as Configuration, core::v1::Secret,
 };
-use kube::{
-    Api, ResourceExt,
-    api::{ListParams, ObjectMeta},
-};
+use kube::{Api, ResourceExt, api::ObjectMeta, runtime::watcher};
 use rustls::ServerConfig;
 use serde_json::json;
-use tokio::{sync::watch, time::sleep};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
 use url::Url;
 
 use super::{
-    certificate::{Identity, Keyring, Plan, Situation},
-    registration::{self, Wanted},
+    certificate::{CertificatePlan, Certificates, RenewalContext, ServingCertificate},
+    registration::{self, DesiredWebhook},
     server::CurrentTls,
 };
 use crate::{
     api::names::{WEBHOOK_CONFIGURATION, WEBHOOK_SECRET},
-    cluster::{ApiError, Cache, Cluster, LeaderClient, WatchConfig, call},
+    cluster::{self, ApiError, Cluster, LeaderClient},
     util::{backoff::doubling, data::Data, recent_writes::RecentWrites},
 };
 
@@ -39,7 +41,7 @@ pub struct CertificateController {
     /// Where this replica is to register itself. Without it, the chart has done so.
     endpoint: Option<Url>,
     has_registered: bool,
-    serving: Option<(Identity, watch::Sender<Arc<ServerConfig>>)>,
+    serving: Option<(ServingCertificate, watch::Sender<Arc<ServerConfig>>)>,
     /// The version of the Secret whose bundle is registered, and since when.
     trusted: Option<(Option<String>, Instant)>,
     writes: RecentWrites,
@@ -68,7 +70,7 @@ impl CertificateController {
         Self { cluster, endpoint, has_registered: false, serving: None, trusted: None, writes, failures: 0 }
     }
 
-    /// The result follows each renewal. A registration that keeps failing is not waited for: tokens must
+    /// Waits for a certificate to serve; the result follows each renewal. A registration that keeps failing is not waited for: tokens must
     /// rotate without it.
     pub async fn first_certificate(&mut self) -> CurrentTls {
         loop {
@@ -81,30 +83,18 @@ impl CertificateController {
     }
 
     pub async fn run(mut self) {
-        let named = |name| ListParams::default().fields(&format!("metadata.name={name}"));
-        let cluster = self.cluster.clone();
-        let secrets = WatchConfig::<Secret>::in_own_namespace(&cluster, named(WEBHOOK_SECRET));
-        let configurations = WatchConfig::<Configuration>::everywhere(&cluster, named(WEBHOOK_CONFIGURATION));
+        let named = |name| watcher::Config::default().fields(&format!("metadata.name={name}"));
+        let secret =
+            cluster::watch::<Secret>(&self.cluster, Some(&self.cluster.namespace), named(WEBHOOK_SECRET));
+        let configuration =
+            cluster::watch::<Configuration>(&self.cluster, None, named(WEBHOOK_CONFIGURATION));
         // The watches only say when to look. Deciding from one that lags would undo another replica's work.
-        let (secret, configuration) = (Cache::default(), Cache::default());
-        let mut changes = (secret.changes(), configuration.changes());
-        let keep = async {
-            tokio::join!(secret.filled(), configuration.filled());
-            loop {
-                while changes.0.try_recv().is_ok() || changes.1.try_recv().is_ok() {}
-                let wait = self.attempt().await;
-                tokio::select! {
-                    _ = changes.0.recv() => {}
-                    _ = changes.1.recv() => {}
-                    () = sleep(wait) => {}
-                }
-            }
-        };
-        tokio::join!(
-            secret.follow(secrets, |_| Some(())),
-            configuration.follow(configurations, |_| Some(())),
-            keep
-        );
+        let changes = stream::select(secret, configuration).filter(|event| ready(event.is_ok()));
+        let mut changes = pin!(changes.ready_chunks(64));
+        loop {
+            let wait = self.attempt().await;
+            let _ = timeout(wait, changes.next()).await;
+        }
     }
 
     /// Takes a step, and returns how long the next can wait.
@@ -132,10 +122,13 @@ impl CertificateController {
 
     async fn step(&mut self) -> Result<Duration, Error> {
         let trusted = self.trusted.take();
-        // In this order, the bundle is never older than the registration that it is compared with.
-        let configuration = call(self.configurations().get_opt(WEBHOOK_CONFIGURATION)).await;
-        let mut secret = call(self.secrets().get_opt(WEBHOOK_SECRET)).await.map_err(Error::Secret)?;
-        let keyring = secret.as_mut().map(Data::of_secret).as_ref().map(Keyring::read).unwrap_or_default();
+        // The Secret is read second, so that its bundle is never older than the registration that it is compared with.
+        let configuration =
+            self.configurations().get_opt(WEBHOOK_CONFIGURATION).await.map_err(ApiError::from);
+        let mut secret =
+            self.secrets().get_opt(WEBHOOK_SECRET).await.map_err(|error| Error::Secret(error.into()))?;
+        let keyring =
+            secret.as_mut().map(Data::of_secret).as_ref().map(Certificates::read).unwrap_or_default();
         let version = secret.as_ref().and_then(ResourceExt::resource_version);
 
         let webhook = configuration.as_ref().ok().and_then(Option::as_ref).and_then(registration::webhook);
@@ -158,22 +151,22 @@ impl CertificateController {
         let is_trusted = webhook.is_some_and(|webhook| registration::bundle(webhook) == bundle.as_bytes());
         let unchanged = trusted.filter(|(known, _)| *known == version);
         let since = is_trusted.then(|| unchanged.map_or_else(Instant::now, |(_, since)| since));
-        let situation = Situation {
+        let situation = RenewalContext {
             host: &host,
             now: Utc::now(),
             serving: self.serving.as_ref().map(|(identity, _)| identity),
             trusted_for: since.map(|since| since.elapsed()),
         };
         let wait = match keyring.plan(&situation)? {
-            Plan::Wait(wait) => wait,
-            Plan::Store { keyring, change } => {
-                self.store(secret, &keyring).await.map_err(Error::Secret)?;
+            CertificatePlan::Wait(wait) => wait,
+            CertificatePlan::Store { keyring, change } => {
+                self.store(secret, &keyring).await.map_err(|error| Error::Secret(error.into()))?;
                 tracing::info!(host, "the webhook's certificate was {change}");
                 return Ok(Duration::ZERO);
             }
         };
 
-        let wanted = Wanted::new(url.as_ref(), bundle, &self.cluster.namespace, webhook);
+        let wanted = DesiredWebhook::new(url.as_ref(), bundle, &self.cluster.namespace, webhook);
         if webhook.is_some_and(|webhook| wanted.is_met_by(webhook)) {
             self.has_registered = true;
             self.trusted = since.map(|since| (version, since));
@@ -185,7 +178,7 @@ impl CertificateController {
         Ok(Duration::ZERO)
     }
 
-    fn serve(&mut self, identity: &Identity) {
+    fn serve(&mut self, identity: &ServingCertificate) {
         match &mut self.serving {
             Some((served, _)) if served.certificate == identity.certificate => {}
             Some((served, tls)) => {
@@ -196,35 +189,34 @@ impl CertificateController {
         }
     }
 
-    async fn store(&mut self, found: Option<Secret>, keyring: &Keyring) -> Result<Secret, ApiError> {
+    async fn store(&mut self, found: Option<Secret>, keyring: &Certificates) -> kube::Result<Secret> {
         self.writes.record(Instant::now());
         let (api, params, data) = (self.secrets(), LeaderClient::post_params(), Some(keyring.data()));
         match found {
-            Some(secret) => call(api.replace(WEBHOOK_SECRET, &params, &Secret { data, ..secret })).await,
+            Some(secret) => api.replace(WEBHOOK_SECRET, &params, &Secret { data, ..secret }).await,
             None => {
                 let type_ = Some("kubernetes.io/tls".to_owned());
                 let secret = Secret { metadata: metadata(WEBHOOK_SECRET), type_, data, ..Secret::default() };
-                call(api.create(&params, &secret)).await
+                api.create(&params, &secret).await
             }
         }
     }
 
-    async fn register(&mut self, found: Option<Configuration>, wanted: Wanted) -> Result<(), Error> {
+    async fn register(&mut self, found: Option<Configuration>, wanted: DesiredWebhook) -> Result<(), Error> {
         self.writes.record(Instant::now());
         let api = self.configurations();
         let written = match (found, wanted) {
             (Some(found), wanted) => {
-                call(api.patch(WEBHOOK_CONFIGURATION, &LeaderClient::patch_params(), &wanted.patch(&found)))
-                    .await
+                api.patch(WEBHOOK_CONFIGURATION, &LeaderClient::patch_params(), &wanted.patch(&found)).await
             }
-            (None, Wanted::Whole(webhook)) => {
+            (None, DesiredWebhook::Whole(webhook)) => {
                 let webhooks = serde_json::from_value(json!([webhook])).ok();
                 let configuration = Configuration { metadata: metadata(WEBHOOK_CONFIGURATION), webhooks };
-                call(api.create(&LeaderClient::post_params(), &configuration)).await
+                api.create(&LeaderClient::post_params(), &configuration).await
             }
-            (None, Wanted::Bundle(_)) => return Err(Error::Unregistered),
+            (None, DesiredWebhook::Bundle(_)) => return Err(Error::Unregistered),
         };
-        written.map(drop).map_err(Error::Registration)
+        written.map(drop).map_err(|error| Error::Registration(error.into()))
     }
 
     fn secrets(&self) -> Api<Secret> {

@@ -2,33 +2,30 @@
 
 use std::{
     collections::BTreeSet,
-    fmt::Debug,
+    net::IpAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use async_trait::async_trait;
 use axum::{
-    Json,
-    body::{Bytes, HttpBody},
-    extract::{self, FromRequest, State},
+    Extension, Json,
+    extract::{self, State},
 };
 use futures::future::join_all;
 use http::StatusCode;
 use k8s_openapi::api::core::v1::{Namespace, Secret, ServiceAccount};
-use kube::Api;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::{
-    sync::Semaphore,
     task::coop::consume_budget,
     time::{timeout, timeout_at},
 };
 
-use super::review::{Request, Review};
+use super::{review::PodReview, server::BodyReader};
 use crate::{
     api::ResourceKey,
-    cluster::{ApiError, Caches, Cluster, Limiter, ServingResource, call, serving},
+    cluster::{ApiError, Caches, Cluster, Limiter, Raw, ServingResource, serving},
     rules::{
         injection::NewPod,
         objects::{CachedAccount, CachedNamespace},
@@ -38,12 +35,9 @@ use crate::{
 };
 
 /// For all the requests that one pod causes, well within the webhook's timeout.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIME_FOR_REQUESTS: Duration = Duration::from_secs(1);
 const READS_PER_NAMESPACE: usize = 8;
 const READS_IN_ALL: usize = 32;
-/// Reviews of more bytes than this take turns, so that memory does not grow with their number.
-const LARGE_REVIEW: u64 = 256 << 10;
-const LARGE_REVIEWS_AT_ONCE: usize = 2;
 /// The API server never waits longer for a webhook.
 const LONGEST_REVIEW: Duration = Duration::from_secs(30);
 
@@ -60,37 +54,37 @@ pub struct Injector {
     caches: Arc<Caches>,
     copies: Box<dyn CopyMaker>,
     reads: Limiter,
-    large_reviews: Semaphore,
+    bodies: BodyReader,
 }
 
 /// Why a live read gave no answer.
-struct Unread(String);
+struct ReadFailed(String);
 
 pub async fn handle(
     State(injector): State<Arc<Injector>>,
+    Extension(peer): Extension<IpAddr>,
     http: extract::Request,
 ) -> Result<Json<Value>, StatusCode> {
-    let is_large = http.body().size_hint().upper().is_none_or(|size| size > LARGE_REVIEW);
-    let in_turn = async {
-        let _turn = if is_large { injector.large_reviews.acquire().await.ok() } else { None };
-        review(&injector, http).await
-    };
-    timeout(LONGEST_REVIEW, in_turn).await.unwrap_or(Err(StatusCode::REQUEST_TIMEOUT))
+    timeout(LONGEST_REVIEW, review(&injector, peer, http)).await.unwrap_or(Err(StatusCode::REQUEST_TIMEOUT))
 }
 
-async fn review(injector: &Injector, http: extract::Request) -> Result<Json<Value>, StatusCode> {
-    let body = Bytes::from_request(http, &()).await.map_err(|rejection| rejection.status())?;
+async fn review(
+    injector: &Injector,
+    peer: IpAddr,
+    http: extract::Request,
+) -> Result<Json<Value>, StatusCode> {
+    let (body, _turn) = injector.bodies.read(peer, http).await?;
     let began = Instant::now();
     let count = |outcome| injector.cluster.metrics.injection(outcome, began.elapsed());
-    let Ok(Review { request }) = serde_json::from_slice(&body) else {
+    let Some(request) = PodReview::parse(&body) else {
         count("error");
         return Err(StatusCode::BAD_REQUEST);
     };
     drop(body);
-    let (secrets, outcome) = match injector.secrets_for(&request, began + PATIENCE).await {
+    let (secrets, outcome) = match injector.secrets_for(&request, began + TIME_FOR_REQUESTS).await {
         Ok(secrets) if secrets.is_empty() => (secrets, "skipped"),
         Ok(secrets) => (secrets, "injected"),
-        Err(Unread(error)) => {
+        Err(ReadFailed(error)) => {
             tracing::warn!(namespace = request.namespace, error, "a pod was admitted unchanged");
             (Vec::new(), "error")
         }
@@ -103,22 +97,22 @@ async fn review(injector: &Injector, http: extract::Request) -> Result<Json<Valu
 impl Injector {
     pub fn new(cluster: Arc<Cluster>, caches: Arc<Caches>, copies: Box<dyn CopyMaker>) -> Self {
         let reads = Limiter::new(READS_PER_NAMESPACE, READS_IN_ALL);
-        Self { cluster, caches, copies, reads, large_reviews: Semaphore::new(LARGE_REVIEWS_AT_ONCE) }
+        Self { cluster, caches, copies, reads, bodies: BodyReader::new() }
     }
 
-    async fn secrets_for(&self, request: &Request, deadline: Instant) -> Result<Vec<String>, Unread> {
+    async fn secrets_for(&self, request: &PodReview, deadline: Instant) -> Result<Vec<String>, ReadFailed> {
         let operator_namespace = &*self.cluster.namespace;
-        let Some(pod) = request.open_pod(operator_namespace) else { return Ok(Vec::new()) };
+        let Some(pod) = request.injectable_pod(operator_namespace) else { return Ok(Vec::new()) };
         let (namespace, account_name) = (&*request.namespace, pod.account());
         // Anyone who can reach the port may call, and these names go into URLs.
         let Some(account_key) = ResourceKey::parse(&format!("{namespace}/{account_name}")) else {
             return Ok(Vec::new());
         };
-        let lookup = &Lookup { injector: self, namespace: &account_key.namespace, deadline };
+        let lookup = &PodLookup { injector: self, namespace: &account_key.namespace, deadline };
         let Some(cached) = lookup.namespace().await? else { return Ok(Vec::new()) };
 
         let (images, named) = (&pod.images(), pod.pull_secrets());
-        // A resource may serve the namespace only by a copy, which can go while this pod waits.
+        // A resource may serve the namespace only because a copy is there, and that copy can go while this pod waits.
         let without_copy = Contents { has_runner: self.caches.has_runner(namespace), has_copy: false };
         let lacks_copy = |resource: &ServingResource| {
             resource.credential.is_on_demand()
@@ -159,27 +153,26 @@ impl Injector {
 }
 
 /// The objects around one pod, from the caches or else from the API server.
-struct Lookup<'a> {
+struct PodLookup<'a> {
     injector: &'a Injector,
     namespace: &'a Arc<str>,
     deadline: Instant,
 }
 
-impl Lookup<'_> {
-    async fn namespace(&self) -> Result<Option<Arc<CachedNamespace>>, Unread> {
+impl PodLookup<'_> {
+    async fn namespace(&self) -> Result<Option<Arc<CachedNamespace>>, ReadFailed> {
         if let Some(cached) = self.injector.caches.namespace(self.namespace) {
             return Ok(Some(cached));
         }
-        let live = self.read(Api::<Namespace>::all(self.client()), self.namespace).await?;
+        let live = self.read::<Namespace>(None, self.namespace).await?;
         Ok(live.map(|live| Arc::new(CachedNamespace::new(&live, &self.injector.caches.protected))))
     }
 
-    async fn account(&self, key: &ResourceKey) -> Result<Option<Arc<CachedAccount>>, Unread> {
+    async fn account(&self, key: &ResourceKey) -> Result<Option<Arc<CachedAccount>>, ReadFailed> {
         if let Some(cached) = self.injector.caches.accounts.get(key) {
             return Ok(Some(cached));
         }
-        let live =
-            self.read(Api::<ServiceAccount>::namespaced(self.client(), self.namespace), &key.name).await?;
+        let live = self.read::<ServiceAccount>(Some(self.namespace), &key.name).await?;
         Ok(live.map(|live| Arc::new((&live).into())))
     }
 
@@ -188,8 +181,9 @@ impl Lookup<'_> {
         let caches = &self.injector.caches;
         let mut secret = caches.secrets.get(&resource.secret_in(self.namespace));
         if secret.is_none() {
-            let live = self.read(Api::<Secret>::namespaced(self.client(), self.namespace), resource.secret());
-            // Unread counts as absent: a name that comes early heals, but one left out can never be added.
+            let live = self.read::<Secret>(Some(self.namespace), resource.secret());
+            // A Secret that cannot be read counts as absent. A pod may name a Secret before it exists, but a name
+            // that is left out can never be added.
             secret = live.await.ok().flatten().map(|live| Arc::new(CachedSecret::from(live)));
         }
         let is_usable = resource.can_use(caches, self.namespace, secret.as_deref());
@@ -209,19 +203,17 @@ impl Lookup<'_> {
         }
     }
 
-    fn client(&self) -> kube::Client {
-        self.injector.cluster.client.clone()
-    }
-
-    async fn read<K>(&self, api: Api<K>, name: &str) -> Result<Option<K>, Unread>
+    async fn read<K>(&self, namespace: Option<&str>, name: &str) -> Result<Option<K>, ReadFailed>
     where
-        K: kube::Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug,
+        K: kube::Resource<DynamicType = ()> + DeserializeOwned,
     {
-        let read = self.injector.reads.run(self.namespace, call(api.get_opt(name)));
+        let api = Raw::api::<K>(self.injector.cluster.client.clone(), namespace);
+        let get = async { api.get_opt(name).await?.map(|raw| raw.parse()).transpose() };
+        let read = self.injector.reads.run(self.namespace, get);
         let result = match timeout_at(self.deadline.into(), read).await {
             Ok(result) => result.map_err(|error| error.message),
             Err(_) => Err("the API server did not answer in time".to_owned()),
         };
-        result.map_err(|error| Unread(format!("{} {name} could not be read: {error}", K::kind(&()))))
+        result.map_err(|error| ReadFailed(format!("{} {name} could not be read: {error}", K::kind(&()))))
     }
 }

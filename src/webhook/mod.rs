@@ -9,16 +9,13 @@ mod server;
 
 use std::{io, net::SocketAddr, sync::Arc};
 
-use axum::{Router, extract::DefaultBodyLimit, routing::post};
-use tokio::net::TcpListener;
+use axum::{Router, routing::post};
+use tokio::{net::TcpListener, runtime::Handle};
 use url::Url;
 
-pub use self::injector::CopyMaker;
-use self::{controller::CertificateController, injector::Injector, server::CurrentTls};
-use crate::cluster::{Caches, Cluster, socket};
-
-/// Twice the largest object that the API server takes.
-const LARGEST_REVIEW: usize = 6 << 20;
+pub use self::injector::{CopyMaker, Injector};
+use self::{controller::CertificateController, server::CurrentTls};
+use crate::cluster::{Cluster, socket};
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -35,36 +32,36 @@ pub struct Webhook {
     listener: TcpListener,
     tls: CurrentTls,
     controller: CertificateController,
-    injector: Injector,
     path: String,
+    runtime: Handle,
 }
 
 impl Webhook {
-    /// Binds, and waits for a certificate. With a `url`, it also registers itself there.
+    /// Binds, and waits for a certificate. With a `url`, it also registers itself there. Reviews will be served on
+    /// `runtime`, which should have a thread to itself: any pod can keep it busy.
     pub async fn start(
         cluster: Arc<Cluster>,
-        caches: Arc<Caches>,
-        copies: Box<dyn CopyMaker>,
         addr: SocketAddr,
         url: Option<Url>,
+        runtime: Handle,
     ) -> Result<Self, StartError> {
         let endpoint = url.map(|url| registration::endpoint(&url).ok_or(StartError::Url)).transpose()?;
         let path = endpoint.as_ref().map_or(registration::PATH, Url::path).to_owned();
-        let listener = socket::listen(addr).map_err(|error| StartError::Bind(addr, error))?;
-        let mut controller = CertificateController::new(cluster.clone(), endpoint);
+        let listener = {
+            let _entered = runtime.enter();
+            socket::listen(addr).map_err(|error| StartError::Bind(addr, error))?
+        };
+        let mut controller = CertificateController::new(cluster, endpoint);
         let tls = controller.first_certificate().await;
-        Ok(Self { listener, tls, controller, injector: Injector::new(cluster, caches, copies), path })
+        Ok(Self { listener, tls, controller, path, runtime })
     }
 
     /// Serves, and keeps the certificate and the registration right, for ever.
-    pub async fn run(self) {
-        let routes = Router::new()
-            .without_v07_checks()
-            .route(&self.path, post(injector::handle))
-            .layer(DefaultBodyLimit::max(LARGEST_REVIEW))
-            .with_state(Arc::new(self.injector));
+    pub async fn run(self, injector: Injector) {
+        let routes = Router::new().without_v07_checks().route(&self.path, post(injector::handle));
+        let server = server::serve(self.listener, self.tls, routes.with_state(Arc::new(injector)));
         tokio::select! {
-            () = server::serve(self.listener, self.tls, routes) => {}
+            _ = self.runtime.spawn(server) => {}
             () = self.controller.run() => {}
         }
     }

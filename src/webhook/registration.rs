@@ -49,12 +49,12 @@ pub fn endpoint(base: &Url) -> Option<Url> {
 }
 
 /// How much of the webhook's entry is a replica's to write.
-pub enum Wanted {
+pub enum DesiredWebhook {
     Whole(Value),
     Bundle(String),
 }
 
-impl Wanted {
+impl DesiredWebhook {
     /// Without a `url`, all but the bundle is the chart's.
     pub fn new(
         url: Option<&Url>,
@@ -134,8 +134,9 @@ mod tests {
         let url = "https://laptop.test/inject".parse().unwrap();
         let mut webhook = serde_json::from_value(at_url("https://laptop.test/inject", "pem", "ops")).unwrap();
         let met = |webhook: &MutatingWebhook, bundle: &str| {
-            [Some(&url), None]
-                .map(|url| Wanted::new(url, bundle.to_owned(), "ops", Some(webhook)).is_met_by(webhook))
+            [Some(&url), None].map(|url| {
+                DesiredWebhook::new(url, bundle.to_owned(), "ops", Some(webhook)).is_met_by(webhook)
+            })
         };
         assert_eq!([met(&webhook, "pem"), met(&webhook, "other")], [[true, true], [false, false]]);
         webhook.timeout_seconds = Some(10);
@@ -155,9 +156,10 @@ mod tests {
             let mut found = ours.clone();
             found["namespaceSelector"]["matchExpressions"] = expressions;
             let webhook = serde_json::from_value(found.clone()).unwrap();
-            let wanted = |bundle: &str| Wanted::new(Some(&url), bundle.to_owned(), "ops", Some(&webhook));
+            let wanted =
+                |bundle: &str| DesiredWebhook::new(Some(&url), bundle.to_owned(), "ops", Some(&webhook));
             assert_eq!(wanted("pem").is_met_by(&webhook), is_kept);
-            let Wanted::Whole(renewed) = wanted("new") else { panic!("it has a URL") };
+            let DesiredWebhook::Whole(renewed) = wanted("new") else { panic!("it has a URL") };
             let expected = if is_kept { &found } else { &ours };
             assert_eq!(renewed["namespaceSelector"], expected["namespaceSelector"]);
         }

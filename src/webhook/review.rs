@@ -14,18 +14,21 @@ use crate::{
     },
 };
 
+/// The API server sends a UUID. The answer repeats it, and is held until the caller reads it.
+const LONGEST_UID: usize = 128;
+
 #[derive(Deserialize)]
-pub struct Review {
-    pub request: Request,
+struct AdmissionReview {
+    request: PodReview,
 }
 
 #[derive(Deserialize)]
-pub struct Request {
+pub struct PodReview {
     uid: String,
     operation: String,
     #[serde(default)]
     pub namespace: String,
-    object: Option<Pod>,
+    object: Option<ReviewedPod>,
     #[serde(rename = "dryRun")]
     dry_run: Option<bool>,
 }
@@ -33,27 +36,27 @@ pub struct Request {
 // The API server has not validated the pod yet, so any part may be missing or null.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Pod {
+struct ReviewedPod {
     kind: String,
-    metadata: Metadata,
-    spec: Spec,
+    metadata: ReviewedMetadata,
+    spec: ReviewedSpec,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Metadata {
+struct ReviewedMetadata {
     labels: BTreeMap<String, String>,
     annotations: BTreeMap<String, IgnoredAny>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Spec {
+pub struct ReviewedSpec {
     service_account_name: Option<String>,
     image_pull_secrets: Vec<Named>,
-    containers: Option<Vec<Container>>,
-    init_containers: Vec<Container>,
-    volumes: Vec<Volume>,
+    containers: Option<Vec<ReviewedContainer>>,
+    init_containers: Vec<ReviewedContainer>,
+    volumes: Vec<ReviewedVolume>,
 }
 
 #[derive(Deserialize)]
@@ -62,27 +65,32 @@ struct Named {
 }
 
 #[derive(Deserialize)]
-struct Container {
+struct ReviewedContainer {
     image: Option<String>,
 }
 
 #[derive(Deserialize)]
-struct Volume {
-    image: Option<ImageVolume>,
+struct ReviewedVolume {
+    image: Option<ReviewedImageVolume>,
 }
 
 #[derive(Deserialize)]
-struct ImageVolume {
+struct ReviewedImageVolume {
     reference: Option<String>,
 }
 
-impl Request {
+impl PodReview {
+    pub fn parse(json: &[u8]) -> Option<Self> {
+        let AdmissionReview { request } = serde_json::from_slice(json).ok()?;
+        (request.uid.len() <= LONGEST_UID).then_some(request)
+    }
+
     pub fn is_dry_run(&self) -> bool {
         self.dry_run == Some(true)
     }
 
     /// The spec of the new pod, unless it must be left alone.
-    pub fn open_pod(&self, operator_namespace: &str) -> Option<&Spec> {
+    pub fn injectable_pod(&self, operator_namespace: &str) -> Option<&ReviewedSpec> {
         let pod = self.object.as_ref().filter(|object| object.kind == "Pod")?;
         let open = self.operation == "CREATE"
             && !out_of_bounds(operator_namespace).contains(&&*self.namespace)
@@ -109,7 +117,7 @@ impl Request {
     }
 }
 
-impl Spec {
+impl ReviewedSpec {
     pub fn account(&self) -> &str {
         self.service_account_name.as_deref().unwrap_or("default")
     }
@@ -135,7 +143,7 @@ mod tests {
         rules::fixtures::{IMAGE, merged},
     };
 
-    fn request(change: &Value) -> Request {
+    fn request(change: &Value) -> PodReview {
         let pod = json!({"kind": "Pod", "spec": {"containers": [{"image": IMAGE}]}});
         let request = json!({"uid": "1", "operation": "CREATE", "namespace": "shop", "object": pod});
         serde_json::from_value(merged(request, change)).unwrap()
@@ -143,7 +151,7 @@ mod tests {
 
     #[test]
     fn leaves_alone_what_a_wider_registration_might_send() {
-        assert!(request(&json!({})).open_pod("operator").is_some());
+        assert!(request(&json!({})).injectable_pod("operator").is_some());
         for change in [
             json!({"operation": "UPDATE"}),
             json!({"object": null}),
@@ -153,14 +161,14 @@ mod tests {
             json!({"object": {"metadata": {"labels": {"regcred.dev/ignore": "true"}}}}),
             json!({"object": {"metadata": {"annotations": {"kubernetes.io/config.mirror": "1"}}}}),
         ] {
-            assert!(request(&change).open_pod("operator").is_none(), "{change}");
+            assert!(request(&change).injectable_pod("operator").is_none(), "{change}");
         }
     }
 
     #[test]
     fn reads_a_pod_that_validation_will_reject() {
         let spec = r#"{"containers": null, "initContainers": [{}, {"image": "NO GOOD"}], "volumes": [{"image": {}}]}"#;
-        let images = serde_json::from_str::<Spec>(spec).unwrap().images();
+        let images = serde_json::from_str::<ReviewedSpec>(spec).unwrap().images();
         assert!(!images.any_matches(&RegistryKey::parse("docker.io").unwrap()));
     }
 
@@ -175,7 +183,7 @@ mod tests {
             let own: Vec<Value> = own.iter().map(|name| json!({"name": name})).collect();
             let spec = json!({"imagePullSecrets": own, "containers": [{"image": image}]});
             let request = request(&json!({"object": {"spec": spec}}));
-            request.open_pod("operator").unwrap().images();
+            request.injectable_pod("operator").unwrap().images();
             let response = request.answer(&["pull".into()])["response"].take();
             prop_assert_eq!(&response["allowed"], true);
             let patch = BASE64_STANDARD.decode(response["patch"].as_str().unwrap()).unwrap();

@@ -18,7 +18,7 @@ const LIFE: TimeDelta = TimeDelta::days(365);
 const BACKDATING: TimeDelta = TimeDelta::days(1);
 
 #[derive(Clone)]
-pub struct Identity {
+pub struct ServingCertificate {
     /// In PEM, like the key.
     pub certificate: String,
     pub key: Token,
@@ -26,7 +26,7 @@ pub struct Identity {
     der: CertificateDer<'static>,
 }
 
-impl Identity {
+impl ServingCertificate {
     pub fn generate(host: &str, now: DateTime<Utc>) -> Result<Self, rcgen::Error> {
         let date = |time| rcgen::date_time_ymd(1970, 1, 1) + since_epoch(time);
         let mut params = CertificateParams::new([host.to_owned()])?;

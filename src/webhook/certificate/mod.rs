@@ -11,7 +11,7 @@ mod tests;
 use std::{collections::BTreeMap, time::Duration};
 
 use chrono::{DateTime, TimeDelta, Utc};
-pub use identity::Identity;
+pub use identity::ServingCertificate;
 use k8s_openapi::ByteString;
 
 use crate::util::data::Data;
@@ -29,30 +29,30 @@ const PREVIOUS: &str = "previous.crt";
 
 /// What the certificate Secret holds.
 #[derive(Clone, Default)]
-pub struct Keyring {
-    pub current: Option<Identity>,
-    next: Option<Identity>,
+pub struct Certificates {
+    pub current: Option<ServingCertificate>,
+    next: Option<ServingCertificate>,
     previous: Option<String>,
 }
 
-pub enum Plan {
-    Store { keyring: Keyring, change: &'static str },
+pub enum CertificatePlan {
+    Store { keyring: Certificates, change: &'static str },
     Wait(Duration),
 }
 
-pub struct Situation<'a> {
+pub struct RenewalContext<'a> {
     pub host: &'a str,
     pub now: DateTime<Utc>,
     /// What this replica serves.
-    pub serving: Option<&'a Identity>,
+    pub serving: Option<&'a ServingCertificate>,
     /// How long the Secret has been as it is, with its bundle registered.
     pub trusted_for: Option<Duration>,
 }
 
-impl Keyring {
+impl Certificates {
     /// What cannot be read counts as absent.
     pub fn read(data: &Data) -> Self {
-        let identity = |(certificate, key)| Identity::read(data.get(certificate)?, data.get(key)?);
+        let identity = |(certificate, key)| ServingCertificate::read(data.get(certificate)?, data.get(key)?);
         let previous = data.get(PREVIOUS).and_then(|pem| String::from_utf8(pem.to_vec()).ok());
         Self { current: identity(CURRENT), next: identity(NEXT), previous }
     }
@@ -73,12 +73,15 @@ impl Keyring {
         identities.chain(self.previous.as_deref()).collect()
     }
 
-    pub fn plan(&self, situation: &Situation) -> Result<Plan, rcgen::Error> {
-        let &Situation { host, now, serving, trusted_for } = situation;
-        let usable = |identity: &&Identity| identity.is_valid(host, now);
-        let fresh = || Identity::generate(host, now);
-        let store = |change, current: &Identity, next, previous| {
-            Ok(Plan::Store { keyring: Self { current: Some(current.clone()), next, previous }, change })
+    pub fn plan(&self, situation: &RenewalContext) -> Result<CertificatePlan, rcgen::Error> {
+        let &RenewalContext { host, now, serving, trusted_for } = situation;
+        let usable = |identity: &&ServingCertificate| identity.is_valid(host, now);
+        let fresh = || ServingCertificate::generate(host, now);
+        let store = |change, current: &ServingCertificate, next, previous| {
+            Ok(CertificatePlan::Store {
+                keyring: Self { current: Some(current.clone()), next, previous },
+                change,
+            })
         };
         let left_of = |pause: Duration| trusted_for.map_or(LOOK_AGAIN, |so_far| pause.saturating_sub(so_far));
 
@@ -104,6 +107,6 @@ impl Keyring {
         } else {
             LOOK_AGAIN
         };
-        Ok(Plan::Wait(wait))
+        Ok(CertificatePlan::Wait(wait))
     }
 }

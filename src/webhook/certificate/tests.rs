@@ -9,42 +9,42 @@ fn start() -> DateTime<Utc> {
     "2030-01-01T00:00:00Z".parse().unwrap()
 }
 
-fn stored(data: BTreeMap<String, ByteString>) -> Keyring {
-    Keyring::read(&Data::of_secret(&mut Secret { data: Some(data), ..Secret::default() }))
+fn stored(data: BTreeMap<String, ByteString>) -> Certificates {
+    Certificates::read(&Data::of_secret(&mut Secret { data: Some(data), ..Secret::default() }))
 }
 
 /// Follows the plan until `end`, and returns each keyring that it stored, with the time.
 fn follow(
-    mut keyring: Keyring,
-    serving: Option<&Identity>,
+    mut keyring: Certificates,
+    serving: Option<&ServingCertificate>,
     end: DateTime<Utc>,
-) -> Vec<(DateTime<Utc>, Keyring)> {
+) -> Vec<(DateTime<Utc>, Certificates)> {
     let (mut now, mut changed) = (start(), start());
     let mut history = Vec::new();
     while now < end {
         let trusted_for = (now - changed).to_std().ok();
-        match keyring.plan(&Situation { host: HOST, now, serving, trusted_for }).unwrap() {
-            Plan::Store { keyring: next, .. } => {
+        match keyring.plan(&RenewalContext { host: HOST, now, serving, trusted_for }).unwrap() {
+            CertificatePlan::Store { keyring: next, .. } => {
                 (keyring, changed) = (stored(next.data()), now);
                 history.push((now, keyring.clone()));
                 assert!(history.len() < 100, "it never settles");
             }
             // A sleeper may be late, and days of it keep the test short.
-            Plan::Wait(LOOK_AGAIN) => now += TimeDelta::days(5),
-            Plan::Wait(wait) => now += wait,
+            CertificatePlan::Wait(LOOK_AGAIN) => now += TimeDelta::days(5),
+            CertificatePlan::Wait(wait) => now += wait,
         }
         assert!(keyring.current.as_ref().unwrap().is_valid(HOST, now), "at {now}");
     }
     history
 }
 
-fn served(keyring: &Keyring) -> &str {
+fn served(keyring: &Certificates) -> &str {
     &keyring.current.as_ref().unwrap().certificate
 }
 
 #[test]
 fn years_of_renewals_leave_no_gap() {
-    let history = follow(Keyring::default(), None, start() + TimeDelta::days(3 * 365));
+    let history = follow(Certificates::default(), None, start() + TimeDelta::days(3 * 365));
     assert_eq!(history.len(), 1 + 4 * 3, "one certificate, and four renewals of three steps");
     for [(since, before), (at, after)] in history.array_windows() {
         assert!(before.bundle().contains(served(after)), "an API server that lags refuses the new one");
@@ -59,8 +59,8 @@ fn years_of_renewals_leave_no_gap() {
 
 #[test]
 fn a_deleted_secret_changes_the_key_without_a_gap() {
-    let old = Identity::generate(HOST, start()).unwrap();
-    let history = follow(Keyring::default(), Some(&old), start() + TimeDelta::days(1));
+    let old = ServingCertificate::generate(HOST, start()).unwrap();
+    let history = follow(Certificates::default(), Some(&old), start() + TimeDelta::days(1));
     assert_eq!(served(&history[0].1), old.certificate);
     let (at, last) = history.last().unwrap();
     assert!(!last.bundle().contains(&old.certificate));
@@ -69,16 +69,18 @@ fn a_deleted_secret_changes_the_key_without_a_gap() {
 
 #[test]
 fn a_successor_is_not_served_before_it_is_registered() {
-    let identity = || Identity::generate(HOST, start()).ok();
-    let keyring = Keyring { current: identity(), next: identity(), previous: None };
-    let plan = keyring.plan(&Situation { host: HOST, now: start(), serving: None, trusted_for: None });
-    assert!(matches!(plan, Ok(Plan::Wait(_))));
+    let identity = || ServingCertificate::generate(HOST, start()).ok();
+    let keyring = Certificates { current: identity(), next: identity(), previous: None };
+    let plan = keyring.plan(&RenewalContext { host: HOST, now: start(), serving: None, trusted_for: None });
+    assert!(matches!(plan, Ok(CertificatePlan::Wait(_))));
 }
 
 #[test]
 fn a_useless_certificate_is_replaced_at_once() {
-    let data =
-        |host, made| Keyring { current: Identity::generate(host, made).ok(), ..Keyring::default() }.data();
+    let data = |host, made| {
+        Certificates { current: ServingCertificate::generate(host, made).ok(), ..Certificates::default() }
+            .data()
+    };
     let with_key = |key| {
         let mut data = data(HOST, start());
         data.insert("tls.key".to_owned(), key);

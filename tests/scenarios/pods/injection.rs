@@ -217,7 +217,10 @@ async fn answers_odd_reviews(w: World) -> Result<()> {
         ensure!(response["allowed"] == true && response["uid"] == "7", "{case}: {response}");
         ensure!(response["patch"].is_string() == patched, "{case}: {response}");
     }
-    ensure!(review(&w, w.shared_operator(), &json!("no review")).await?.status() == 400);
+    let long_uid = json!({"request": {"uid": "7".repeat(10_000), "operation": "CREATE"}});
+    for body in [json!("no review"), long_uid] {
+        ensure!(review(&w, w.shared_operator(), &body).await?.status() == 400);
+    }
     Ok(())
 }
 

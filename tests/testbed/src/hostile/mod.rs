@@ -5,6 +5,7 @@
 
 mod budgets;
 mod bystander;
+mod callers;
 mod marks;
 mod monitor;
 mod objects;
@@ -41,6 +42,7 @@ pub enum Input {
     ForgedOwners,
     ForgedCopy,
     ImmutableState,
+    UnfinishedReviews,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,7 +90,7 @@ impl fmt::Display for Size {
 }
 
 impl Input {
-    pub const ALL: [Self; 19] = [
+    pub const ALL: [Self; 20] = [
         Self::FarDate,
         Self::FarExpiry,
         Self::HugeId,
@@ -107,6 +109,7 @@ impl Input {
         Self::ForgedOwners,
         Self::ForgedCopy,
         Self::ImmutableState,
+        Self::UnfinishedReviews,
         // Last, so that among others its `revoke:` still comes within the minute of its six mints.
         Self::RevokeInFlood,
     ];
@@ -132,6 +135,7 @@ impl Input {
             Self::ForgedOwners => "A stream of Secrets that name another's resource as owner",
             Self::ForgedCopy => "A forged copy that a pod names",
             Self::ImmutableState => "An immutable state Secret",
+            Self::UnfinishedReviews => "Callers that each send the webhook most of a review",
         }
     }
 
@@ -175,6 +179,7 @@ impl Tenant {
             ForgedOwners => marks::forged_owners(t).await,
             ForgedCopy => marks::forged_copy(t).await,
             ImmutableState => marks::immutable_state(t).await,
+            UnfinishedReviews => callers::unfinished_reviews(t).await,
         };
         outcome.with_context(|| format!("cannot set up {input:?}"))?;
         Ok(tenant)
@@ -200,6 +205,7 @@ impl Tenant {
             ForgedOwners => marks::owner_still_revokes(self).await,
             ForgedCopy => marks::forged_copy_is_not_filled(self).await,
             ImmutableState => marks::state_is_replaced(self).await,
+            UnfinishedReviews => callers::pods_get_their_secret(self).await,
         };
         outcome.with_context(|| format!("{:?} has the wrong result", self.input))
     }
