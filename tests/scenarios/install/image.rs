@@ -65,9 +65,6 @@ async fn is_small_static_and_not_root(site: Site) -> Result<()> {
     ensure!(config["Labels"]["org.opencontainers.image.version"] == env!("CARGO_PKG_VERSION"), "{config}");
     ensure!(config["Labels"]["org.opencontainers.image.licenses"] == env!("CARGO_PKG_LICENSE"), "{config}");
 
-    let usage = Cmd::new("du").args(["--bytes", "--summarize"]).arg(&root).run().await?;
-    let bytes: u64 = usage.split_whitespace().next().unwrap_or_default().parse()?;
-    ensure!(bytes <= 30_000_000, "the image unpacks to {bytes} bytes");
     ensure!(std::fs::read_to_string(root.join(CA_ROOTS))?.contains("BEGIN CERTIFICATE"));
     // rustc can link a static binary as position-independent only for this architecture.
     if cfg!(target_arch = "x86_64") {

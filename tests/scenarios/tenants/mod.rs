@@ -36,7 +36,7 @@ fn group(input: Input) -> &'static str {
         TypoAfterDeadPasswords | ForgedCopy | ImmutableState => LIGHT,
         HugeServiceAccount | AccountGlobs | ConsentGlobs | HugePod => "large_objects",
         LargeReferences | TooManyResources | LargeMarkedSecrets => "large_objects",
-        LongLists | DeadPasswords | RevokeInFlood | ForgedOwners => "floods",
+        LongLists | DeadPasswords | RevokeInFlood | ForgedOwners | UnfinishedReviews => "floods",
     }
 }
 
@@ -44,7 +44,7 @@ async fn nobody_else_notices(w: World, inputs: Vec<Input>) -> Result<()> {
     // Without the proxy, which is unoptimised and would set the pace.
     let operator = || w.operator().direct();
     operator().start().await?.leading().await?;
-    let bystander = Bystander::start(&w, millis(500)).await?;
+    let bystander = Bystander::start(&w).await?;
     let idle_mib = bystander.observed().peak_mib;
     let outcome = bystander.meet(&inputs, Size::Limit, operator(), &mut Vec::new()).await;
     let observed = bystander.observed();

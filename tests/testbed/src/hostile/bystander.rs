@@ -18,8 +18,8 @@ pub struct Bystander {
 }
 
 impl Bystander {
-    /// Watches it and the running operators from now on. `pause` is between two probes of an operator.
-    pub async fn start(w: &World, pause: Duration) -> Result<Self> {
+    /// Watches it and the running operators from now on.
+    pub async fn start(w: &World) -> Result<Self> {
         let name = unique("bystander");
         create_namespace(w, &name).await?;
         let rotation = json!({"lifetime": format!("{}s", LIFETIME.as_secs()), "interval": "8s"});
@@ -27,7 +27,7 @@ impl Bystander {
         let resource = w.credential(OPERATOR_NAMESPACE, &name, &w.project(&name), spec).await?;
         resource.ready().await?;
         w.webhook_works().await?;
-        let monitor = Monitor::start(w, &name, pause).await?;
+        let monitor = Monitor::start(w, &name).await?;
         Ok(Self { w: w.clone(), resource, monitor })
     }
 

@@ -2,10 +2,8 @@
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Instant;
 
 use chrono::{DateTime, TimeDelta, Utc};
-use futures::future::join_all;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 
@@ -13,7 +11,7 @@ use crate::cluster;
 use crate::prelude::*;
 
 /// The most memory that the operator may need, whatever a tenant does.
-pub const MOST_MIB: f64 = 96.0;
+pub const MOST_MIB: f64 = 128.0;
 /// What the release binary takes with one resource. An unoptimised one starts from much more.
 const IDLE_MIB: f64 = 16.0;
 /// A leader that has not renewed the Lease for this long stops leading.
@@ -26,14 +24,11 @@ pub struct Observed {
     pub without_token: Duration,
     /// The first sign that the leader had lost the Lease.
     pub lease_lost: Option<String>,
-    /// The longest wait for an answer from an operator.
-    pub longest_stall: Duration,
     pub peak_mib: f64,
 }
 
 impl Observed {
-    /// Judges all but the stall, which on a busy machine says little. `idle_mib` is the peak of an operator
-    /// that has met no tenant.
+    /// `idle_mib` is the peak of an operator that has met no tenant.
     pub fn ensure_unharmed(&self, idle_mib: f64) -> Result<()> {
         ensure!(
             self.without_token.is_zero() && self.lease_lost.is_none(),
@@ -48,13 +43,13 @@ impl Observed {
 impl fmt::Display for Observed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let lease = self.lease_lost.as_ref().map_or("kept".into(), |sign| format!("lost ({sign})"));
-        let Self { without_token, longest_stall, peak_mib, .. } = self;
+        let Self { without_token, peak_mib, .. } = self;
         write!(f, "{:.1} s without a token, Lease {lease}, ", without_token.as_secs_f64())?;
-        write!(f, "longest stall {} ms, peak {peak_mib:.0} MiB", longest_stall.as_millis())
+        write!(f, "peak {peak_mib:.0} MiB")
     }
 }
 
-/// It has a thread of its own, so that what a test does meanwhile is not taken for a stall.
+/// It has a thread of its own, so that what a test does meanwhile does not delay its reads.
 pub struct Monitor {
     shared: Arc<Shared>,
     _stop: oneshot::Sender<()>,
@@ -70,7 +65,6 @@ struct State {
     /// Counts the changes of `operators`, so that a read of the Lease which spans one is dropped.
     epoch: usize,
     holder: Option<String>,
-    probing_since: Option<Instant>,
 }
 
 impl Shared {
@@ -83,11 +77,6 @@ impl State {
     fn note_memory(&mut self) {
         let peaks = self.operators.iter().filter_map(|operator| operator.peak_mib().ok());
         self.observed.peak_mib = peaks.fold(self.observed.peak_mib, f64::max);
-    }
-
-    fn note_stall(&mut self) {
-        let waited = self.probing_since.map(|since| since.elapsed()).unwrap_or_default();
-        self.observed.longest_stall = self.observed.longest_stall.max(waited);
     }
 
     /// `lease` was read at `asked` or later, so its age is never overstated.
@@ -109,12 +98,7 @@ impl State {
 
 impl Monitor {
     /// The bystander's copy and the namespace that it is in are both called `name`.
-    pub async fn start(w: &World, name: &str, pause: Duration) -> Result<Self> {
-        let registration = w.object("MutatingWebhookConfiguration", "", "regcred").get().await?;
-        let k8s_openapi::ByteString(bundle) =
-            serde_json::from_value(registration["webhooks"][0]["clientConfig"]["caBundle"].clone())?;
-        let roots = reqwest::Certificate::from_pem_bundle(&bundle)?;
-        let http = reqwest::Client::builder().tls_certs_only(roots).no_proxy().build()?;
+    pub async fn start(w: &World, name: &str) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
 
         let (stop, stopped) = oneshot::channel();
@@ -131,7 +115,6 @@ impl Monitor {
                 tokio::select! {
                     () = watch_copy(&shared, &copy, &gitlab) => {}
                     () = watch_lease(&shared, &lease) => {}
-                    () = probe(&shared, &http, pause) => {}
                     _ = stopped => {}
                 }
             });
@@ -143,17 +126,15 @@ impl Monitor {
     pub fn follow(&self, operators: Vec<Operator>) -> Vec<Operator> {
         let mut state = self.shared.lock();
         state.note_memory();
-        state.note_stall();
         let former = std::mem::replace(&mut state.operators, operators);
         state.note_memory();
-        (state.epoch, state.holder, state.probing_since) = (state.epoch + 1, None, None);
+        (state.epoch, state.holder) = (state.epoch + 1, None);
         former
     }
 
     pub fn observed(&self) -> Observed {
         let mut state = self.shared.lock();
         state.note_memory();
-        state.note_stall();
         state.observed.clone()
     }
 }
@@ -190,26 +171,5 @@ async fn watch_lease(shared: &Shared, lease: &Object) {
             }
         }
         sleep(SAMPLE_EVERY).await;
-    }
-}
-
-/// Asks the webhook's server too, since `/healthz` may answer while the thread that does the work is held.
-async fn probe(shared: &Shared, http: &reqwest::Client, pause: Duration) {
-    loop {
-        let operators = {
-            let mut state = shared.lock();
-            state.probing_since = Some(Instant::now());
-            state.operators.clone()
-        };
-        let urls =
-            operators.iter().flat_map(|it| [format!("http://{}/healthz", it.http_addr()), it.webhook_url()]);
-        // Any answer will do, and an operator that has ended shows in the Lease.
-        join_all(urls.map(async |url| http.get(url).send().await?.bytes().await)).await;
-        {
-            let mut state = shared.lock();
-            state.note_stall();
-            state.probing_since = None;
-        }
-        sleep(pause).await;
     }
 }

@@ -196,7 +196,7 @@ impl Soak {
     /// cost the Lease, and neither would be the tenant's doing.
     async fn admit(&self, tenants: &mut VecDeque<Tenant>, input: Input, size: Size) -> Result<()> {
         let _turn = self.stage.take_over().await;
-        let bystander = Bystander::start(&self.w, millis(100)).await?;
+        let bystander = Bystander::start(&self.w).await?;
         if tenants.len() == TENANTS_AT_ONCE
             && let Some(oldest) = tenants.pop_front()
         {

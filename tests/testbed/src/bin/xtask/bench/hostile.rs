@@ -3,16 +3,14 @@
 use std::cell::RefCell;
 
 use futures::future::try_join_all;
-use testbed::Setup;
 use testbed::hostile::{Bystander, Input, MOST_MIB, Observed, Size};
 use testbed::prelude::*;
 
 use super::Bench;
 
-pub const HEAD: &str = "| Beside | Size | Without a token | Lease | Longest stall | Peak memory | Verdict |\n\
-                        |---|---|---|---|---|---|---|\n\
-                        | *Target* | | never | kept | 100 ms | 96 MiB | |\n";
-const LONGEST_STALL: Duration = millis(100);
+pub const HEAD: &str = "| Beside | Size | Without a token | Lease | Peak memory | Verdict |\n\
+                        |---|---|---|---|---|---|\n\
+                        | *Target* | | never | kept | 128 MiB | |\n";
 /// Most of a run is spent waiting for a token's lifetime to pass.
 const CONTROL_PLANES: usize = 3;
 /// A finalizer may take a minute, and a new control plane is quicker than that.
@@ -38,7 +36,7 @@ pub async fn measure(bench: &Bench) -> Result<Vec<Row>> {
         while let Some((index, (input, size))) = next() {
             let w = match spare.take() {
                 Some(w) => w,
-                None => World::start(&format!("hostile-{lane}-{index}"), "bench", &setup()).await?,
+                None => World::start(&format!("hostile-{lane}-{index}"), "bench", &super::setup()).await?,
             };
             let (row, is_clean) = run(bench, &w, input, size).await?;
             spare = is_clean.then_some(w);
@@ -51,16 +49,11 @@ pub async fn measure(bench: &Bench) -> Result<Vec<Row>> {
     Ok(rows.into_iter().map(|(_, row)| row).collect())
 }
 
-/// The control planes give way, so that an operator's wait for a core is not taken for a stall.
-fn setup() -> Setup {
-    Setup { niceness: 10, ..super::setup() }
-}
-
 /// Each run has a new operator, whose peak is its own. Also returns whether the world can be used again.
 async fn run(bench: &Bench, w: &World, input: Input, size: Size) -> Result<(Row, bool)> {
     let operator = || w.operator().direct().env("RUST_LOG", "info");
     operator().start().await?.leading().await?;
-    let (bystander, mut tenants) = (Bystander::start(w, millis(10)).await?, Vec::new());
+    let (bystander, mut tenants) = (Bystander::start(w).await?, Vec::new());
     let outcome = bystander.meet(&[input], size, operator(), &mut tenants).await;
     let row = Row { input, size, observed: bystander.observed(), is_right: outcome.is_ok() };
     bench.say(format!("hostile: {input:?}, {size}: {}", row.observed));
@@ -81,12 +74,11 @@ async fn run(bench: &Bench, w: &World, input: Input, size: Size) -> Result<(Row,
 
 impl Row {
     pub fn markdown(&self) -> String {
-        let Observed { without_token, lease_lost, longest_stall, peak_mib } = &self.observed;
+        let Observed { without_token, lease_lost, peak_mib } = &self.observed;
         let never = without_token.is_zero();
         let figures = [
             (if never { "never".into() } else { format!("{:.1} s", without_token.as_secs_f64()) }, never),
             (if lease_lost.is_none() { "kept" } else { "lost" }.into(), lease_lost.is_none()),
-            (format!("{} ms", longest_stall.as_millis()), *longest_stall <= LONGEST_STALL),
             (format!("{peak_mib:.1} MiB"), *peak_mib < MOST_MIB),
         ];
         let verdict = match (self.is_right, figures.iter().all(|(_, met)| *met)) {

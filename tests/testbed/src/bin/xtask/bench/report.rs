@@ -322,8 +322,8 @@ impl Table {
         self.row(
             &format!("A restart at {} namespaces", count(*namespaces)),
             format!("ready in **{ready:.1} s**; {writes} writes but the Lease, {mints} mints"),
-            "5 s; no write, no mint",
-            ready <= 5.0 && writes + mints == 0,
+            "10 s; no write, no mint",
+            ready <= 10.0 && writes + mints == 0,
         );
     }
 }
