@@ -5,9 +5,11 @@ mod cli;
 mod cluster;
 mod controller;
 mod diagnosis;
-#[cfg(test)]
-mod fuzz;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod gitlab;
+#[cfg(test)]
+mod import_tests;
 mod net;
 mod operator;
 mod registry;
@@ -16,6 +18,10 @@ mod rules;
 mod source;
 mod util;
 mod webhook;
+
+/// For the scenario that checks regcred's signatures against AWS's test suite.
+#[doc(hidden)]
+pub use source::ecr::sigv4;
 
 /// Runs the command line, of which the operator is one command.
 pub fn main() -> std::process::ExitCode {

@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| regcred_fuzz::state(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| regcred::fuzz::state(input));

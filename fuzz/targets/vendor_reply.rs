@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| regcred_fuzz::vendor_reply(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| regcred::fuzz::vendor_reply(input));

@@ -2,7 +2,7 @@
 
 mod endpoints;
 pub mod replies;
-mod sigv4;
+pub mod sigv4;
 #[cfg(test)]
 mod tests;
 

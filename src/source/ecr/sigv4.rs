@@ -1,6 +1,4 @@
 //! AWS Signature Version 4, for a request to the path `/` with no query. Pure.
-//!
-//! It imports nothing from this crate, so that a scenario can hold it against AWS's test suite.
 
 use chrono::{DateTime, Utc};
 use ring::{digest, hmac};

@@ -1,15 +1,13 @@
 //! Checks from outside: the vendors' own clients against the doubles, and AWS's test suite and moto
 //! against regcred's signatures.
 
-#[path = "../../../src/source/ecr/sigv4.rs"]
-mod sigv4;
-
 use std::path::Path;
 
 use axum::body::Bytes;
 use axum::http::{HeaderMap, HeaderName};
 use axum::{Router, routing::post};
 use k8s_openapi::api::{authentication::v1::TokenRequest, core::v1::ServiceAccount};
+use regcred::sigv4;
 use testbed::prelude::*;
 use testbed::vendors::{Aws, Azure, Clouds, Endpoint, Google, JFrog, Server, sigv4::Signed};
 
