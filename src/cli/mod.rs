@@ -18,11 +18,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use common::{
-    error,
-    invocation::{self, Invocation},
-    output, token_input,
-};
+use self::common::{Exit, error, invocation, output, token_input};
 
 /// Keeps every pod able to pull from private registries, and says why when one cannot.
 #[derive(Parser)]
@@ -64,14 +60,6 @@ enum Command {
     Completion(completion::Args),
 }
 
-/// What a command found, when it could do its work.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Outcome {
-    Fine,
-    /// Something is wrong, and the command has said what. The exit code is 1.
-    Trouble,
-}
-
 impl Command {
     /// The commands that only look keep 1 for what they find, as `diff` and `grep` do.
     fn exit_code_of_errors(&self) -> u8 {
@@ -82,7 +70,7 @@ impl Command {
         }
     }
 
-    fn execute(self) -> anyhow::Result<Outcome> {
+    fn execute(self) -> anyhow::Result<Exit> {
         match self {
             Self::Doctor(args) => block_on(doctor::run(args)),
             Self::Audit(args) => block_on(audit::run(args)),
@@ -92,26 +80,24 @@ impl Command {
             Self::SetToken(args) => block_on(set_token::run(args)),
             Self::Rotate(args) => block_on(rotate::run(args)),
             Self::Uninstall(args) => block_on(uninstall::run(args)),
-            Self::Run(args) => run::run(args).map(|()| Outcome::Fine),
-            Self::Crds(args) => crds::run(args).map(|()| Outcome::Fine),
-            Self::Completion(args) => completion::run(args).map(|()| Outcome::Fine),
+            Self::Run(args) => run::run(args).map(|()| Exit::Fine),
+            Self::Crds(args) => crds::run(args).map(|()| Exit::Fine),
+            Self::Completion(args) => completion::run(args).map(|()| Exit::Fine),
         }
     }
 }
 
 pub fn main() -> ExitCode {
     let words = std::env::args_os().skip(1).collect();
-    let (result, exit_code_of_errors) = match Invocation::current() {
-        Invocation::KubectlCompletion => (completion::for_kubectl(words).map(|()| Outcome::Fine), 1),
-        Invocation::Direct | Invocation::KubectlPlugin => {
-            let command = parse(words).unwrap_or_else(|usage| usage.exit());
-            let code = command.exit_code_of_errors();
-            (command.execute(), code)
-        }
+    let (exit_code_of_errors, result) = if invocation::is_kubectl_completion() {
+        (1, completion::for_kubectl(words).map(|()| Exit::Fine))
+    } else {
+        let command = parse(words).unwrap_or_else(|usage| usage.exit());
+        (command.exit_code_of_errors(), command.execute())
     };
     match result {
-        Ok(Outcome::Fine) => ExitCode::SUCCESS,
-        Ok(Outcome::Trouble) => ExitCode::FAILURE,
+        Ok(Exit::Fine) => ExitCode::SUCCESS,
+        Ok(Exit::Trouble) => ExitCode::FAILURE,
         Err(error) => {
             output::error(error::describe(&error));
             ExitCode::from(exit_code_of_errors)
@@ -130,7 +116,8 @@ fn parse(words: Vec<std::ffi::OsString>) -> Result<Command, clap::Error> {
     Ok(Cli::from_arg_matches(&matches)?.command)
 }
 
-fn block_on(command: impl Future<Output = anyhow::Result<Outcome>>) -> anyhow::Result<Outcome> {
+/// Uses one thread: the work waits on the API server, and more would spend more on waking each other than they save.
+fn block_on<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start")?;
     let result = runtime.block_on(command);

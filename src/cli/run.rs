@@ -5,7 +5,10 @@ use std::{net::SocketAddr, path::PathBuf};
 use clap::builder::BoolishValueParser;
 use url::Url;
 
-use super::common::{access, kubeconfig, values};
+use super::{
+    block_on,
+    common::{access, kubeconfig, values},
+};
 use crate::{
     net::Policy,
     operator::{self, Options, logging},
@@ -70,15 +73,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         report(panic);
         std::process::abort();
     }));
-    // The work waits on the API server, and more threads would spend more on waking each other than they save.
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(async { operator::run(args.options().await?).await });
-    // A name lookup that hangs must not hold up the exit.
-    runtime.shutdown_background();
-    result
+    block_on(async { operator::run(args.options().await?).await })
 }
 
-/// One that can match no name would protect nothing, unnoticed. An empty one is only a stray comma.
+/// Refuses a glob that can match no name, which would protect nothing, unnoticed. An empty one is only a stray comma.
 fn namespace_glob(text: &str) -> Result<String, &'static str> {
     let glob = text.trim();
     glob.chars()

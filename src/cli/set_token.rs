@@ -2,25 +2,17 @@
 
 use anyhow::{Context, bail};
 use k8s_openapi::api::core::v1::Secret;
-use kube::api::ObjectMeta;
 
-use super::{
-    Outcome,
-    common::{
-        access,
-        connection::{self, Connection, NamespaceArgs},
-        liveness::OperatorArgs,
-        output::{self, count},
-        progress::Progress,
-        resource::{self, GitLabUse, Name, Resource},
-        self_rotate::{self, SelfRotateArgs},
-        token_check::{CheckArgs, Checked, GroupRoles, Job},
-        token_input,
-    },
+use super::common::{
+    AnyResource, CheckedToken, Connection, Exit, GitLabUse, GroupRoles, NamespaceArgs, OperatorArgs, Origins,
+    ResourceName, SelfRotateArgs, Spinner, TokenCheckArgs, TokenJob, count, output, read_token, resource,
+    self_rotate,
 };
 use crate::{
     api::{CaBundleRef, TokenRef, self_rotation::manager},
+    cluster::ApiError,
     gitlab::GitLab,
+    source::Inputs,
     util::token::Token,
 };
 
@@ -37,7 +29,7 @@ const CHECKED_SINGLY: usize = 5;
 The token goes into the Secret that the credential names. If the check fails, the old one stays.")]
 pub struct Args {
     /// The credential or issuer
-    name: Name,
+    name: ResourceName,
     /// The item of its spec.sources, if they do not all read one Secret
     #[arg(long, value_name = "NAME")]
     source: Option<String>,
@@ -46,12 +38,12 @@ pub struct Args {
     #[command(flatten)]
     rotation: SelfRotateArgs,
     #[command(flatten)]
-    check: CheckArgs,
+    check: TokenCheckArgs,
     #[command(flatten)]
     place: NamespaceArgs,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<Outcome> {
+pub async fn run(args: Args) -> anyhow::Result<Exit> {
     let mut connection = args.place.connect().await?;
     let (mut resources, issuers) =
         (resource::list(&connection).await?, resource::issuers(&connection).await?);
@@ -62,25 +54,29 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
     if connection.namespace == args.operator.namespace() {
         resources.extend(issuers);
     }
-    let resource = resource::only(&resource::named(&resources, &args.name, &connection)?)?;
+    let found = resource::named(&resources, &args.name, &connection)?;
+    let [resource] = found[..] else {
+        let choices = Vec::from_iter(found.iter().map(|resource| resource.arguments()));
+        bail!("several credentials have that name; give one of: {}", choices.join(", "))
+    };
     let gitlab = chosen_use(resource, args.source.as_deref())?;
-    let job = Job::of(resource.kind, &gitlab).with_context(|| format!("{resource} is not valid"))?;
+    let job = TokenJob::of(resource.kind, &gitlab).with_context(|| format!("{resource} is not valid"))?;
     let users = users_of(gitlab.api_token, &job, &resources)?;
-    let net = args.check.access.net()?;
+    let origins = Origins::new(Ok(connection.clone()), args.operator.namespace(), args.check.access.net()?);
     let at = format!("Secret {}/{}", connection.namespace, gitlab.api_token.name);
-    let existing = connection.within::<Secret>(&connection.namespace).get_opt(&gitlab.api_token.name).await;
+    let existing = connection.within::<Secret>(&connection.namespace).get(&gitlab.api_token.name).await;
     let existing = existing.with_context(|| format!("cannot read {at}"))?;
     let is_rotated = args.rotation.applies_to(gitlab.api_token, existing.as_ref())?;
 
-    let token = token_input::read(&job)?;
+    let token = read_token(&job.base, &job.needs())?;
     let is_rotated =
         is_rotated && args.rotation.applies_to_token(&connection, resource, gitlab.api_token, &token).await?;
     if !args.check.skip_check {
         let (mut checks, mut groups) = (Vec::new(), GroupRoles::default());
-        let progress = Progress::start(format!("Checking the API token at {}", job.base));
+        let progress = Spinner::start(format!("Checking the API token at {}", job.base));
         for (number, (user, ca_bundle, job)) in users.iter().enumerate() {
-            let ca_bundle = access::stored_ca_bundle(&connection, &connection.namespace, *ca_bundle).await?;
-            let gitlab = GitLab::new(ca_bundle.client(&net)?, job.base.clone(), token.clone());
+            let client = origins.inputs(&connection.namespace).client(*ca_bundle).await?;
+            let gitlab = GitLab::new(client, job.base.clone(), token.clone());
             if users.len() > CHECKED_SINGLY && groups.cover(job, &checks, &gitlab).await {
                 continue;
             }
@@ -89,7 +85,7 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
                 true => "the token was not stored".to_owned(),
                 false => format!("the token was not stored, since {user} reads the same Secret"),
             };
-            checks.push(job.check_quietly(&gitlab).await.with_context(refused)?);
+            checks.push(job.check(&gitlab).await.with_context(refused)?);
         }
         drop(progress);
         if let Some((checked, others)) = checks.split_first() {
@@ -101,7 +97,7 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
                     count(users.len() - 1, "other job")
                 ))?;
             }
-            others.iter().for_each(Checked::warn_of_deletion);
+            others.iter().for_each(CheckedToken::warn_of_deletion);
             if !is_rotated {
                 checked.warn_of_expiry();
             }
@@ -120,10 +116,10 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
             "{manager} manages that Secret and may put the old token back; change it there too"
         ));
     }
-    Ok(Outcome::Fine)
+    Ok(Exit::Fine)
 }
 
-fn chosen_use<'a>(resource: &'a Resource, source: Option<&str>) -> anyhow::Result<GitLabUse<'a>> {
+fn chosen_use<'a>(resource: &'a AnyResource, source: Option<&str>) -> anyhow::Result<GitLabUse<'a>> {
     resource.require_source(source)?;
     let mut uses = resource.gitlab().into_iter().filter(|it| source.is_none() || it.source == source);
     let Some(first) = uses.next() else {
@@ -143,14 +139,18 @@ fn chosen_use<'a>(resource: &'a Resource, source: Option<&str>) -> anyhow::Resul
     Ok(first)
 }
 
-type User<'a> = (&'a Resource, Option<&'a CaBundleRef>, Job);
+type User<'a> = (&'a AnyResource, Option<&'a CaBundleRef>, TokenJob);
 
 /// The resources that will send whatever is stored at `at`, one for each different job.
-fn users_of<'a>(at: &TokenRef, job: &Job, resources: &'a [Resource]) -> anyhow::Result<Vec<User<'a>>> {
+fn users_of<'a>(
+    at: &TokenRef,
+    job: &TokenJob,
+    resources: &'a [AnyResource],
+) -> anyhow::Result<Vec<User<'a>>> {
     let mut users: Vec<User> = Vec::new();
     let uses = resources.iter().flat_map(|user| user.gitlab().into_iter().map(move |gitlab| (user, gitlab)));
     for (user, gitlab) in uses.filter(|(_, gitlab)| gitlab.api_token == at) {
-        let Ok(other) = Job::of(user.kind, &gitlab) else { continue };
+        let Ok(other) = TokenJob::of(user.kind, &gitlab) else { continue };
         if other.base != job.base {
             bail!(
                 "{user} reads the same Secret, and would send a token for {} to {}; give one of the two a Secret \
@@ -167,22 +167,16 @@ fn users_of<'a>(at: &TokenRef, job: &Job, resources: &'a [Resource]) -> anyhow::
     Ok(users)
 }
 
-/// Leaves other people's keys as they are.
+/// Reads the Secret afresh, since the prompt may have taken long, and leaves its other keys as they are.
 async fn store(
     connection: &Connection,
     at: &TokenRef,
     token: &Token,
     rotation: &SelfRotateArgs,
-) -> kube::Result<Secret> {
+) -> Result<Secret, ApiError> {
     let api = connection.within::<Secret>(&connection.namespace);
-    let params = connection::post_params();
-    let existing = api.get_opt(&at.name).await?;
-    let exists = existing.is_some();
-    let mut secret = existing.unwrap_or_else(|| Secret {
-        metadata: ObjectMeta { name: Some(at.name.clone()), ..Default::default() },
-        ..Default::default()
-    });
-    self_rotate::put(&mut secret, &at.key, token);
+    let mut secret = self_rotate::with_token(api.get(&at.name).await?, at, token);
     rotation.annotate(&mut secret);
-    if exists { api.replace(&at.name, &params, &secret).await } else { api.create(&params, &secret).await }
+    let exists = secret.metadata.resource_version.is_some();
+    if exists { api.replace(&at.name, &secret).await } else { api.create(&secret, false).await }
 }

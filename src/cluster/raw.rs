@@ -60,9 +60,13 @@ impl Raw {
                 tracing::error!(kind, %object, "an object cannot be read, so it counts as absent");
             }
         };
+        self.deserialize_as().inspect_err(report).ok()
+    }
+
+    /// Do not show the error: it may quote a Secret's value.
+    pub fn deserialize_as<T: DeserializeOwned>(&self) -> serde_json::Result<T> {
         let object = serde_json::from_str(self.json.get());
-        let object = object.or_else(|error| serde_json::from_str(&self.without_field_times().ok_or(error)?));
-        object.inspect_err(report).ok()
+        object.or_else(|error| serde_json::from_str(&self.without_field_times().ok_or(error)?))
     }
 
     /// The same as a result, for a reply that has to be read.

@@ -1,13 +1,15 @@
 //! One image of one pod, with the Secrets that the kubelet would read for it.
 
+use std::cell::RefCell;
+
 use super::{
-    Answers, Facts, Lookup, Namespace, ObservedSecret, Step, Subject, Symptom, Write,
-    answers::Pending,
-    cure::Cure,
-    secret::{Defect, Entry},
-    subject::Container,
+    AnswerPending, Answers, Cure, CureStep, Defect, ObservedCluster, ObservedNamespace, ObservedSecret,
+    PodContainer, SecretWrite, Subject, Symptom, secret::KubeletEntry,
 };
-use crate::registry::{Image, Login, Verdict, keyring};
+use crate::{
+    registry::{Image, Login, Verdict, keyring},
+    util::text::free_label,
+};
 
 /// How many other Secrets are tried in search of a cure. Few, since each may cost a failed log-in.
 const MAX_CANDIDATES: usize = 2;
@@ -15,54 +17,58 @@ const MAX_CANDIDATES: usize = 2;
 /// Ends the advice of a cure whose command stores a log-in.
 pub const NEEDS_LOGIN: &str = " Set REGISTRY_USER and REGISTRY_PASSWORD first.";
 
-pub(super) struct Case<'a> {
-    pub facts: &'a Facts,
-    pub namespace: &'a Namespace,
+pub(super) struct PullCase<'a> {
+    pub facts: &'a ObservedCluster,
+    pub namespace: &'a ObservedNamespace,
     pub subject: &'a Subject,
-    pub container: &'a Container,
+    pub container: &'a PodContainer,
     pub image: Image,
+    pub answers: RefCell<&'a mut Answers>,
 }
+
+/// A Secret with its name, or for a namesake with its namespace.
+type NamedSecret<'a> = (&'a str, &'a ObservedSecret);
 
 /// An entry that the kubelet would use.
 #[derive(Clone, Copy)]
-pub(super) struct Match<'a> {
+pub(super) struct MatchedEntry<'a> {
     pub name: &'a str,
     pub secret: &'a ObservedSecret,
-    pub entry: &'a Entry,
+    pub entry: &'a KubeletEntry,
 }
 
-impl<'a> Case<'a> {
+impl<'a> PullCase<'a> {
     pub fn symptom(&self) -> Option<Symptom> {
         self.container.failure.as_ref().map(|failure| failure.symptom)
     }
 
-    /// The pod's pull Secrets that exist.
-    pub fn named(&self) -> impl Iterator<Item = (&'a str, &'a ObservedSecret)> {
-        self.existing(&self.subject.pull_secrets)
+    /// What the image's registry says to this log-in, or to none.
+    pub fn ask(&self, login: Option<&Login>) -> Result<Verdict, AnswerPending> {
+        self.answers.borrow_mut().get(&self.image, login)
     }
 
-    pub fn existing(&self, names: &'a [String]) -> impl Iterator<Item = (&'a str, &'a ObservedSecret)> {
-        names.iter().filter_map(|name| match self.namespace.secret(name) {
-            Lookup::Found(secret) => Some((name.as_str(), secret)),
-            Lookup::Absent | Lookup::Hidden => None,
-        })
+    /// The pod's pull Secrets that exist.
+    pub fn named(&self) -> impl Iterator<Item = NamedSecret<'a>> {
+        self.existing(self.subject.pull_secrets.iter())
+    }
+
+    pub fn existing(&self, names: impl Iterator<Item = &'a String>) -> impl Iterator<Item = NamedSecret<'a>> {
+        names.filter_map(|name| Some((name.as_str(), self.namespace.secret(name)?)))
     }
 
     pub fn absent(&self) -> impl Iterator<Item = &'a String> {
-        self.subject.pull_secrets.iter().filter(|name| matches!(self.namespace.secret(name), Lookup::Absent))
+        self.subject.pull_secrets.iter().filter(|name| self.namespace.lacks(name))
     }
 
     pub fn hidden(&self) -> impl Iterator<Item = &'a String> {
-        self.subject.pull_secrets.iter().filter(|name| matches!(self.namespace.secret(name), Lookup::Hidden))
+        self.subject.pull_secrets.iter().filter(|name| self.namespace.hides(name))
     }
 
-    /// In the order in which the kubelet would try them.
-    pub fn matches(&self, secrets: impl Iterator<Item = (&'a str, &'a ObservedSecret)>) -> Vec<Match<'a>> {
+    /// The entries of `secrets` that match the image, in the order in which the kubelet would try them.
+    pub fn matches<'s>(&self, secrets: impl Iterator<Item = NamedSecret<'s>>) -> Vec<MatchedEntry<'s>> {
         let entries = secrets.flat_map(|(name, secret)| {
-            secret
-                .usable_entries()
-                .iter()
-                .map(move |entry| (entry.key.as_str(), Match { name, secret, entry }))
+            let entries = secret.usable_entries().iter();
+            entries.map(move |entry| (entry.key.as_str(), MatchedEntry { name, secret, entry }))
         });
         keyring::lookup(entries, &self.image)
     }
@@ -71,15 +77,14 @@ impl<'a> Case<'a> {
     /// whether the registry confirmed it.
     pub fn working(
         &self,
-        secrets: impl Iterator<Item = (&'a str, &'a ObservedSecret)>,
-        answers: &mut Answers,
-    ) -> Result<Option<(Match<'a>, bool)>, Pending> {
+        secrets: impl Iterator<Item = NamedSecret<'a>>,
+    ) -> Result<Option<(MatchedEntry<'a>, bool)>, AnswerPending> {
         let mut tried: Vec<&Login> = Vec::new();
         for found in self.matches(secrets) {
             let Some(login) = found.entry.login.as_ref().filter(|login| !tried.contains(login)) else {
                 continue;
             };
-            match answers.get(&self.image, Some(login))? {
+            match self.ask(Some(login))? {
                 Verdict::Accepted => return Ok(Some((found, true))),
                 Verdict::Unknown(_) | Verdict::Deferred(_) => return Ok(Some((found, false))),
                 Verdict::Rejected(_) if tried.len() + 1 == MAX_CANDIDATES => break,
@@ -90,31 +95,24 @@ impl<'a> Case<'a> {
     }
 
     /// Has the pod name `secret` besides those that it names now.
-    pub fn also_name(&self, secret: &str) -> Step {
-        Step::NameSecrets(self.subject.pull_secrets.iter().cloned().chain([secret.to_owned()]).collect())
+    pub fn also_name(&self, secret: &str) -> CureStep {
+        let names = self.subject.pull_secrets.iter().cloned().chain([secret.to_owned()]).collect();
+        CureStep::NameSecrets { names, replace: false }
     }
 
-    /// A log-in in a Secret of its own, which disturbs no existing one.
+    /// The cure of storing a log-in in a new Secret, which disturbs no existing one.
     pub fn new_secret(&self, advice: &str) -> Cure {
-        let words =
-            self.image.host().split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
-        let stem = format!("pull-{}", words.collect::<Vec<_>>().join("-").to_ascii_lowercase());
-        let mut secret = stem.clone();
-        for number in 2.. {
-            if !matches!(self.namespace.secret(&secret), Lookup::Found(_)) {
-                break;
-            }
-            secret = format!("{stem}-{number}");
-        }
+        let is_free = |name: &str| self.namespace.secret(name).is_none();
+        let secret = free_label(&format!("pull-{}", self.image.host()), usize::MAX, is_free);
         let name_it = self.also_name(&secret);
-        let mut cure = self.store_login(advice, &secret, Write::Create);
+        let mut cure = self.store_login(advice, &secret, SecretWrite::Create);
         cure.steps.push(name_it);
         cure
     }
 
-    pub fn store_login(&self, advice: &str, secret: &str, write: Write) -> Cure {
+    pub fn store_login(&self, advice: &str, secret: &str, write: SecretWrite) -> Cure {
         let step =
-            Step::StoreLogin { secret: secret.to_owned(), server: self.image.host().to_owned(), write };
+            CureStep::StoreLogin { secret: secret.to_owned(), server: self.image.host().to_owned(), write };
         Cure::new(format!("{advice}{NEEDS_LOGIN}"), [step])
     }
 
@@ -130,18 +128,16 @@ impl<'a> Case<'a> {
                     "regcred keeps this Secret, through RegistryCredential {}. See what is wrong there.",
                     owner.resource
                 ),
-                [Step::ShowStatus(owner.resource.clone())],
+                [CureStep::ShowStatus(owner.resource.clone())],
             ),
             None if !only_for_this_image => self.new_secret(advice),
-            None if secret.patchable => self.store_login(advice, name, Write::Patch),
+            None if secret.patchable => self.store_login(advice, name, SecretWrite::Patch),
             // A kubelet never reads an immutable Secret again, even one that is deleted and made anew.
             None => {
                 let mut cure = self.new_secret(advice);
-                for step in &mut cure.steps {
-                    if let Step::NameSecrets(names) = step {
-                        *step =
-                            Step::NameOnlySecrets(names.drain(..).filter(|named| named != name).collect());
-                    }
+                if let Some(CureStep::NameSecrets { names, replace }) = cure.steps.last_mut() {
+                    names.retain(|named| named != name);
+                    *replace = true;
                 }
                 cure
             }
@@ -165,7 +161,7 @@ pub(super) fn hidden_secrets(namespace: &str) -> String {
     )
 }
 
-/// People do put `user:password@` before a registry's host, in a key or in an image's name.
+/// Removes a `user:password@` before a registry's host, which people do put in keys and in images' names.
 pub fn without_password(name: &str) -> &str {
     let last_separator = name.rfind(['.', '/']).unwrap_or(0);
     let is_digest = |at: &usize| *at >= last_separator && name[at + 1..].starts_with("sha");

@@ -1,11 +1,14 @@
 //! The RegistryCredential that is meant to serve an image, and what keeps it from doing so.
 
-use super::{Answers, Step, answers::Pending, case::Case, cure::Cure, finding::Problem};
+use kube::ResourceExt;
+
+use super::{AnswerPending, Cure, CureStep, PodProblem, PullCase};
 use crate::{
     api::{Reason, ResourceKey, names},
-    rules::consent::Accepts,
+    rules::{consent::Accepts, labels::opts_out},
 };
 
+/// The RegistryCredential that is meant to serve a container's image.
 #[derive(Clone, Debug)]
 pub struct Coverage {
     pub resource: ResourceKey,
@@ -18,54 +21,48 @@ pub struct Coverage {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Obstacle {
-    /// `evidence` is a sentence.
-    OperatorDown {
-        namespace: String,
-        evidence: String,
-    },
+    /// The operator in that namespace is not running. `evidence` is a sentence.
+    OperatorDown { namespace: String, evidence: String },
+    /// The resource has `spec.suspend`.
     Suspended,
-    /// What its status says about this image's source, or about this namespace's copy.
+    /// Its status reports this failure for the image's source, or for this namespace's copy.
     Fails(Reason, String),
+    /// The pod has the label `regcred.dev/ignore`.
     PodIgnored,
+    /// The pod's ServiceAccount has that label.
     AccountIgnored,
-    AccountNotSelected,
+    /// The pod's namespace has that label.
     NamespaceIgnored,
-    /// With what the namespace would have to accept.
+    /// `spec.target.serviceAccounts` leaves the pod's ServiceAccount out.
+    AccountNotSelected,
+    /// The namespace does not accept this much from the resource's namespace.
     NotAccepted(Accepts),
     /// The pod is applied before the Secret is delivered. The clause says why it is not replaced.
     ComesAfterThePod(String),
-    /// `by_name` if adding the namespace to `names` is all that it takes.
-    NotTargeted {
-        by_name: bool,
-    },
+    /// The namespace is no target. `by_name` if adding it to `names` is all that it takes.
+    NotTargeted { by_name: bool },
 }
 
 impl Obstacle {
-    /// Whether the resource means the pod, and fails it.
+    /// Whether the resource targets the pod, but cannot renew or deliver its Secret.
     pub fn stops_renewal(&self) -> bool {
         matches!(self, Self::OperatorDown { .. } | Self::Suspended | Self::Fails(..))
     }
 }
 
-/// Where regcred is why the pod lacks a log-in, that replaces `problem`, which was found without it in mind.
-pub(super) fn reconsider(case: &Case, problem: Problem, answers: &mut Answers) -> Result<Problem, Pending> {
+/// `problem` was found with no regard to regcred. If a resource is meant to serve the image and something keeps it
+/// from doing so, that is reported in its place.
+pub(super) fn reconsider(case: &PullCase, problem: PodProblem) -> Result<PodProblem, AnswerPending> {
     let has_entry = !case.matches(case.named()).is_empty();
-    let has_cure_at_hand = !problem.cure.steps.is_empty()
-        && !problem.cure.steps.iter().any(|step| {
-            matches!(step, Step::StoreLogin { .. } | Step::CopySecret { .. } | Step::ShowStatus(_))
-        });
-    let lacks_any = !has_entry
-        && !has_cure_at_hand
-        && matches!(
-            problem.cause,
-            Reason::NoPullSecret | Reason::PullSecretMissing | Reason::RegistryMismatch
-        );
+    let needs_a_login = |step: &CureStep| {
+        matches!(step, CureStep::StoreLogin { .. } | CureStep::CopySecret { .. } | CureStep::ShowStatus(_))
+    };
+    let has_cure_at_hand = !problem.cure.steps.is_empty() && !problem.cure.steps.iter().any(needs_a_login);
+    let causes = [Reason::NoPullSecret, Reason::PullSecretMissing, Reason::RegistryMismatch];
+    let lacks_any = !has_entry && !has_cure_at_hand && causes.contains(&problem.cause);
     let Some(coverage) = &case.container.coverage else {
-        return Ok(if lacks_any && case.facts.has_hidden_resources {
-            unseen(case, problem)
-        } else {
-            problem
-        });
+        let may_be_hidden = lacks_any && case.facts.has_hidden_resources;
+        return Ok(if may_be_hidden { with_hidden_resources(case, problem) } else { problem });
     };
     let was_let_in = problem.cause == Reason::PullDenied
         && case.matches(case.named()).iter().any(|found| found.name == coverage.secret);
@@ -76,7 +73,7 @@ pub(super) fn reconsider(case: &Case, problem: Problem, answers: &mut Answers) -
             !has_entry && problem.cause != Reason::CreatedBeforeServiceAccountPatch
         }
         Some(Obstacle::ComesAfterThePod(_)) => true,
-        Some(_) => lacks_any && would_help(case, coverage, answers)?,
+        Some(_) => lacks_any && would_help(case, coverage)?,
     };
     Ok(match &coverage.obstacle {
         _ if !applies => problem,
@@ -86,14 +83,15 @@ pub(super) fn reconsider(case: &Case, problem: Problem, answers: &mut Answers) -
                  status says. Only its exact name reaches a protected namespace.",
                 coverage.resource
             );
-            Problem { cure: Cure::new(advice, [Step::ShowStatus(coverage.resource.clone())]), ..problem }
+            let cure = Cure::new(advice, [CureStep::ShowStatus(coverage.resource.clone())]);
+            PodProblem { cure, ..problem }
         }
         Some(obstacle) => describe(case, coverage, obstacle).because([problem.summary]),
     })
 }
 
-/// For a pull that works today, with nothing but a token that is no longer renewed.
-pub(super) fn running_out(case: &Case) -> Option<Problem> {
+/// The problem of a pull that works today, but only with a token that is no longer renewed.
+pub(super) fn running_out(case: &PullCase) -> Option<PodProblem> {
     let coverage = case.container.coverage.as_ref()?;
     let obstacle = coverage.obstacle.as_ref().filter(|obstacle| obstacle.stops_renewal())?;
     let matches = case.matches(case.named());
@@ -104,23 +102,18 @@ pub(super) fn running_out(case: &Case) -> Option<Problem> {
 }
 
 /// Whether targeting the namespace would let the pod pull, by the resource's copies in other namespaces.
-fn would_help(case: &Case, coverage: &Coverage, answers: &mut Answers) -> Result<bool, Pending> {
+fn would_help(case: &PullCase, coverage: &Coverage) -> Result<bool, AnswerPending> {
     if !coverage.whole_registry || !matches!(coverage.obstacle, Some(Obstacle::NotTargeted { .. })) {
         return Ok(true);
     }
-    let copies = case
-        .facts
-        .namesakes
-        .get(&coverage.secret)
-        .into_iter()
-        .flatten()
-        .filter(|(_, copy)| copy.owner.as_ref().is_some_and(|owner| owner.resource == coverage.resource));
-    Ok(case.working(copies.map(|(namespace, copy)| (namespace.as_str(), copy)), answers)?.is_some())
+    let namesakes = case.facts.namesakes.get(&coverage.secret).into_iter().flatten();
+    let copies = namesakes.filter(|(_, copy)| copy.is_kept_by(&coverage.resource));
+    Ok(case.working(copies.map(|(namespace, copy)| (namespace.as_str(), copy)))?.is_some())
 }
 
 /// regcred is installed, and the caller may not read all of its resources.
-fn unseen(case: &Case, problem: Problem) -> Problem {
-    if case.namespace.opts_out {
+fn with_hidden_resources(case: &PullCase, problem: PodProblem) -> PodProblem {
+    if opts_out(case.namespace.object.labels()) {
         return ignored("The pod's namespace", "namespace", &case.subject.workload.namespace)
             .because([problem.summary]);
     }
@@ -129,23 +122,23 @@ fn unseen(case: &Case, problem: Problem) -> Problem {
          whether one is meant to serve this namespace. If none is: {}",
         problem.cure.advice
     );
-    Problem { cure: Cure { advice, ..problem.cure }, ..problem }
+    PodProblem { cure: Cure { advice, ..problem.cure }, ..problem }
 }
 
-fn describe(case: &Case, coverage: &Coverage, obstacle: &Obstacle) -> Problem {
+fn describe(case: &PullCase, coverage: &Coverage, obstacle: &Obstacle) -> PodProblem {
     let (key, account) = (&coverage.resource, &case.subject.service_account);
     let resource = format!("RegistryCredential {key}");
     match obstacle {
-        Obstacle::OperatorDown { namespace, evidence } => Problem::new(
+        Obstacle::OperatorDown { namespace, evidence } => PodProblem::new(
             Reason::OperatorDown,
             "The regcred operator is not running, so it neither renews nor delivers the Secret for this image.",
-            Cure::new("Start the operator. It then catches up by itself.", [Step::ShowOperator(namespace.clone())]),
+            Cure::new("Start the operator. It then catches up by itself.", [CureStep::ShowOperator(namespace.clone())]),
         )
         .because([evidence.clone(), format!("{resource} is for this image.")]),
-        Obstacle::Suspended => Problem::new(
+        Obstacle::Suspended => PodProblem::new(
             Reason::Suspended,
             format!("{resource} is suspended, so it neither renews nor delivers Secret {}.", coverage.secret),
-            Cure::new("Resume it, if the reason for suspending it has passed.", [Step::Resume(key.clone())]),
+            Cure::new("Resume it, if the reason for suspending it has passed.", [CureStep::Resume(key.clone())]),
         ),
         Obstacle::Fails(reason, message) => {
             let advice = match reason {
@@ -155,17 +148,17 @@ fn describe(case: &Case, coverage: &Coverage, obstacle: &Obstacle) -> Problem {
                 _ => "Mend what its status names. regcred then delivers the Secret by itself.",
             };
             let summary = format!("{resource} cannot provide a log-in for this image.");
-            Problem::new(*reason, summary, Cure::new(advice, [Step::ShowStatus(key.clone())]))
+            PodProblem::new(*reason, summary, Cure::new(advice, [CureStep::ShowStatus(key.clone())]))
                 .because([format!("Its status says: {message}")])
         }
-        Obstacle::PodIgnored => Problem::new(
+        Obstacle::PodIgnored => PodProblem::new(
             Reason::Ignored,
             format!("The pod has the label {}, so regcred does not give it Secret {}.", names::IGNORE, coverage.secret),
             Cure::new("Take the label out of the manifest, or name the Secret in the pod.", [case.also_name(&coverage.secret)]),
         ),
         Obstacle::AccountIgnored => ignored(&format!("ServiceAccount {account}"), "serviceaccount", account),
         Obstacle::NamespaceIgnored => ignored("The pod's namespace", "namespace", &case.subject.workload.namespace),
-        Obstacle::AccountNotSelected => Problem::new(
+        Obstacle::AccountNotSelected => PodProblem::new(
             Reason::NotTargeted,
             format!("{resource} does not select ServiceAccount {account}."),
             Cure::new(
@@ -174,21 +167,19 @@ fn describe(case: &Case, coverage: &Coverage, obstacle: &Obstacle) -> Problem {
             ),
         ),
         Obstacle::NotAccepted(needs) => {
-            let (listed, what) = match needs {
-                Accepts::AnySecret => (&case.namespace.accepts_any_from, "more than plain pull Secrets"),
-                _ => (&case.namespace.accepts_from, "Secrets"),
-            };
-            let homes = listed.iter().cloned().chain([key.namespace.to_string()]).collect();
-            Problem::new(
+            let what = if *needs == Accepts::AnySecret { "more than plain pull Secrets" } else { "Secrets" };
+            let listed = case.namespace.object.annotations().get(needs.annotation());
+            let homes = listed.into_iter().cloned().chain([key.namespace.to_string()]).collect();
+            PodProblem::new(
                 Reason::NotAccepted,
                 format!("{resource} is for this image, and the pod's namespace does not accept {what} from there."),
                 Cure::new(
                     format!("If that namespace is to be trusted, annotate this one. {RECREATE}"),
-                    [Step::AcceptFrom(needs.annotation(), homes)],
+                    [CureStep::AcceptFrom(needs.annotation(), homes)],
                 ),
             )
         }
-        Obstacle::ComesAfterThePod(why) => Problem::new(
+        Obstacle::ComesAfterThePod(why) => PodProblem::new(
             Reason::CreatedBeforeServiceAccountPatch,
             format!(
                 "The first pod is created before {resource} delivers Secret {}, so it never gets it. regcred does not \
@@ -205,7 +196,7 @@ fn describe(case: &Case, coverage: &Coverage, obstacle: &Obstacle) -> Problem {
             let cure = match by_name {
                 true => Cure::new(
                     format!("Add the namespace, if its pods may use that log-in. {RECREATE}"),
-                    [Step::Target(key.clone())],
+                    [CureStep::Target(key.clone())],
                 ),
                 false => Cure::advice(format!(
                     "Have its spec.target.namespaces select this one, or give this namespace a RegistryCredential of \
@@ -214,20 +205,20 @@ fn describe(case: &Case, coverage: &Coverage, obstacle: &Obstacle) -> Problem {
                     names::ACCEPT_FROM
                 )),
             };
-            Problem::new(Reason::NotTargeted, summary, cure)
+            PodProblem::new(Reason::NotTargeted, summary, cure)
         }
     }
 }
 
 const RECREATE: &str = "Pods that do not name the Secret must then be created again.";
 
-fn ignored(what: &str, kind: &'static str, name: &str) -> Problem {
-    Problem::new(
+fn ignored(what: &str, kind: &'static str, name: &str) -> PodProblem {
+    PodProblem::new(
         Reason::Ignored,
         format!("{what} has the label {}, so regcred keeps out of it.", names::IGNORE),
         Cure::new(
             format!("Remove the label. {RECREATE}"),
-            [Step::StopIgnoring { kind, name: name.to_owned() }],
+            [CureStep::StopIgnoring { kind, name: name.to_owned() }],
         ),
     )
 }

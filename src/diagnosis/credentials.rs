@@ -1,12 +1,8 @@
 //! The registry wants a credential that the node did not give it. Which of the many ways was it?
 
 use super::{
-    Answers, ObservedSecret, Step, Symptom, Write,
-    answers::Pending,
-    case::{Case, Match, without_password},
-    cure::Cure,
-    finding::Problem,
-    secret::Defect,
+    AnswerPending, Cure, CureStep, Defect, MatchedEntry, ObservedSecret, PodProblem, PullCase, SecretWrite,
+    Symptom, without_password,
 };
 use crate::{
     api::{Failure, Reason, is_name},
@@ -18,38 +14,31 @@ const OR_ABSENT: &str =
     "The registry answers the same for a repository that does not exist, so check the image's name too.";
 
 /// An entry that the kubelet tries, and the registry's answer if it could be asked.
-type Rejection<'a> = (Match<'a>, Option<Failure>);
+type Rejection<'a> = (MatchedEntry<'a>, Option<Failure>);
 
-pub(super) fn explain(
-    case: &Case,
-    rejections: &[Rejection],
-    answers: &mut Answers,
-) -> Result<Problem, Pending> {
+pub(super) fn explain(case: &PullCase, rejections: &[Rejection]) -> Result<PodProblem, AnswerPending> {
     // A log-in that works but may not pull points to the fault better than a refused password does.
     let was_let_in = |(_, why): &&Rejection| why.as_ref().is_some_and(|why| why.reason == Reason::PullDenied);
     let with_login = || rejections.iter().filter(|(tried, _)| tried.entry.login.is_some());
     let telling = with_login().find(was_let_in).or(with_login().next()).or(rejections.first());
-    let problem = match (left_on_account(case, answers)?, telling) {
+    let problem = match (left_on_account(case)?, telling) {
         (Some(problem), _) => problem,
         (None, Some((tried, why))) => rejected(case, *tried, why.as_ref()),
-        (None, None) => return no_entry(case, answers),
+        (None, None) => return no_entry(case),
     };
     let answered = rejections.iter().filter_map(|(tried, why)| {
-        // The summary explains it better than the failure's own advice.
+        // Only the failure's cause is quoted: the problem's summary explains more than the failure's advice.
         Some(format!("Tried just now with Secret {}: {}.", tried.name, why.as_ref()?.cause()))
     });
     let absent = case.absent().map(|name| format!("The pod also names Secret {name}, which does not exist."));
     Ok(problem.because(answered.chain(absent)))
 }
 
-/// All that can be said without the Secrets.
-pub(super) fn from_symptom(case: &Case, symptom: Symptom) -> Problem {
+/// The problem as far as the node's error tells it, for a caller who cannot read the Secrets or reach the registry.
+pub(super) fn from_symptom(case: &PullCase, symptom: Symptom) -> PodProblem {
     let reported = |name: &&String| {
-        let mut lists = case
-            .subject
-            .complaints
-            .iter()
-            .filter_map(|text| text.split_once("pull secrets (")?.1.split_once(')'));
+        let complaints = case.subject.complaints.iter();
+        let mut lists = complaints.filter_map(|text| text.split_once("pull secrets (")?.1.split_once(')'));
         lists.any(|(list, _)| list.split(", ").any(|listed| listed == *name))
     };
     // Older containerd reports a bare 401 also when it had no credential to send.
@@ -67,33 +56,28 @@ pub(super) fn from_symptom(case: &Case, symptom: Symptom) -> Problem {
         None => "Run this command where the registry can be reached, or look at the pod's Events.",
     };
     let summary = format!("{}{rest}.", first.to_ascii_uppercase());
-    Problem::new(symptom.cause(!names.is_empty()), summary, Cure::advice(advice))
+    PodProblem::new(symptom.cause(!names.is_empty()), summary, Cure::advice(advice))
         .because((!names.is_empty()).then(|| format!("The pod's pull Secrets are: {names}.")))
 }
 
 /// The ServiceAccount has a Secret that would work, and the pod did not get it.
-fn left_on_account(case: &Case, answers: &mut Answers) -> Result<Option<Problem>, Pending> {
+fn left_on_account(case: &PullCase) -> Result<Option<PodProblem>, AnswerPending> {
     let (account, named) = (&case.subject.service_account, &case.subject.pull_secrets);
-    let listed = case.namespace.pull_secrets_of(account);
-    let left_out = |name: &str| !named.iter().any(|named| named == name);
-    let (name, evidence) = match case
-        .working(case.existing(listed).filter(|(name, _)| left_out(name)), answers)?
-    {
-        Some((found, confirmed)) => (found.name, has_entry(case, found.name, confirmed)),
-        None => {
-            match listed.iter().find(|name| named.is_empty() && !case.namespace.secrets.contains_key(*name)) {
-                Some(name) => (
-                    name.as_str(),
-                    format!("Secret {name} could not be read, so it may not be the right one."),
-                ),
-                None => return Ok(None),
-            }
+    let mut left_out = case.namespace.pull_secrets_of(account).filter(|name| !named.contains(name));
+    let working = case.working(case.existing(left_out.clone()))?;
+    let hidden = left_out.find(|name| named.is_empty() && case.namespace.hides(name));
+    let (name, evidence) = match (working, hidden) {
+        (Some((found, confirmed)), _) => (found.name, has_entry(case, found.name, confirmed)),
+        (None, Some(name)) => {
+            (&**name, format!("Secret {name} could not be read, so it may not be the right one."))
         }
+        (None, None) => return Ok(None),
     };
-    // A copy of a bare pod would keep the list that the pod inherited.
-    let replace = if case.subject.workload.kind == "Pod" { case.also_name(name) } else { Step::ReplacePods };
+    // Nothing replaces a bare pod, and a copy of it would keep its list of Secrets, so the Secret has to be named.
+    let replace =
+        if case.subject.workload.kind == "Pod" { case.also_name(name) } else { CureStep::ReplacePods };
     let problem = if case.subject.names_own_secrets {
-        Problem::new(
+        PodProblem::new(
             Reason::ServiceAccountSecretsOverridden,
             format!(
                 "The pod names its own pull Secrets ({}), so it does not get {name} from ServiceAccount {account}.",
@@ -105,7 +89,7 @@ fn left_on_account(case: &Case, answers: &mut Answers) -> Result<Option<Problem>
             ),
         )
     } else {
-        Problem::new(
+        PodProblem::new(
             Reason::CreatedBeforeServiceAccountPatch,
             format!("The pod was created before ServiceAccount {account} listed the pull Secret {name}."),
             Cure::new("A pod's pull Secrets are fixed when it is created. Replace it.", [replace]),
@@ -114,17 +98,18 @@ fn left_on_account(case: &Case, answers: &mut Answers) -> Result<Option<Problem>
     Ok(Some(problem.because([evidence])))
 }
 
-fn has_entry(case: &Case, name: &str, confirmed: bool) -> String {
+fn has_entry(case: &PullCase, name: &str, confirmed: bool) -> String {
     match confirmed {
         true => format!("Tried just now: Secret {name} can pull the image."),
         false => format!("Secret {name} has an entry for {}.", case.image.host()),
     }
 }
 
-fn rejected(case: &Case, tried: Match, why: Option<&Failure>) -> Problem {
+fn rejected(case: &PullCase, tried: MatchedEntry, why: Option<&Failure>) -> PodProblem {
     let (name, host) = (tried.name, case.image.host());
-    let problem =
-        |cause, summary: String, advice| Problem::new(cause, summary, case.renew(advice, name, tried.secret));
+    let problem = |cause, summary: String, advice| {
+        PodProblem::new(cause, summary, case.renew(advice, name, tried.secret))
+    };
     let Some(login) = &tried.entry.login else {
         let (lack, advice) = tried.entry.lack.unwrap_or_default();
         return problem(
@@ -138,7 +123,7 @@ fn rejected(case: &Case, tried: Match, why: Option<&Failure>) -> Problem {
             format!("The node's last pull sent no log-in, though Secret {name} has one for the image now.");
         let advice =
             "If the Secret came or changed a moment ago, wait: the node tries again within five minutes.";
-        return Problem::new(Reason::Unknown, summary, Cure::advice(advice));
+        return PodProblem::new(Reason::Unknown, summary, Cure::advice(advice));
     }
     let denied = why.map_or(case.symptom() != Some(Symptom::Refused), |why| why.reason == Reason::PullDenied);
     let untidy = |text: &str| text.trim() != text;
@@ -152,7 +137,7 @@ fn rejected(case: &Case, tried: Match, why: Option<&Failure>) -> Problem {
         // This log-in may be right for other repositories, so it stays.
         match tried.secret.owner {
             Some(_) => problem(Reason::PullDenied, summary, advice),
-            None => Problem::new(Reason::PullDenied, summary, case.new_secret(advice)),
+            None => PodProblem::new(Reason::PullDenied, summary, case.new_secret(advice)),
         }
     } else if untidy(login.password.expose()) || untidy(&login.username) {
         problem(
@@ -177,11 +162,11 @@ fn rejected(case: &Case, tried: Match, why: Option<&Failure>) -> Problem {
 }
 
 /// None of the pod's Secrets has an entry for the image.
-fn no_entry(case: &Case, answers: &mut Answers) -> Result<Problem, Pending> {
+fn no_entry(case: &PullCase) -> Result<PodProblem, AnswerPending> {
     let (host, absent) = (case.image.host(), case.absent().next());
     // A key that nearly matches may be meant for another registry, but a missing Secret is surely a fault.
     if absent.is_none()
-        && let Some(problem) = near_miss(case, answers)?
+        && let Some(problem) = near_miss(case)?
     {
         return Ok(problem);
     }
@@ -194,7 +179,7 @@ fn no_entry(case: &Case, answers: &mut Answers) -> Result<Problem, Pending> {
         _ if case.symptom() == Some(Symptom::Refused)
             && case.node_says().is_some_and(|it| it.contains("fetch oauth token")) =>
         {
-            Problem::new(
+            PodProblem::new(
                 Reason::LoginRefused,
                 format!(
                     "{host} refuses a log-in that is in none of the pod's Secrets, so it is likely the node's own."
@@ -204,13 +189,13 @@ fn no_entry(case: &Case, answers: &mut Answers) -> Result<Problem, Pending> {
                 ),
             )
         }
-        (None, Some(_)) => Problem::new(
+        (None, Some(_)) => PodProblem::new(
             Reason::RegistryMismatch,
             format!("None of the pod's pull Secrets has an entry for {}.", case.image.name()),
             case.new_secret("Add a pull Secret for this registry."),
         )
         .because(case.named().map(|(name, secret)| keys_of(name, secret))),
-        (None, None) => Problem::new(
+        (None, None) => PodProblem::new(
             Reason::NoPullSecret,
             format!("{host} wants a log-in, and the pod has no pull Secret."),
             case.new_secret("Create one, and name it in the pod."),
@@ -219,11 +204,11 @@ fn no_entry(case: &Case, answers: &mut Answers) -> Result<Problem, Pending> {
 
     let namesakes = absent.and_then(|name| case.facts.namesakes.get(name)).into_iter().flatten();
     let namesakes = namesakes.map(|(namespace, secret)| (namespace.as_str(), secret));
-    if let Some((spare, confirmed)) = case.working(case.namespace.existing_secrets(), answers)? {
+    if let Some((spare, confirmed)) = case.working(case.namespace.existing_secrets())? {
         problem.evidence.push(has_entry(case, spare.name, confirmed));
         problem.cure =
             Cure::new(format!("Name Secret {} in the pod.", spare.name), [case.also_name(spare.name)]);
-    } else if let (Some(name), Some((copy, _))) = (absent, case.working(namesakes, answers)?) {
+    } else if let (Some(name), Some((copy, _))) = (absent, case.working(namesakes)?) {
         let from = copy.name.to_owned();
         match &copy.secret.owner {
             // A copy of a rotating token would be dead within minutes.
@@ -236,7 +221,7 @@ fn no_entry(case: &Case, answers: &mut Answers) -> Result<Problem, Pending> {
             }
             None if copy.secret.patchable => {
                 let advice = format!("Copy it from namespace {from}, if these pods may use that log-in.");
-                problem.cure = Cure::new(advice, [Step::CopySecret { secret: name.clone(), from }]);
+                problem.cure = Cure::new(advice, [CureStep::CopySecret { secret: name.clone(), from }]);
             }
             None => {}
         }
@@ -254,7 +239,7 @@ fn no_entry(case: &Case, answers: &mut Answers) -> Result<Problem, Pending> {
     Ok(problem)
 }
 
-fn missing(case: &Case, name: &str) -> Problem {
+fn missing(case: &PullCase, name: &str) -> PodProblem {
     let elsewhere: Vec<&str> =
         case.facts.namesakes.get(name).into_iter().flatten().map(|(at, _)| at.as_str()).collect();
     let evidence = elsewhere.chunks(3).next().map(|first| {
@@ -266,14 +251,14 @@ fn missing(case: &Case, name: &str) -> Problem {
     });
     let summary = format!("The pod names the pull Secret {name}, which does not exist in its namespace.");
     let cure = if is_name(name) {
-        case.store_login("Create it.", name, Write::Create)
+        case.store_login("Create it.", name, SecretWrite::Create)
     } else {
         Cure::advice("No Secret can have that name. Correct it in the manifest.")
     };
-    Problem::new(Reason::PullSecretMissing, summary, cure).because(evidence)
+    PodProblem::new(Reason::PullSecretMissing, summary, cure).because(evidence)
 }
 
-pub(super) fn malformed(case: &Case, name: &str, secret: &ObservedSecret) -> Option<Problem> {
+pub(super) fn malformed(case: &PullCase, name: &str, secret: &ObservedSecret) -> Option<PodProblem> {
     let renew = |advice| case.renew(advice, name, secret);
     let (summary, cure) = match secret.entries.as_ref().err()? {
         Defect::WrongType { kind, config, encoded_twice } => {
@@ -281,7 +266,7 @@ pub(super) fn malformed(case: &Case, name: &str, secret: &ObservedSecret) -> Opt
             let cure = match config {
                 Some(key) => Cure::new(
                     "A Secret's type cannot change, so replace it with one of the right type and the same data.",
-                    [Step::Retype { secret: name.to_owned(), key: key.clone() }],
+                    [CureStep::Retype { secret: name.to_owned(), key: key.clone() }],
                 ),
                 None => renew("Make a proper pull Secret."),
             };
@@ -301,11 +286,11 @@ pub(super) fn malformed(case: &Case, name: &str, secret: &ObservedSecret) -> Opt
             renew("Store the log-in again; the pod loses the Secret's other entries, if it has any."),
         ),
     };
-    Some(Problem::new(Reason::PullSecretMalformed, summary, cure))
+    Some(PodProblem::new(Reason::PullSecretMalformed, summary, cure))
 }
 
 /// An entry for the right host name whose port, case or path keeps the kubelet from using it.
-fn near_miss(case: &Case, answers: &mut Answers) -> Result<Option<Problem>, Pending> {
+fn near_miss(case: &PullCase) -> Result<Option<PodProblem>, AnswerPending> {
     let (host, port) = split_port(case.image.host());
     for (name, secret) in case.named() {
         for entry in secret.usable_entries() {
@@ -326,10 +311,9 @@ fn near_miss(case: &Case, answers: &mut Answers) -> Result<Option<Problem>, Pend
             // A log-in is tried only at the server that it was stored for.
             let same_server = key_port.unwrap_or("443") == port.unwrap_or("443");
             let fits = entry.login.is_some()
-                && !(same_server
-                    && matches!(answers.get(&case.image, entry.login.as_ref())?, Verdict::Rejected(_)));
+                && !(same_server && matches!(case.ask(entry.login.as_ref())?, Verdict::Rejected(_)));
             let cure = if fits && entry.plain && secret.patchable && secret.owner.is_none() {
-                let step = Step::AddKey {
+                let step = CureStep::AddKey {
                     secret: name.to_owned(),
                     like: entry.key.clone(),
                     key: case.image.host().to_owned(),
@@ -349,7 +333,7 @@ fn near_miss(case: &Case, answers: &mut Answers) -> Result<Option<Problem>, Pend
                 without_password(&entry.key),
                 case.image.name()
             );
-            return Ok(Some(Problem::new(Reason::RegistryMismatch, summary, cure)));
+            return Ok(Some(PodProblem::new(Reason::RegistryMismatch, summary, cure)));
         }
     }
     Ok(None)

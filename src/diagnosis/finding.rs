@@ -7,17 +7,17 @@ use std::{
 
 use serde::Serialize;
 
-use super::{Step, Subject, Workload, cure::Cure, subject::Container};
+use super::{Cure, CureStep, PodContainer, Subject, Workload};
 use crate::api::Reason;
 
 /// What the rules make of one container.
 #[derive(Default)]
 pub(super) struct Examination {
-    pub problem: Option<(Severity, Problem)>,
+    pub problem: Option<(Urgency, PodProblem)>,
     pub unchecked: Option<String>,
 }
 
-pub(super) struct Problem {
+pub(super) struct PodProblem {
     pub cause: Reason,
     pub underlying_cause: Option<Reason>,
     /// One sentence. It names no workload or namespace, since equal sentences merge.
@@ -26,7 +26,7 @@ pub(super) struct Problem {
     pub cure: Cure,
 }
 
-impl Problem {
+impl PodProblem {
     pub fn new(cause: Reason, summary: impl Into<String>, cure: Cure) -> Self {
         Self { cause, underlying_cause: None, summary: summary.into(), evidence: Vec::new(), cure }
     }
@@ -38,7 +38,7 @@ impl Problem {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub enum Severity {
+pub enum Urgency {
     /// Pods are stuck now.
     Failing,
     /// Pods will be stuck when they are next created or moved.
@@ -50,9 +50,9 @@ pub struct Finding {
     pub cause: Reason,
     /// For `RunsFromCacheOnly`, what the cause will be on the next node.
     pub underlying_cause: Option<Reason>,
-    pub severity: Severity,
+    pub severity: Urgency,
     pub summary: String,
-    /// As seen at the first of the workloads.
+    /// The evidence of the first workload that has this finding.
     pub evidence: Vec<String>,
     pub advice: String,
     pub workloads: BTreeMap<Workload, Affected>,
@@ -65,9 +65,15 @@ pub struct Affected {
     pub jobs: BTreeSet<String>,
     /// The labels that all those pods have.
     pub labels: BTreeMap<String, String>,
-    /// Name, image, and whether it is an init container.
-    pub containers: Vec<(String, String, bool)>,
-    pub steps: Vec<Step>,
+    pub containers: Vec<AffectedContainer>,
+    pub steps: Vec<CureStep>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct AffectedContainer {
+    pub name: String,
+    pub image: String,
+    pub init: bool,
 }
 
 #[derive(Debug, Default)]
@@ -78,68 +84,66 @@ pub struct Diagnosis {
 }
 
 impl Diagnosis {
-    pub(super) fn add(&mut self, subject: &Subject, container: &Container, outcome: Examination) {
+    pub(super) fn add(&mut self, subject: &Subject, container: &PodContainer, outcome: Examination) {
         self.unchecked.extend(outcome.unchecked);
-        let Some((severity, problem)) = outcome.problem else { return };
-        let Problem { cause, underlying_cause, summary, evidence, cure: Cure { advice, steps } } = problem;
-        let same = |known: &Finding| {
-            (known.severity, &known.summary, &known.advice) == (severity, &summary, &advice)
-        };
-        let at = self.findings.iter().position(same).unwrap_or_else(|| {
-            let workloads = BTreeMap::new();
-            self.findings.push(Finding {
-                cause,
-                underlying_cause,
-                severity,
-                summary,
-                evidence,
-                advice,
-                workloads,
-            });
-            self.findings.len() - 1
-        });
-        let affected = self.findings[at].workloads.entry(subject.workload.clone());
+        let Some((severity, mut problem)) = outcome.problem else { return };
+        let steps = std::mem::take(&mut problem.cure.steps);
+        let affected = self.finding(severity, problem).workloads.entry(subject.workload.clone());
         affected
             .or_insert_with(|| Affected { labels: subject.labels.clone(), ..Affected::default() })
             .add(subject, container, steps);
     }
 
+    /// Adds a fault of an object itself, such as an invalid manifest, that no command can cure.
+    pub fn add_fault(&mut self, object: &Workload, cause: Reason, summary: String, advice: &str) {
+        let problem = PodProblem::new(cause, summary, Cure::advice(advice));
+        self.finding(Urgency::AtRisk, problem).workloads.entry(object.clone()).or_default();
+    }
+
+    /// The finding that says the same as `problem`, or else a new one.
+    fn finding(&mut self, severity: Urgency, problem: PodProblem) -> &mut Finding {
+        let PodProblem { cause, underlying_cause, summary, evidence, cure: Cure { advice, .. } } = problem;
+        let same = |it: &Finding| it.severity == severity && it.summary == summary && it.advice == advice;
+        let at = self.findings.iter().position(same).unwrap_or(self.findings.len());
+        if at == self.findings.len() {
+            let workloads = BTreeMap::new();
+            let finding = Finding { cause, underlying_cause, severity, summary, evidence, advice, workloads };
+            self.findings.push(finding);
+        }
+        &mut self.findings[at]
+    }
+
     pub(super) fn finish(mut self) -> Self {
         // A workload with a pod that fails now is not also reported as at risk.
         let mut failing = BTreeSet::new();
-        for finding in self.findings.iter().filter(|finding| finding.severity == Severity::Failing) {
+        for finding in self.findings.iter().filter(|finding| finding.severity == Urgency::Failing) {
             failing.extend(finding.workloads.iter().flat_map(|(workload, affected)| {
                 affected.containers.iter().map(|container| (workload.clone(), container.clone()))
             }));
         }
-        for finding in self.findings.iter_mut().filter(|finding| finding.severity == Severity::AtRisk) {
+        for finding in self.findings.iter_mut().filter(|finding| finding.severity == Urgency::AtRisk) {
             finding.workloads.retain(|workload, affected| {
-                !affected
-                    .containers
-                    .iter()
-                    .any(|container| failing.contains(&(workload.clone(), container.clone())))
+                !affected.containers.iter().any(|it| failing.contains(&(workload.clone(), it.clone())))
             });
         }
         self.findings.retain(|finding| !finding.workloads.is_empty());
         self.findings.sort_by_cached_key(|finding| {
             let pods: usize = finding.workloads.values().map(|affected| affected.pods.len().max(1)).sum();
-            // While the operator is down, every token that it keeps is running out.
-            (
-                finding.severity,
-                !matches!(finding.cause, Reason::OperatorNeedsItself | Reason::OperatorDown),
-                Reverse(pods),
-            )
+            // A fault of the operator comes first, since every token that it keeps is running out.
+            let is_operators = matches!(finding.cause, Reason::OperatorNeedsItself | Reason::OperatorDown);
+            (finding.severity, Reverse(is_operators), Reverse(pods))
         });
         self
     }
 }
 
 impl Affected {
-    fn add(&mut self, subject: &Subject, container: &Container, steps: Vec<Step>) {
+    fn add(&mut self, subject: &Subject, container: &PodContainer, steps: Vec<CureStep>) {
         self.pods.extend(subject.pod.clone());
         self.jobs.extend(subject.job.clone());
         self.labels.retain(|key, value| subject.labels.get(key) == Some(value));
-        let container = (container.name.clone(), container.image.clone(), container.init);
+        let PodContainer { name, image, init, .. } = container;
+        let container = AffectedContainer { name: name.clone(), image: image.clone(), init: *init };
         if !self.containers.contains(&container) {
             self.containers.push(container);
         }

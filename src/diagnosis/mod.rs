@@ -1,6 +1,6 @@
 //! Why a pod cannot start: facts in, causes out. Nothing here does any I/O.
 //!
-//! The operator needs only [`Symptom`], which reads a pod's own status. The doctor gathers [`Facts`]
+//! The operator needs only [`Symptom`], which reads a pod's own status. The doctor gathers [`ObservedCluster`]
 //! and calls [`diagnose`] in rounds. A rule that needs a registry's answer leaves a question in
 //! [`Answers`] and runs again once that is answered, so no log-in is tried that no rule asked for.
 
@@ -21,20 +21,27 @@ mod symptom;
 #[cfg(test)]
 mod tests;
 
+use self::{
+    answers::AnswerPending,
+    case::{MatchedEntry, PullCase, hidden_secrets},
+    cure::Cure,
+    finding::{Examination, PodProblem},
+    subject::PodContainer,
+};
 pub use self::{
     answers::Answers,
     case::{NEEDS_LOGIN, without_password},
     coverage::{Coverage, Obstacle},
-    cure::{Step, Write},
-    facts::{Facts, Known, Lookup, Namespace},
-    finding::{Affected, Diagnosis, Finding, Severity},
+    cure::{CureStep, SecretWrite},
+    facts::{ObservedCluster, ObservedNamespace, pull_secrets_of},
+    finding::{Affected, AffectedContainer, Diagnosis, Finding, Urgency},
     secret::{Defect, ObservedSecret, SecretOwner},
     subject::{Subject, Workload},
     symptom::Symptom,
 };
 
 /// The diagnosis is complete when `answers` has no open question left.
-pub fn diagnose(facts: &Facts, answers: &mut Answers) -> Diagnosis {
+pub fn diagnose(facts: &ObservedCluster, answers: &mut Answers) -> Diagnosis {
     let mut diagnosis = Diagnosis::default();
     for subject in &facts.subjects {
         let Some(namespace) = facts.namespaces.get(&subject.workload.namespace) else { continue };

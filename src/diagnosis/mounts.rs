@@ -3,10 +3,8 @@
 use std::collections::BTreeSet;
 
 use super::{
-    Lookup, Namespace, Severity, Step, Subject, Write,
-    cure::Cure,
-    finding::{Examination, Problem},
-    subject::Container,
+    Cure, CureStep, Examination, ObservedNamespace, PodContainer, PodProblem, SecretWrite, Subject, Urgency,
+    hidden_secrets,
 };
 use crate::api::{
     Reason,
@@ -14,13 +12,11 @@ use crate::api::{
 };
 
 /// One outcome for each Secret, at the first container that needs it.
-pub(super) fn examine<'a>(subject: &'a Subject, namespace: &Namespace) -> Vec<(&'a Container, Examination)> {
-    let needs = || {
-        subject
-            .containers
-            .iter()
-            .flat_map(|container| container.needs.iter().map(move |need| (container, need)))
-    };
+pub(super) fn examine<'a>(
+    subject: &'a Subject,
+    namespace: &ObservedNamespace,
+) -> Vec<(&'a PodContainer, Examination)> {
+    let needs = || subject.containers.iter().flat_map(|it| it.needs.iter().map(move |need| (it, need)));
     let mut seen = BTreeSet::new();
     let firsts = needs().filter(|(_, need)| subject.starting && seen.insert(&need.secret));
     let outcomes = firsts.map(|(container, first)| {
@@ -39,7 +35,7 @@ struct Mount<'a> {
 }
 
 impl Mount<'_> {
-    fn examine(&self, namespace: &Namespace) -> Examination {
+    fn examine(&self, namespace: &ObservedNamespace) -> Examination {
         let (secret, home) = (self.secret, &self.subject.workload.namespace);
         let complaint = |signs: &[String]| {
             self.subject.complaints.iter().find(|text| signs.iter().any(|sign| text.contains(sign.as_str())))
@@ -54,11 +50,11 @@ impl Mount<'_> {
         let says = |text: Option<&String>| text.map(|text| format!("The node says: {text}"));
 
         let (held, unchecked) = match namespace.secret(secret) {
-            Lookup::Found(found) => (Some(found.keys.clone()), None),
-            Lookup::Absent => (None, None),
-            Lookup::Hidden => {
+            Some(found) => (Some(found.keys.clone()), None),
+            None if namespace.lacks(secret) => (None, None),
+            None => {
                 let presumed = self.keys.iter().filter(|key| of_key(key).is_none()).cloned().collect();
-                (of_absence.is_none().then_some(presumed), Some(super::case::hidden_secrets(home)))
+                (of_absence.is_none().then_some(presumed), Some(hidden_secrets(home)))
             }
         };
         let problem = match held {
@@ -74,11 +70,11 @@ impl Mount<'_> {
                 (!lacking.is_empty()).then(|| self.lacking(lacking).because(evidence))
             }
         };
-        let severity = if self.subject.pod.is_some() { Severity::Failing } else { Severity::AtRisk };
+        let severity = if self.subject.pod.is_some() { Urgency::Failing } else { Urgency::AtRisk };
         Examination { problem: problem.map(|problem| (severity, problem)), unchecked }
     }
 
-    fn missing(&self) -> Problem {
+    fn missing(&self) -> PodProblem {
         let secret = self.secret.to_owned();
         let summary = format!("The pod cannot start without Secret {secret}, which does not exist.");
         let needed =
@@ -89,28 +85,31 @@ impl Mount<'_> {
                 "This is a GitLab Runner without a token. A RunnerCredential has the regcred operator create \
                  the runner and this Secret, so no token goes into Git. Set GITLAB_PROJECT to the project's \
                  path (or use --group), and check the URL: your API token will be sent there.",
-                [Step::CreateRunner { secret, url }],
+                [CureStep::CreateRunner { secret, url }],
             )
         } else {
             let advice = match self.keys.as_slice() {
                 [] => "Create it. Set SECRET_DIR to a folder that has one file for each key.",
                 _ => "Create it, from a folder that has each value in a file named as its key.",
             };
-            Cure::new(advice, [Step::StoreFiles { secret, keys: self.keys.clone(), write: Write::Create }])
+            Cure::new(
+                advice,
+                [CureStep::StoreFiles { secret, keys: self.keys.clone(), write: SecretWrite::Create }],
+            )
         };
-        Problem::new(Reason::MountedSecretMissing, summary, cure).because(needed)
+        PodProblem::new(Reason::MountedSecretMissing, summary, cure).because(needed)
     }
 
-    fn lacking(&self, keys: Vec<String>) -> Problem {
+    fn lacking(&self, keys: Vec<String>) -> PodProblem {
         let secret = self.secret.to_owned();
         let summary = format!("Secret {secret} lacks a key that the pod needs: {}.", keys.join(", "));
         let cure = if keys == [REGISTRATION_TOKEN_KEY] {
             let advice = "The gitlab-runner chart mounts this key even where it is not used. Add it, empty.";
-            Cure::new(advice, [Step::AddEmptyKey { secret, key: REGISTRATION_TOKEN_KEY.to_owned() }])
+            Cure::new(advice, [CureStep::AddEmptyKey { secret, key: REGISTRATION_TOKEN_KEY.to_owned() }])
         } else {
             let advice = "Correct the key's name in the manifest, or add the key from a file of that name.";
-            Cure::new(advice, [Step::StoreFiles { secret, keys, write: Write::Patch }])
+            Cure::new(advice, [CureStep::StoreFiles { secret, keys, write: SecretWrite::Patch }])
         };
-        Problem::new(Reason::MountedSecretKeyMissing, summary, cure)
+        PodProblem::new(Reason::MountedSecretKeyMissing, summary, cure)
     }
 }

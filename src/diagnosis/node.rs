@@ -3,12 +3,7 @@
 use url::Url;
 
 use super::{
-    Answers, Step, Subject, Symptom,
-    answers::Pending,
-    case::Case,
-    cure::Cure,
-    finding::{Examination, Problem, Severity},
-    subject::Container,
+    AnswerPending, Cure, CureStep, Examination, PodContainer, PodProblem, PullCase, Subject, Symptom, Urgency,
 };
 use crate::{
     api::Reason,
@@ -17,13 +12,13 @@ use crate::{
 };
 
 /// The host that a node's error is about, which need not be the image's.
-pub(super) struct Culprit {
+pub(super) struct FailingHost {
     pub host: String,
     /// What it is to the registry, if it is another host.
     pub role: Option<&'static str>,
 }
 
-impl Culprit {
+impl FailingHost {
     pub fn of(text: &str, image: &Image) -> Self {
         let says = |signs: &[&str]| signs.iter().any(|sign| text.contains(sign));
         let after = |sign: &str| text.split_once(sign).and_then(|(_, rest)| rest.split([' ', '"']).next());
@@ -60,14 +55,14 @@ impl Culprit {
     }
 }
 
-pub(super) fn explain(case: &Case, answers: &mut Answers) -> Result<Option<Problem>, Pending> {
+pub(super) fn explain(case: &PullCase) -> Result<Option<PodProblem>, AnswerPending> {
     let Some(failure) = &case.container.failure else { return Ok(None) };
-    let culprit = Culprit::of(&failure.text, &case.image);
-    let (host, name) = (&culprit.host, culprit.name());
+    let failing = FailingHost::of(&failure.text, &case.image);
+    let (host, name) = (&failing.host, failing.name());
     let (summary, advice) = match failure.symptom {
-        Symptom::NeverPulled => return never_pulled(case, answers).map(Some),
+        Symptom::NeverPulled => return never_pulled(case).map(Some),
         Symptom::ShortName => return Ok(Some(short_name(case))),
-        Symptom::Held => (
+        Symptom::RejectedByNode => (
             format!("The node holds {} back, with the reason {}.", case.image, failure.reason),
             "No pull Secret mends this. Start from what the node says, and from its runtime's log.".to_owned(),
         ),
@@ -95,9 +90,9 @@ pub(super) fn explain(case: &Case, answers: &mut Answers) -> Result<Option<Probl
             "Serve it over HTTPS, or mark it as insecure in the runtime of every node.".to_owned(),
         ),
         Symptom::Unreachable => {
-            let first = match culprit.role {
+            let first = match failing.role {
                 Some(_) => format!("The image's name is not at fault. Check that {host} is up, and open to the nodes."),
-                None if matches!(answers.get(&case.image, None)?, Verdict::Accepted | Verdict::Rejected(_)) => {
+                None if matches!(case.ask(None)?, Verdict::Accepted | Verdict::Rejected(_)) => {
                     "It answers from here, so look between it and the node.".to_owned()
                 }
                 None => "Check the host and port in the image's name, and that the registry is up.".to_owned(),
@@ -107,7 +102,7 @@ pub(super) fn explain(case: &Case, answers: &mut Answers) -> Result<Option<Probl
                 format!("{first} A node pulls with its own DNS, firewall and proxy settings, not the cluster's."),
             )
         }
-        Symptom::Denied | Symptom::Refused if culprit.role == Some("the registry's blob store") => (
+        Symptom::Denied | Symptom::Refused if failing.role == Some("the registry's blob store") => (
             format!("The node is let in by the registry, and turned away by {name}."),
             "No pull Secret mends this. Check the store's access rules, and the clock of the registry that signs \
              its links."
@@ -119,12 +114,12 @@ pub(super) fn explain(case: &Case, answers: &mut Answers) -> Result<Option<Probl
         Symptom::Denied | Symptom::Refused => Reason::Unreachable,
         symptom => symptom.cause(true),
     };
-    Ok(Some(Problem::new(cause, summary, Cure::advice(advice))))
+    Ok(Some(PodProblem::new(cause, summary, Cure::advice(advice))))
 }
 
 /// From Kubernetes 1.35 the kubelet hides a private image from a pod without the Secret that pulled it, and
 /// says so in the same words as when it lacks the image.
-fn never_pulled(case: &Case, answers: &mut Answers) -> Result<Problem, Pending> {
+fn never_pulled(case: &PullCase) -> Result<PodProblem, AnswerPending> {
     let listed = case.subject.node.as_ref().and_then(|node| case.facts.node_images.get(node));
     let image = &case.image;
     if !listed.is_some_and(|images| images.contains(image)) {
@@ -134,27 +129,25 @@ fn never_pulled(case: &Case, answers: &mut Answers) -> Result<Problem, Pending> 
         };
         let advice = "Load the image onto the node, or set imagePullPolicy to IfNotPresent. If it is there and was \
                       pulled with a Secret, the pod must name that Secret.";
-        return Ok(Problem::new(Reason::ImageNotFound, summary, Cure::advice(advice)));
+        return Ok(PodProblem::new(Reason::ImageNotFound, summary, Cure::advice(advice)));
     }
     let advice =
         "Name that Secret in the pod, or set imagePullPolicy to IfNotPresent and name any that works.";
     let unnamed =
         case.namespace.existing_secrets().filter(|(name, _)| case.named().all(|(named, _)| named != *name));
-    let cure = Cure::new(
-        advice,
-        Vec::from_iter(case.working(unnamed, answers)?.map(|(it, _)| case.also_name(it.name))),
-    );
+    let cure =
+        Cure::new(advice, Vec::from_iter(case.working(unnamed)?.map(|(it, _)| case.also_name(it.name))));
     let summary = format!(
         "The node has {image}, but the pod lacks the Secret that pulled it, and imagePullPolicy is Never."
     );
     let evidence = "The node lists the image. Its kubelet gives a private image only to pods with a log-in that it has seen work.";
-    Ok(Problem::new(Reason::NoPullSecret, summary, cure).because([evidence.to_owned()]))
+    Ok(PodProblem::new(Reason::NoPullSecret, summary, cure).because([evidence.to_owned()]))
 }
 
-fn short_name(case: &Case) -> Problem {
-    let Container { name, image, ephemeral, .. } = case.container;
-    let step = Step::SetImage { container: name.clone(), image: case.image.to_string() };
-    Problem::new(
+fn short_name(case: &PullCase) -> PodProblem {
+    let PodContainer { name, image, ephemeral, .. } = case.container;
+    let step = CureStep::SetImage { container: name.clone(), image: case.image.to_string() };
+    PodProblem::new(
         Reason::InvalidImageName,
         format!("{image} names no registry, and the node's runtime will not guess one."),
         Cure::new(
@@ -165,9 +158,9 @@ fn short_name(case: &Case) -> Problem {
 }
 
 /// The runtime pulls the image of a pod's sandbox by itself, with none of the pod's Secrets.
-pub(super) fn examine_sandbox(subject: &Subject, sandbox: &Container) -> Examination {
+pub(super) fn examine_sandbox(subject: &Subject, sandbox: &PodContainer) -> Examination {
     let image = if sandbox.image.is_empty() { String::new() } else { format!(" {}", sandbox.image) };
-    let problem = Problem::new(
+    let problem = PodProblem::new(
         Reason::SandboxImageUnavailable,
         format!("The node cannot get its sandbox (pause) image{image}, so no new pod starts there."),
         Cure::advice(
@@ -176,5 +169,5 @@ pub(super) fn examine_sandbox(subject: &Subject, sandbox: &Container) -> Examina
         ),
     );
     let evidence = sandbox.failure.as_ref().map(|failure| subject.quote_node(&failure.text));
-    Examination { problem: Some((Severity::Failing, problem.because(evidence))), unchecked: None }
+    Examination { problem: Some((Urgency::Failing, problem.because(evidence))), unchecked: None }
 }

@@ -2,16 +2,9 @@
 //! it cannot, it falls back on what the node said.
 
 use super::{
-    Answers, Facts, Lookup, Namespace, Severity, Step, Subject, Symptom,
-    answers::Pending,
-    case::{Case, Match, hidden_secrets, without_password},
-    coverage, credentials,
-    cure::Cure,
-    finding::{Examination, Problem},
-    node,
-    secret::Defect,
-    subject::Container,
-    symptom::may_be_about_access,
+    AnswerPending, Answers, Cure, CureStep, Defect, Examination, MatchedEntry, ObservedCluster,
+    ObservedNamespace, PodContainer, PodProblem, PullCase, Subject, Symptom, Urgency, coverage, credentials,
+    hidden_secrets, node, symptom::may_be_about_access, without_password,
 };
 use crate::{
     api::Reason,
@@ -22,49 +15,49 @@ use crate::{
 const CLOUD_REGISTRIES: [&str; 5] =
     [".amazonaws.com", ".amazonaws.com.cn", "gcr.io", ".pkg.dev", ".azurecr.io"];
 
-/// Of the entries that match one image. Each takes a round of questions, and a Secret can hold thousands.
+/// The most entries that are tried for one image. Each takes a round of questions, and a Secret can hold thousands.
 const MAX_TRIES: usize = 64;
 
 pub(super) fn examine(
-    facts: &Facts,
-    namespace: &Namespace,
+    facts: &ObservedCluster,
+    namespace: &ObservedNamespace,
     subject: &Subject,
-    container: &Container,
+    container: &PodContainer,
     answers: &mut Answers,
-) -> Result<Examination, Pending> {
-    let severity = if container.failure.is_some() { Severity::Failing } else { Severity::AtRisk };
+) -> Result<Examination, AnswerPending> {
+    let severity = if container.failure.is_some() { Urgency::Failing } else { Urgency::AtRisk };
     let found = |problem| Examination { problem: Some((severity, problem)), unchecked: None };
-    let looked_at = severity == Severity::Failing || subject.look_ahead && !container.never_pulls;
+    let looked_at = severity == Urgency::Failing || subject.look_ahead && !container.never_pulls;
     let image = match Image::parse(&container.image) {
         Ok(image) => image,
         Err(fault) if looked_at => return Ok(found(invalid_name(container, &fault.to_string()))),
         Err(_) => return Ok(Examination::default()),
     };
-    let case = Case { facts, namespace, subject, container, image };
+    let case = PullCase { facts, namespace, subject, container, image, answers: answers.into() };
     if let Some(problem) = needs_itself(&case) {
         return Ok(found(problem.because(case.node_says())));
     } else if !looked_at {
         return Ok(Examination::default());
     }
 
-    let waits_for_demand = container.coverage.as_ref().filter(|it| {
-        it.on_demand && it.obstacle.is_none() && !matches!(namespace.secret(&it.secret), Lookup::Found(_))
-    });
-    if let Some(coverage) = waits_for_demand.filter(|_| severity == Severity::AtRisk) {
-        let gap = format!(
-            "The log-in of RegistryCredential {}: it is delivered only when a pod needs it.",
-            coverage.resource
-        );
+    let waits_for_demand = container
+        .coverage
+        .as_ref()
+        .filter(|it| it.on_demand && it.obstacle.is_none() && namespace.secret(&it.secret).is_none());
+    if let Some(coverage) = waits_for_demand.filter(|_| severity == Urgency::AtRisk) {
+        let key = &coverage.resource;
+        let gap =
+            format!("The log-in of RegistryCredential {key}: it is delivered only when a pod needs it.");
         return Ok(Examination { problem: None, unchecked: Some(gap) });
     }
 
     let mut unchecked = None;
-    let problem = match (explain(&case, answers, &mut unchecked)?, severity) {
-        (Some(problem), Severity::Failing) => Some(problem.because(case.node_says())),
-        // Its successor will get the Secret.
-        (Some(problem), Severity::AtRisk) if problem.cure.steps == [Step::ReplacePods] => None,
-        (Some(problem), Severity::AtRisk) if facts.is_forecast => Some(problem),
-        (Some(problem), Severity::AtRisk) => Some(Problem {
+    let problem = match (explain(&case, &mut unchecked)?, severity) {
+        (Some(problem), Urgency::Failing) => Some(problem.because(case.node_says())),
+        // No risk for the future: the pod's successor will get the Secret.
+        (Some(problem), Urgency::AtRisk) if problem.cure.steps == [CureStep::ReplacePods] => None,
+        (Some(problem), Urgency::AtRisk) if facts.is_forecast => Some(problem),
+        (Some(problem), Urgency::AtRisk) => Some(PodProblem {
             cause: Reason::RunsFromCacheOnly,
             underlying_cause: Some(problem.cause),
             summary: format!(
@@ -78,12 +71,8 @@ pub(super) fn examine(
     Ok(Examination { problem: problem.map(|problem| (severity, problem)), unchecked })
 }
 
-fn explain(
-    case: &Case,
-    answers: &mut Answers,
-    unchecked: &mut Option<String>,
-) -> Result<Option<Problem>, Pending> {
-    if let Some(problem) = node::explain(case, answers)? {
+fn explain(case: &PullCase, unchecked: &mut Option<String>) -> Result<Option<PodProblem>, AnswerPending> {
+    if let Some(problem) = node::explain(case)? {
         return Ok(Some(problem));
     }
     let undecodable = case.named().find(|(_, secret)| matches!(secret.entries, Err(Defect::Undecodable(_))));
@@ -92,7 +81,7 @@ fn explain(
     }
 
     // The kubelet goes without a credential only when none matches.
-    let mut tries: Vec<Option<Match>> =
+    let mut tries: Vec<Option<MatchedEntry>> =
         case.matches(case.named()).into_iter().take(MAX_TRIES).map(Some).collect();
     let hidden = case.hidden().next().is_some();
     if tries.is_empty() && !hidden {
@@ -100,7 +89,7 @@ fn explain(
     }
     let (mut rejections, mut unanswered) = (Vec::new(), None);
     for tried in tries {
-        match answers.get(&case.image, tried.and_then(|tried| tried.entry.login.as_ref()))? {
+        match case.ask(tried.and_then(|tried| tried.entry.login.as_ref()))? {
             Verdict::Accepted => {
                 return Ok(case.symptom().map(|symptom| works_from_here(case, symptom, tried)));
             }
@@ -132,14 +121,14 @@ fn explain(
         Some(Symptom::NotFound) => Some(not_found(case)),
         Some(Symptom::Unrecognised) if !may_be_about_access(text) => {
             let advice = "Start from what the node says: nothing in it points to a log-in.";
-            Some(Problem::new(
+            Some(PodProblem::new(
                 Reason::Unknown,
                 "The pull fails with an error that regcred does not know.",
                 Cure::advice(advice),
             ))
         }
         Some(symptom) if hidden => {
-            Some(coverage::reconsider(case, credentials::from_symptom(case, symptom), answers)?)
+            Some(coverage::reconsider(case, credentials::from_symptom(case, symptom))?)
         }
         Some(symptom @ (Symptom::Unrecognised | Symptom::BackingOff | Symptom::UnreadableSecret))
             if unchecked.is_some() =>
@@ -147,23 +136,23 @@ fn explain(
             Some(credentials::from_symptom(case, symptom))
         }
         _ => {
-            let problem = credentials::explain(case, &rejections, answers)?;
-            Some(coverage::reconsider(case, problem, answers)?)
+            let problem = credentials::explain(case, &rejections)?;
+            Some(coverage::reconsider(case, problem)?)
         }
     })
 }
 
-fn not_found(case: &Case) -> Problem {
+fn not_found(case: &PullCase) -> PodProblem {
     let advice = "Correct the path or the tag, or push the image. If it was there before, look at the \
                   registry's clean-up policy.";
-    Problem::new(
+    PodProblem::new(
         Reason::ImageNotFound,
         format!("The registry has no image {}.", case.image),
         Cure::advice(advice),
     )
 }
 
-fn works_from_here(case: &Case, symptom: Symptom, tried: Option<Match>) -> Problem {
+fn works_from_here(case: &PullCase, symptom: Symptom, tried: Option<MatchedEntry>) -> PodProblem {
     let how = tried.map_or("without a log-in".to_owned(), |tried| format!("with Secret {}", tried.name));
     let summary =
         format!("The node's last pull failed, but from here {} gives the image {how}.", case.image.host());
@@ -174,10 +163,10 @@ fn works_from_here(case: &Case, symptom: Symptom, tried: Option<Match>) -> Probl
              check whether the registry blocks the node's address, or the node pulls through a mirror."
         }
     };
-    Problem::new(Reason::Unknown, summary, Cure::advice(advice))
+    PodProblem::new(Reason::Unknown, summary, Cure::advice(advice))
 }
 
-fn invalid_name(container: &Container, fault: &str) -> Problem {
+fn invalid_name(container: &PodContainer, fault: &str) -> PodProblem {
     let typed = container.image.trim();
     let bare = typed.split_once("://").map_or(typed, |(_, rest)| rest);
     let shown = without_password(&container.image);
@@ -189,19 +178,23 @@ fn invalid_name(container: &Container, fault: &str) -> Problem {
         _ if container.ephemeral => Cure::advice("An ephemeral container cannot be changed. Start another."),
         Ok(_) => Cure::new(
             "Correct the name.",
-            [Step::SetImage { container: container.name.clone(), image: meant }],
+            [CureStep::SetImage { container: container.name.clone(), image: meant }],
         ),
         Err(_) => Cure::advice("Correct the name in the manifest, or the value that fills it in."),
     };
-    Problem::new(Reason::InvalidImageName, format!("\"{shown}\" is not a valid image name: {fault}."), cure)
+    PodProblem::new(
+        Reason::InvalidImageName,
+        format!("\"{shown}\" is not a valid image name: {fault}."),
+        cure,
+    )
 }
 
-fn needs_itself(case: &Case) -> Option<Problem> {
+fn needs_itself(case: &PullCase) -> Option<PodProblem> {
     if !case.subject.is_operator() || case.hidden().next().is_some() {
         return None;
     }
     let matches = case.matches(case.named());
-    let rotates = |found: &Match| found.secret.owner.as_ref().is_some_and(|owner| owner.rotates);
+    let rotates = |found: &MatchedEntry| found.secret.owner.as_ref().is_some_and(|owner| owner.rotates);
     let first = matches.first().filter(|_| matches.iter().all(rotates))?;
     let summary = format!(
         "regcred's own image is pulled with Secret {}, whose token only regcred renews: after an outage \
@@ -212,5 +205,5 @@ fn needs_itself(case: &Case) -> Option<Problem> {
         "Give the operator a log-in that does not rotate, and name it in the chart's imagePullSecrets too.",
     );
     let evidence = format!("No other pull Secret of the pod has an entry for {}.", case.image.name());
-    Some(Problem::new(Reason::OperatorNeedsItself, summary, cure).because([evidence]))
+    Some(PodProblem::new(Reason::OperatorNeedsItself, summary, cure).because([evidence]))
 }

@@ -19,7 +19,7 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct ObservedSecret {
     pub keys: Vec<String>,
-    pub entries: Result<Vec<Entry>, Defect>,
+    pub entries: Result<Vec<KubeletEntry>, Defect>,
     /// Whether a patch of `.dockerconfigjson` would be accepted and read.
     pub patchable: bool,
     pub owner: Option<SecretOwner>,
@@ -35,11 +35,11 @@ pub struct SecretOwner {
 }
 
 #[derive(Clone, Debug)]
-pub struct Entry {
+pub struct KubeletEntry {
     /// As it is spelled in the config.
     pub key: String,
     pub login: Option<Login>,
-    /// Without a log-in, what it has instead, and the cure.
+    /// If it has no log-in: what it has instead, and the cure.
     pub lack: Option<(&'static str, &'static str)>,
     /// Whether its key and its braces can be found in the config's text with a simple pattern.
     pub plain: bool,
@@ -78,21 +78,20 @@ impl ObservedSecret {
             }
         };
         let patchable = kind == PULL_SECRET_TYPE && mutable;
-        Self {
-            keys: data().map(|(key, _)| key.to_owned()).collect(),
-            entries,
-            patchable,
-            owner,
-            retained_from: retained_from(secret),
-        }
+        let keys = data().map(|(key, _)| key.to_owned()).collect();
+        Self { keys, entries, patchable, owner, retained_from: retained_from(secret) }
     }
 
-    pub fn usable_entries(&self) -> &[Entry] {
+    pub fn is_kept_by(&self, resource: &ResourceKey) -> bool {
+        self.owner.as_ref().is_some_and(|owner| owner.resource == *resource)
+    }
+
+    pub fn usable_entries(&self) -> &[KubeletEntry] {
         self.entries.as_deref().unwrap_or_default()
     }
 }
 
-fn read_config(bytes: &[u8], wrapped: bool) -> Result<Vec<Entry>, Defect> {
+fn read_config(bytes: &[u8], wrapped: bool) -> Result<Vec<KubeletEntry>, Defect> {
     let json = String::from_utf8_lossy(bytes);
     let config =
         KubeletConfig::decode(&json, wrapped).map_err(|_| Defect::Undecodable("it is not valid JSON"))?;
@@ -113,7 +112,7 @@ fn read_config(bytes: &[u8], wrapped: bool) -> Result<Vec<Entry>, Defect> {
     json.split('"').for_each(|text| *times_quoted.entry(text).or_default() += 1);
     // Besides the entries' own, a plain config has the braces of the whole and of `auths`.
     let plain_braces = json.matches('}').count() == config.entries.len() + 2;
-    let entries = config.entries.into_iter().map(|(key, login)| Entry {
+    let entries = config.entries.into_iter().map(|(key, login)| KubeletEntry {
         plain: plain_braces
             && key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"./:_- ".contains(&byte))
             && times_quoted.get(&*key) == Some(&1),
@@ -174,7 +173,8 @@ mod tests {
             ("\u{feff}{}", "not valid JSON"),
         ] {
             let read = read_config(config.as_bytes(), true).map(|entries| {
-                let password = |entry: Entry| entry.login.map(|login| login.password.expose().to_owned());
+                let password =
+                    |entry: KubeletEntry| entry.login.map(|login| login.password.expose().to_owned());
                 entries.into_iter().map(password).collect::<Vec<_>>()
             });
             assert!(format!("{read:?}").contains(expected), "{config}: {read:?}");

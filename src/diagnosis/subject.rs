@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{
-    Event, Pod, PodSpec, PodTemplateSpec, {self as core},
+use k8s_openapi::api::core::{
+    v1 as core,
+    v1::{Event, Pod, PodSpec, PodTemplateSpec},
 };
 use kube::ResourceExt;
 
@@ -12,7 +13,9 @@ use super::{
     pod::{awaits_sandbox, failed_image, names_own_secrets, volume_images},
     symptom::mentions_image,
 };
+use crate::api::ResourceKey;
 
+/// A URL's query is left out of a node's error from this many bytes.
 const LONG_QUERY: usize = 100;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -36,9 +39,9 @@ pub struct Subject {
     pub pull_secrets: Vec<String>,
     /// Whether the pod's author named pull Secrets, which keeps the ServiceAccount's out.
     pub names_own_secrets: bool,
-    pub containers: Vec<Container>,
-    /// Only if the node cannot get the image of the pod's sandbox.
-    pub sandbox: Option<Container>,
+    pub containers: Vec<PodContainer>,
+    /// Set only if the node cannot get the image of the pod's sandbox.
+    pub sandbox: Option<PodContainer>,
     /// Whether it may be waiting for a Secret that it mounts.
     pub starting: bool,
     /// Also ask whether the images that are not failing could be pulled afresh.
@@ -48,7 +51,7 @@ pub struct Subject {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Container {
+pub struct PodContainer {
     pub name: String,
     pub init: bool,
     pub ephemeral: bool,
@@ -56,7 +59,7 @@ pub struct Container {
     pub image: String,
     pub never_pulls: bool,
     pub failure: Option<NodeError>,
-    pub needs: Vec<Need>,
+    pub needs: Vec<NeededSecret>,
     /// Where a GitLab Runner would register.
     pub gitlab_url: Option<String>,
     pub coverage: Option<Coverage>,
@@ -72,7 +75,7 @@ pub struct NodeError {
 
 /// A Secret without which a container does not start.
 #[derive(Clone, Debug)]
-pub struct Need {
+pub struct NeededSecret {
     pub secret: String,
     pub keys: Vec<String>,
 }
@@ -93,20 +96,16 @@ impl Subject {
         subject.complaints =
             texts.iter().filter(|text| text.contains("ecret")).map(|&text| text.into()).collect();
 
-        subject.sandbox = awaits_sandbox(pod).then(|| Container::of_sandbox(events)).flatten();
+        subject.sandbox = awaits_sandbox(pod).then(|| PodContainer::of_sandbox(events)).flatten();
 
-        subject.containers.extend(spec.ephemeral_containers.iter().flatten().map(|container| Container {
+        subject.containers.extend(spec.ephemeral_containers.iter().flatten().map(|container| PodContainer {
             name: container.name.clone(),
             image: container.image.clone().unwrap_or_default(),
             ephemeral: true,
-            ..Container::default()
+            ..PodContainer::default()
         }));
-        let states = [
-            &status.init_container_statuses,
-            &status.container_statuses,
-            &status.ephemeral_container_statuses,
-        ];
-        let states = states.into_iter().flatten().flatten();
+        let states = status.init_container_statuses.iter().chain(&status.container_statuses);
+        let states = states.chain(&status.ephemeral_container_statuses).flatten();
         for (name, waiting) in states.filter_map(|it| Some((&it.name, it.state.as_ref()?.waiting.as_ref()?)))
         {
             let reason = waiting.reason.as_deref().unwrap_or_default();
@@ -121,15 +120,12 @@ impl Subject {
             container.image = failed_image(volumes, &container.image, text).to_owned();
             let opening = format!("Failed to pull image \"{}\": ", container.image);
             let earlier = texts.iter().find_map(|text| text.strip_prefix(&opening));
-            container.failure =
-                Some(match earlier.and_then(|text| Some((Symptom::of("ErrImagePull", text)?, text))) {
-                    Some((cause, text)) if symptom == Symptom::BackingOff => {
-                        NodeError { symptom: cause, reason: reason.into(), text: text.into() }
-                    }
-                    _ => NodeError { symptom, reason: reason.into(), text: text.into() },
-                });
+            let earlier = earlier.and_then(|text| Some((Symptom::of("ErrImagePull", text)?, text)));
+            let (symptom, text) =
+                earlier.filter(|_| symptom == Symptom::BackingOff).unwrap_or((symptom, text));
+            container.failure = Some(NodeError { symptom, reason: reason.into(), text: text.into() });
         }
-        // No later pod will have them.
+        // Ephemeral containers matter only while they fail, since no later pod will have them.
         subject.containers.retain(|container| !container.ephemeral || container.failure.is_some());
         subject
     }
@@ -138,10 +134,10 @@ impl Subject {
     pub fn of_template(workload: Workload, template: &PodTemplateSpec) -> Self {
         let spec = template.spec.clone().unwrap_or_default();
         let mut subject = Self::of_spec(workload, &spec);
-        subject.containers.extend(volume_images(&spec).map(|(volume, image)| Container {
+        subject.containers.extend(volume_images(&spec).map(|(volume, image)| PodContainer {
             name: format!("volume {volume}"),
             image: image.to_owned(),
-            ..Container::default()
+            ..PodContainer::default()
         }));
         Self {
             labels: template.metadata.as_ref().and_then(|meta| meta.labels.clone()).unwrap_or_default(),
@@ -160,7 +156,9 @@ impl Subject {
             workload,
             service_account: spec.service_account_name.clone().unwrap_or_else(|| "default".to_owned()),
             pull_secrets: names.filter(|name| !name.is_empty()).collect(),
-            containers: containers.map(|(container, init)| Container::new(container, init, spec)).collect(),
+            containers: containers
+                .map(|(container, init)| PodContainer::new(container, init, spec))
+                .collect(),
             ..Self::default()
         }
     }
@@ -203,7 +201,11 @@ impl Subject {
 }
 
 impl Workload {
-    /// As far as the pod alone tells.
+    pub fn new(kind: &str, key: &ResourceKey) -> Self {
+        Self { namespace: key.namespace.to_string(), kind: kind.to_owned(), name: key.name.to_string() }
+    }
+
+    /// The workload that a pod belongs to, as far as the pod alone tells.
     pub fn of(pod: &Pod) -> Self {
         let owner = pod.owner_references().iter().find(|owner| owner.controller == Some(true));
         let (kind, name) = match owner {
@@ -222,19 +224,19 @@ impl Workload {
     }
 }
 
-impl Container {
+impl PodContainer {
     fn new(container: &core::Container, init: bool, spec: &PodSpec) -> Self {
         let variables = || container.env.iter().flatten();
         let from_variables = variables()
             .filter_map(|variable| variable.value_from.as_ref()?.secret_key_ref.as_ref())
-            .filter_map(|key| Need::unless(key.optional, &key.name, vec![key.key.clone()]));
+            .filter_map(|key| NeededSecret::unless(key.optional, &key.name, vec![key.key.clone()]));
         let from_sources = (container.env_from.iter().flatten())
             .filter_map(|source| source.secret_ref.as_ref())
-            .filter_map(|source| Need::unless(source.optional, &source.name, Vec::new()));
+            .filter_map(|source| NeededSecret::unless(source.optional, &source.name, Vec::new()));
         let mounted = |volume: &&core::Volume| {
             container.volume_mounts.iter().flatten().any(|it| it.name == volume.name)
         };
-        let from_volumes = spec.volumes.iter().flatten().filter(mounted).flat_map(Need::of_volume);
+        let from_volumes = spec.volumes.iter().flatten().filter(mounted).flat_map(NeededSecret::of_volume);
         Self {
             name: container.name.clone(),
             init,
@@ -246,7 +248,7 @@ impl Container {
         }
     }
 
-    /// If the last attempt to make the sandbox failed on its image. `events` has the newest last.
+    /// The sandbox as a container, if the last attempt to make it failed on its image. The newest event is last.
     fn of_sandbox(events: &[&Event]) -> Option<Self> {
         const REASON: &str = "FailedCreatePodSandBox";
         let event = events.iter().rfind(|event| event.reason.as_deref() == Some(REASON))?;
@@ -257,13 +259,17 @@ impl Container {
         (image.is_some() || mentions_image(text)).then(|| Self {
             name: "sandbox".to_owned(),
             image: image.unwrap_or_default().to_owned(),
-            failure: Some(NodeError { symptom: Symptom::Held, reason: REASON.into(), text: text.into() }),
+            failure: Some(NodeError {
+                symptom: Symptom::RejectedByNode,
+                reason: REASON.into(),
+                text: text.into(),
+            }),
             ..Self::default()
         })
     }
 }
 
-impl Need {
+impl NeededSecret {
     fn unless(optional: Option<bool>, secret: &str, keys: Vec<String>) -> Option<Self> {
         (optional != Some(true)).then(|| Self { secret: secret.to_owned(), keys })
     }

@@ -8,7 +8,7 @@ pub enum Symptom {
     /// The runtime wants the registry spelled out.
     ShortName,
     /// The node does not use the image, for a reason of its own that is no failed pull.
-    Held,
+    RejectedByNode,
     /// The image is not on the node, and the pod forbids pulling it.
     NeverPulled,
     /// The kubelet could not decode one of the pod's Secrets, and so tried none.
@@ -110,7 +110,7 @@ impl Symptom {
             "ErrImagePull" => Self::Unrecognised,
             "ImagePullBackOff" if message.contains(": ErrImagePull") => Self::Unrecognised,
             "ImagePullBackOff" => Self::BackingOff,
-            // Its message has the container's name, which may be any word.
+            // Not searched for signs of an image: its message has the container's name, which may be any word.
             "CrashLoopBackOff" => return None,
             // Newer kubelets put the error itself where the reason belongs when they cannot decode a Secret.
             _ if Self::named_in(reason) == Some(Self::UnreadableSecret) => {
@@ -120,7 +120,8 @@ impl Symptom {
             _ if reason.contains("Pull") || reason.contains("Registry") => Self::Unrecognised,
             _ => {
                 let is_named = reason.contains("Image") || reason.contains("Signature");
-                return (is_named || mentions_image(reason) || mentions_image(message)).then_some(Self::Held);
+                return (is_named || mentions_image(reason) || mentions_image(message))
+                    .then_some(Self::RejectedByNode);
             }
         };
         Some(Self::named_in(message).unwrap_or(otherwise))
@@ -134,8 +135,8 @@ impl Symptom {
     /// The cause, as far as the pod alone can tell it.
     pub fn cause(self, has_pull_secrets: bool) -> Reason {
         match self {
-            Self::Anonymous | Self::Denied | Self::Refused if !has_pull_secrets => Reason::NoPullSecret,
-            // Missing, malformed or for another registry: without the Secrets, these look alike.
+            Self::Denied | Self::Refused if !has_pull_secrets => Reason::NoPullSecret,
+            // The Secret may be missing, malformed or for another registry: from the pod alone, these look alike.
             Self::Anonymous => Reason::NoPullSecret,
             Self::Denied => Reason::PullDenied,
             Self::Refused => Reason::LoginRefused,
@@ -145,7 +146,7 @@ impl Symptom {
             Self::RateLimited => Reason::RateLimited,
             Self::UntrustedCertificate => Reason::UntrustedCertificate,
             Self::PlainHttp | Self::Unreachable => Reason::Unreachable,
-            Self::Held | Self::Unrecognised | Self::BackingOff => Reason::Unknown,
+            Self::RejectedByNode | Self::Unrecognised | Self::BackingOff => Reason::Unknown,
         }
     }
 
@@ -154,7 +155,7 @@ impl Symptom {
         match self {
             Self::InvalidName => "the image's name is not valid",
             Self::ShortName => "the image's name has no registry, and the node will not guess one",
-            Self::Held => "the node does not use the image, for a reason of its own",
+            Self::RejectedByNode => "the node does not use the image, for a reason of its own",
             Self::NeverPulled => {
                 "the node lacks the image or hides it from the pod, and imagePullPolicy is Never"
             }
@@ -174,7 +175,7 @@ impl Symptom {
     }
 }
 
-/// By whole words, since names and paths may hold anything.
+/// Whether the text speaks of an image. It goes by whole words, since names and paths may hold anything.
 pub(super) fn mentions_image(text: &str) -> bool {
     let mut words = text.split(' ').map(|word| word.trim_end_matches([':', ',', '.']).to_ascii_lowercase());
     words.any(|word| ["image", "images", "pull", "pulling", "manifest", "layer"].contains(&word.as_str()))
@@ -307,10 +308,10 @@ mod tests {
                 Some(ShortName),
             ),
             ("ErrImagePull", "short-name \"x\" did not resolve to an alias", Some(ShortName)),
-            ("ImageInspectError", "context deadline exceeded", Some(Held)),
-            ("SignatureValidationFailed", "", Some(Held)),
-            ("CreateContainerError", "error unpacking image: no space left on device", Some(Held)),
-            ("Quarantined", "The scanner has not passed this image.", Some(Held)),
+            ("ImageInspectError", "context deadline exceeded", Some(RejectedByNode)),
+            ("SignatureValidationFailed", "", Some(RejectedByNode)),
+            ("CreateContainerError", "error unpacking image: no space left on device", Some(RejectedByNode)),
+            ("Quarantined", "The scanner has not passed this image.", Some(RejectedByNode)),
             ("PullThrottled", "429 Too Many Requests", Some(RateLimited)),
             ("CreateContainerConfigError", "secret \"image\" not found", None),
             ("RunContainerError", "exec: \"/image-server\": no such file", None),

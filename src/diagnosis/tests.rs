@@ -48,8 +48,9 @@ fn run(subjects: Vec<Subject>, secrets: &[(&str, &str, &str)]) -> (Diagnosis, Ve
         (name.to_string(), Some(ObservedSecret::new(&secret, None)))
     });
     let namespaces =
-        [("shop".into(), Namespace { secrets: secrets.collect(), ..Namespace::default() })].into();
-    let facts = Facts { subjects, namespaces, ..Facts::default() };
+        [("shop".into(), ObservedNamespace { secrets: secrets.collect(), ..ObservedNamespace::default() })]
+            .into();
+    let facts = ObservedCluster { subjects, namespaces, ..ObservedCluster::default() };
     let (mut answers, mut tried) = (Answers::default(), Vec::new());
     loop {
         let diagnosis = diagnose(&facts, &mut answers);

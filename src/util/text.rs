@@ -36,6 +36,23 @@ pub fn trim(text: &str) -> &str {
     text.trim_matches(|c: char| c.is_whitespace() || is_invisible(c))
 }
 
+/// A DNS label that is like `text`, with a number at its end if `is_free` refuses it without. `longest` bounds the part
+/// before that number.
+pub fn free_label(text: &str, longest: usize, mut is_free: impl FnMut(&str) -> bool) -> String {
+    let words = text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+    let mut stem = words.collect::<Vec<_>>().join("-").to_ascii_lowercase();
+    stem.truncate(longest);
+    let stem = Some(stem.trim_end_matches('-')).filter(|stem| !stem.is_empty()).unwrap_or("source");
+    let mut names = std::iter::once(stem.to_owned()).chain((2u32..).map(|number| format!("{stem}-{number}")));
+    names.find(|name| is_free(name)).unwrap_or_default()
+}
+
+/// Whether `path` is `parent` or below it, by whole segments. Every path is within the empty one.
+pub fn is_within(path: &str, parent: &str) -> bool {
+    parent.is_empty()
+        || path.strip_prefix(parent).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
 /// The text of a file saved as UTF-8, or as UTF-16 as Windows PowerShell does, without its byte
 /// order mark.
 pub fn decode(bytes: &[u8]) -> Option<String> {

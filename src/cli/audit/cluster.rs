@@ -1,83 +1,60 @@
-//! Reading the cluster into an inventory, one object at a time, so that memory holds no list.
+//! Reading the cluster into an inventory, a page at a time, so that memory holds no whole list.
 
-use anyhow::{Context, bail};
-use k8s_openapi::api::{
-    apps::v1::{DaemonSet, Deployment, StatefulSet},
-    batch::v1::{CronJob, Job},
-    core::v1::{Namespace, Pod, PodTemplateSpec, Secret, ServiceAccount},
-};
-use kube::{Resource, ResourceExt, api::ListParams};
+use anyhow::Context;
+use k8s_openapi::api::core::v1::{Namespace, Pod};
+use kube::ResourceExt;
 use serde::de::DeserializeOwned;
 
-use super::{inventory::Inventory, suggest::Existing};
+use super::{inventory::AuditInventory, suggest::ExistingIssuers};
 use crate::{
-    api::{RegistryCredential, ResourceKey, issuer::RegistryIssuer, names},
+    api::names,
     cli::common::{
-        connection::{Connection, list},
-        error::has_code,
-        progress::Progress,
+        AnyWorkload, Connection, ObjectApi, Spinner, UNFINISHED_PODS, everything, resource, with_fields,
     },
-    cluster::{ApiError, Collection, Raw},
-    diagnosis::{Subject, Workload},
+    cluster::ApiError,
+    diagnosis::Subject,
     rules::{grants::CachedIssuer, objects::CachedNamespace},
 };
 
-pub async fn read(connection: &Connection, progress: &Progress) -> anyhow::Result<Inventory> {
-    let mut reader = Reader { connection, progress, inventory: Inventory::default() };
+pub async fn read(
+    connection: &Connection,
+    operator_namespace: &str,
+    progress: &Spinner,
+) -> anyhow::Result<AuditInventory> {
+    let mut reader = InventoryReader { progress, inventory: AuditInventory::default() };
     for kind in [names::PULL_SECRET_TYPE, "kubernetes.io/dockercfg"] {
-        let listed = reader.each::<Secret>(&format!("type={kind}"), Inventory::add_secret).await;
+        let listed =
+            reader.each(&connection.scoped(), &format!("type={kind}"), AuditInventory::add_secret).await;
         listed.context("cannot list Secrets")?;
     }
     if reader.inventory.secrets.is_empty() {
-        // A misspelt namespace must not pass for a healthy one.
-        let namespace = &connection.namespace;
-        if !connection.all_namespaces
-            && matches!(connection.all::<Namespace>().get_opt(namespace).await, Ok(None))
-        {
-            bail!("there is no namespace {namespace}; choose one with -n, or all with -A");
-        }
-        return Ok(reader.inventory);
+        return connection.require_namespace().await.map(|()| reader.inventory);
     }
-
-    // Those of other namespaces deliver here too. There are none where the operator is not installed.
-    let resources = match list(&connection.all::<RegistryCredential>(), &ListParams::default()).await {
-        Ok(resources) => resources,
-        Err(_) => list(&connection.scoped(), &ListParams::default()).await.unwrap_or_default(),
-    };
-    reader.inventory.add_resources(&resources);
-    drop(resources);
-
-    reader
-        .users("", |inventory, account: ServiceAccount| {
-            let names: Vec<_> =
-                account.image_pull_secrets.iter().flatten().map(|it| it.name.clone()).collect();
-            inventory.accounts.extend((!names.is_empty()).then(|| (ResourceKey::of(&account), names)));
-        })
-        .await;
-    // What is scaled to zero or suspended will want its Secret again.
-    reader.templates(|it: Deployment| Some(it.spec?.template)).await;
-    reader.templates(|it: StatefulSet| Some(it.spec?.template)).await;
-    reader.templates(|it: DaemonSet| Some(it.spec?.template)).await;
-    reader.templates(|it: CronJob| Some(it.spec?.job_template.spec?.template)).await;
-    reader.templates(|it: Job| is_unscheduled_and_open(&it).then_some(it.spec?.template)).await;
+    reader.inventory.add_resources(&resource::visible_credentials(connection, operator_namespace).await.0);
+    reader.users(&connection.scoped(), "", AuditInventory::add_account).await;
+    // An idle workload counts too, since it will want its Secret again.
+    for api in &AnyWorkload::apis(connection) {
+        let add = |inventory: &mut AuditInventory, workload: AnyWorkload| {
+            workload.into_subject(&api.kind).iter().for_each(|subject| inventory.add_user(subject));
+        };
+        reader.users(api, "", add).await;
+    }
     // Pods stand for every other kind of owner, and show what admission added.
-    let unfinished = "status.phase!=Succeeded,status.phase!=Failed";
-    reader.users(unfinished, |inventory, pod: Pod| inventory.add_user(&Subject::of_pod(&pod, &[]))).await;
+    let add = |inventory: &mut AuditInventory, pod: Pod| inventory.add_user(&Subject::of_pod(&pod, &[]));
+    reader.users(&connection.scoped(), UNFINISHED_PODS, add).await;
     Ok(reader.inventory)
 }
 
 /// The issuers that suggestions can use, and must not overwrite.
-pub async fn issuers(connection: &Connection) -> anyhow::Result<Existing> {
-    let everything = ListParams::default();
-    let issuers = match list(&connection.all::<RegistryIssuer>(), &everything).await {
-        Ok(issuers) => issuers,
+pub async fn issuers(connection: &Connection) -> anyhow::Result<ExistingIssuers> {
+    let issuers = match connection.all().list(everything()).await {
         // The operator is yet to be installed.
-        Err(error) if has_code(&error, 404) => Vec::new(),
-        Err(error) => return Err(error).context("--suggest cannot list RegistryIssuers"),
+        Err(error) if error.is_not_found() => Vec::new(),
+        listed => listed.context("--suggest cannot list RegistryIssuers")?,
     };
-    let namespaces = list(&connection.all::<Namespace>(), &everything).await;
+    let namespaces = connection.all::<Namespace>().list(everything()).await;
     let namespaces = namespaces.context("--suggest cannot list namespaces")?.into_iter();
-    Ok(Existing {
+    Ok(ExistingIssuers {
         issuers: issuers.into_iter().map(|issuer| CachedIssuer::new(issuer).into()).collect(),
         namespaces: namespaces
             .map(|it| (it.name_any(), CachedNamespace::new(&it, &Default::default()).into()))
@@ -85,65 +62,44 @@ pub async fn issuers(connection: &Connection) -> anyhow::Result<Existing> {
     })
 }
 
-fn is_unscheduled_and_open(job: &Job) -> bool {
-    let mut conditions = job.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    !job.owner_references().iter().any(|owner| owner.kind == "CronJob")
-        && !conditions.any(|it| it.status == "True" && ["Complete", "Failed"].contains(&&*it.type_))
+struct InventoryReader<'a> {
+    progress: &'a Spinner,
+    inventory: AuditInventory,
 }
 
-struct Reader<'a> {
-    connection: &'a Connection,
-    progress: &'a Progress,
-    inventory: Inventory,
-}
-
-impl Reader<'_> {
-    async fn each<K>(&mut self, fields: &str, mut add: impl FnMut(&mut Inventory, K)) -> Result<(), ApiError>
-    where
-        K: Resource<DynamicType = ()> + DeserializeOwned,
-    {
-        let Connection { client, namespace, all_namespaces, .. } = self.connection;
-        let params = ListParams::default().fields(fields);
-        let objects = Collection::new::<K>(client, (!all_namespaces).then_some(namespace), params);
-        let (kind, mut number) = (K::kind(&()), 0);
-        // As a trait object, so that the binary holds the code that lists only once.
-        let each: &mut dyn FnMut(_) = &mut |raw: Raw| {
+impl InventoryReader<'_> {
+    async fn each<K: DeserializeOwned>(
+        &mut self,
+        api: &ObjectApi<K>,
+        fields: &str,
+        add: impl Fn(&mut AuditInventory, K),
+    ) -> Result<(), ApiError> {
+        let (kind, mut number) = (&api.kind, 0);
+        let unreadable = api.for_each(with_fields(fields), |object| {
             number += 1;
             self.progress.set(format!("Reading {kind}s ({number})"));
-            match raw.read() {
-                Some(object) => add(&mut self.inventory, object),
-                None => {
-                    self.inventory.users_unknown = true;
-                    self.inventory
-                        .unchecked
-                        .insert(format!("{kind}s that this version of regcred cannot read."));
-                }
-            }
-        };
-        objects.list(each).await.map(drop)
+            add(&mut self.inventory, object);
+        });
+        if unreadable.await? > 0 {
+            self.note_unknown_users(format!("{kind}s that this version of regcred cannot read."));
+        }
+        Ok(())
     }
 
-    async fn users<K>(&mut self, fields: &str, add: impl FnMut(&mut Inventory, K))
-    where
-        K: Resource<DynamicType = ()> + DeserializeOwned,
-    {
-        let Err(error) = self.each(fields, add).await else { return };
+    /// For objects that use Secrets. The audit goes on without those that cannot be listed.
+    async fn users<K: DeserializeOwned>(
+        &mut self,
+        api: &ObjectApi<K>,
+        fields: &str,
+        add: impl Fn(&mut AuditInventory, K),
+    ) {
+        let Err(error) = self.each(api, fields, add).await else { return };
         let why = if error.code == Some(403) { "you may not list them" } else { &error.message };
-        self.inventory.users_unknown = true;
-        self.inventory.unchecked.insert(format!("Which Secrets {}s use: {why}.", K::kind(&())));
+        self.note_unknown_users(format!("Which Secrets {}s use: {why}.", api.kind));
     }
 
-    async fn templates<K>(&mut self, template: fn(K) -> Option<PodTemplateSpec>)
-    where
-        K: Resource<DynamicType = ()> + DeserializeOwned,
-    {
-        self.users("", |inventory, object: K| {
-            let namespace = object.namespace().unwrap_or_default();
-            let workload = Workload { namespace, kind: K::kind(&()).into_owned(), name: object.name_any() };
-            if let Some(template) = template(object) {
-                inventory.add_user(&Subject::of_template(workload, &template));
-            }
-        })
-        .await;
+    fn note_unknown_users(&mut self, gap: String) {
+        self.inventory.users_unknown = true;
+        self.inventory.unchecked.insert(gap);
     }
 }

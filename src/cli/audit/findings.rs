@@ -4,10 +4,10 @@ use chrono::{DateTime, TimeDelta, Utc};
 use serde::Serialize;
 
 use super::{
-    inventory::{Entry, Expiry, Facts, PullSecret},
-    kind::Kind,
+    inventory::{AuditedEntry, LoginDetails, LoginExpiry, PullSecret},
+    kind::LoginKind,
 };
-use crate::{api::human_duration, cli::common::output::count};
+use crate::{api::human_duration, cli::common::count};
 
 const EXPIRY_NOTICE: TimeDelta = TimeDelta::days(14);
 
@@ -27,7 +27,7 @@ pub enum Cause {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub enum Severity {
+pub enum Risk {
     /// Pulls fail, or soon will.
     High,
     /// Whoever reads the Secret gets more than a pull, or gets it for good.
@@ -36,13 +36,13 @@ pub enum Severity {
 }
 
 impl Cause {
-    pub fn severity(self) -> Severity {
+    pub fn severity(self) -> Risk {
         match self {
             Self::PullSecretMalformed | Self::LoginRefused | Self::JobToken | Self::ExpiringSoon => {
-                Severity::High
+                Risk::High
             }
-            Self::PersonalToken | Self::MayPush | Self::NeverExpires => Severity::Medium,
-            Self::SharedPassword | Self::ExpiryUnknown | Self::Unused => Severity::Low,
+            Self::PersonalToken | Self::MayPush | Self::NeverExpires => Risk::Medium,
+            Self::SharedPassword | Self::ExpiryUnknown | Self::Unused => Risk::Low,
         }
     }
 
@@ -92,19 +92,19 @@ impl Cause {
     }
 }
 
-/// An entry, with all that bears on it.
-pub struct Case<'a> {
+/// An entry of a pull Secret, with all that its findings depend on.
+pub struct EntryContext<'a> {
     pub secret: &'a PullSecret,
     /// `None` for a Secret in which the kubelet finds no entry.
-    pub entry: Option<&'a Entry>,
-    pub facts: Option<&'a Facts>,
+    pub entry: Option<&'a AuditedEntry>,
+    pub facts: Option<&'a LoginDetails>,
     /// How many namespaces hold its password in an entry that regcred did not write.
     pub namespaces: usize,
     pub users_unknown: bool,
     pub now: DateTime<Utc>,
 }
 
-impl Case<'_> {
+impl EntryContext<'_> {
     /// The worst first, each with a detail that may be empty.
     pub fn causes(&self) -> Vec<(Cause, String)> {
         let workloads = self.entry.map_or(&self.secret.named_by, |entry| &entry.workloads);
@@ -113,7 +113,9 @@ impl Case<'_> {
         let mut causes = match (self.entry, self.facts) {
             (Some(entry), Some(facts)) => self.of_credential(entry, facts, is_unused),
             _ if is_unused => Vec::new(),
-            (Some(_), None) => vec![(Cause::PullSecretMalformed, "the entry has no password".to_owned())],
+            (Some(_), None) => {
+                vec![(Cause::PullSecretMalformed, "the entry has no password".to_owned())]
+            }
             (None, _) => vec![(Cause::PullSecretMalformed, String::new())],
         };
         if is_unused {
@@ -128,10 +130,15 @@ impl Case<'_> {
         causes
     }
 
-    fn of_credential(&self, entry: &Entry, facts: &Facts, is_unused: bool) -> Vec<(Cause, String)> {
+    fn of_credential(
+        &self,
+        entry: &AuditedEntry,
+        facts: &LoginDetails,
+        is_unused: bool,
+    ) -> Vec<(Cause, String)> {
         let mut causes = Vec::new();
         let mut found = |holds: bool, cause, detail: String| causes.extend(holds.then_some((cause, detail)));
-        let is_job_token = facts.kind == Kind::JobToken;
+        let is_job_token = facts.kind == LoginKind::JobToken;
         if let Some(Err(why)) = &facts.works {
             // A dead password is no risk to anyone but those who need it.
             found(!is_unused, Cause::LoginRefused, why.clone());
@@ -139,22 +146,22 @@ impl Case<'_> {
             return causes;
         }
         found(!is_unused && is_job_token, Cause::JobToken, String::new());
-        if let Some(Expiry::At(end)) = facts.expiry {
+        if let Some(LoginExpiry::At(end)) = facts.expiry {
             // A controller that keeps a cloud's token, as External Secrets does, is there to renew it.
             let is_renewed =
-                entry.rotated || self.secret.controller.is_some() && facts.kind == Kind::CloudToken;
+                entry.rotated || self.secret.controller.is_some() && facts.kind == LoginKind::CloudToken;
             let is_due = end - self.now < EXPIRY_NOTICE && !is_renewed && !is_unused && !is_job_token;
             found(is_due, Cause::ExpiringSoon, format!("in {}", human_duration(end - self.now)));
         }
         let scopes = (!facts.scopes.is_empty()).then(|| format!("scopes: {}", facts.scopes.join(" ")));
         let whose: Vec<String> = facts.user.iter().cloned().chain(scopes).collect();
-        found(facts.kind == Kind::PersonalToken, Cause::PersonalToken, whose.join(", "));
+        found(facts.kind == LoginKind::PersonalToken, Cause::PersonalToken, whose.join(", "));
         let user = || facts.user.clone().unwrap_or_default();
         found(facts.may_push == Some(true) && !is_job_token, Cause::MayPush, user());
-        found(facts.expiry == Some(Expiry::Never), Cause::NeverExpires, user());
+        found(facts.expiry == Some(LoginExpiry::Never), Cause::NeverExpires, user());
         let is_shared = self.namespaces > 1 && !entry.managed;
         found(is_shared, Cause::SharedPassword, format!("in {}", count(self.namespaces, "namespace")));
-        let is_undated = facts.kind == Kind::DeployToken && facts.expiry.is_none();
+        let is_undated = facts.kind == LoginKind::DeployToken && facts.expiry.is_none();
         found(is_undated && !entry.rotated && !is_unused, Cause::ExpiryUnknown, user());
         causes
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use tokio::sync::Mutex;
 
-use super::inventory::Expiry;
+use super::inventory::LoginExpiry;
 use crate::{
     gitlab::{BaseUrl, DeployToken, GitLab, OwnerKind, OwnerRef},
     registry::probe::grant::TokenService,
@@ -14,30 +14,26 @@ use crate::{
 pub const DEPENDENCY_PROXY: &str = "/dependency_proxy/containers/";
 const TOKEN_SERVICE: &str = "/jwt/auth";
 
-/// The GitLab whose own token service this is. Any registry may name any address, and one further down in a
-/// GitLab, such as a job's artifact below `/api/v4`, serves what a project's members put there.
+/// The GitLab whose own token service this is. A registry may name any address as its token service, so one deeper
+/// in a GitLab does not count: a job's artifact below `/api/v4`, say, serves what a project's members put there.
 pub fn behind(service: &TokenService) -> Option<BaseUrl> {
     let base = BaseUrl::parse(service.realm.as_str().strip_suffix(TOKEN_SERVICE)?).ok()?;
     (service.realm.as_str() == format!("{base}{TOKEN_SERVICE}")).then_some(base)
 }
 
-pub struct Api<'a> {
-    gitlab: &'a GitLab,
+pub struct GitLabLookup {
+    pub gitlab: GitLab,
     /// The deploy tokens of each path that was asked about. Empty if the API token may not list them.
     listings: Mutex<HashMap<String, Vec<DeployToken>>>,
 }
 
-impl<'a> Api<'a> {
-    pub fn new(gitlab: &'a GitLab) -> Self {
+impl GitLabLookup {
+    pub fn new(gitlab: GitLab) -> Self {
         Self { gitlab, listings: Mutex::default() }
     }
 
-    pub fn base(&self) -> &BaseUrl {
-        self.gitlab.base()
-    }
-
     /// A deploy token belongs to a project that it pulls from, or to a group above one.
-    pub async fn expiry_of(&self, id: u64, projects: &BTreeSet<String>) -> Option<Expiry> {
+    pub async fn expiry_of(&self, id: u64, projects: &BTreeSet<String>) -> Option<LoginExpiry> {
         let mut listings = self.listings.lock().await;
         for project in projects {
             let path = project.split_once(DEPENDENCY_PROXY).map_or(project.as_str(), |(group, _)| group);
@@ -55,7 +51,7 @@ impl<'a> Api<'a> {
 
     async fn list(&self, path: &str) -> Option<Vec<DeployToken>> {
         for kind in [OwnerKind::Project, OwnerKind::Group] {
-            let Ok(owner) = OwnerRef::parse(kind, path, self.base()) else { continue };
+            let Ok(owner) = OwnerRef::parse(kind, path, self.gitlab.base()) else { continue };
             if let Ok(owner) = self.gitlab.owner_id(&owner, None).await {
                 let tokens = self.gitlab.deploy_tokens(owner, |_| true).await.ok()?;
                 return Some(tokens.into_iter().map(|(_, token)| token).collect());
@@ -67,7 +63,7 @@ impl<'a> Api<'a> {
     /// A repository's path is its project's, and up to two more segments.
     pub async fn project_of(&self, repository: &str) -> Option<String> {
         for path in with_parents(repository).take(3).filter(|_| !repository.contains(DEPENDENCY_PROXY)) {
-            let project = OwnerRef::parse(OwnerKind::Project, path, self.base()).ok()?;
+            let project = OwnerRef::parse(OwnerKind::Project, path, self.gitlab.base()).ok()?;
             if self.gitlab.owner_id(&project, None).await.is_ok() {
                 return Some(path.to_owned());
             }

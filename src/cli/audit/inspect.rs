@@ -11,33 +11,33 @@ use futures::{StreamExt, stream};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    gitlab::{self, Api},
-    inventory::{Credential, Expiry, Host, Inventory, is_within},
-    kind::{self, Kind},
+    gitlab::{self, GitLabLookup},
+    inventory::{AuditInventory, AuditedLogin, LoginExpiry, RegistryHost},
+    kind::{self, LoginKind},
 };
 use crate::{
     api::Reason,
-    cli::common::{output::count, progress::Progress},
+    cli::common::{Spinner, count},
     gitlab::GitLab,
     net::Client,
     registry::{
         Image, ProbeTarget, Prober, RegistryKey, Verdict,
         probe::grant::{Grant, TokenService},
     },
-    util::text::clean,
+    util::text::{clean, is_within},
 };
 
 const HOSTS_AT_ONCE: usize = 8;
 /// As many log-ins as the prober lets one host have under way.
 const AT_ONCE_PER_HOST: usize = 4;
-/// In one question about rights, which is one URL.
+/// The most repositories in one request for rights, since they all go into its URL.
 const MAX_REPOSITORIES: usize = 16;
 const OUT_OF_TIME: &str = "--timeout ran out. regcred spaces its log-ins, and sends a registry at most four dead \
                            passwords a minute, since GitLab bans an address that fails often";
 
-pub struct Inspector<'a> {
-    client: &'a Client,
-    api: Option<Api<'a>>,
+pub struct Inspector {
+    client: Client,
+    api: Option<GitLabLookup>,
     prober: Prober,
     now: DateTime<Utc>,
     started: Instant,
@@ -45,37 +45,33 @@ pub struct Inspector<'a> {
     done: Cell<usize>,
     /// Until when log-ins are held back, to stay clear of a ban.
     held_until: Cell<Instant>,
-    /// How many credentials each sentence is about. It completes "N log-ins".
+    /// Why log-ins were not tried, as the rest of a sentence that starts "N log-ins", with that number.
     gaps: RefCell<BTreeMap<String, usize>>,
 }
 
 /// A credential, and an image of each repository that is pulled with it.
-struct Question<'a> {
-    credential: &'a mut Credential,
+struct LoginToTry<'a> {
+    credential: &'a mut AuditedLogin,
     images: Vec<&'a Image>,
 }
 
-/// What the questions to one host share.
-struct Visit {
+/// What has been learnt so far from the log-ins to one host.
+struct HostInspection {
     service: Option<TokenService>,
-    host: RefCell<Host>,
+    host: RefCell<RegistryHost>,
     /// Repositories in which an image was seen.
     existing: RefCell<BTreeSet<String>>,
-    /// Why the host is asked no more.
+    /// Why no more log-ins are sent to the host.
     given_up: RefCell<Option<String>>,
+    /// Whether its token service says what a log-in may do.
     lists_rights: Cell<bool>,
 }
 
-impl<'a> Inspector<'a> {
-    pub fn new(
-        client: &'a Client,
-        gitlab: Option<&'a GitLab>,
-        now: DateTime<Utc>,
-        timeout: Duration,
-    ) -> Self {
+impl Inspector {
+    pub fn new(client: Client, gitlab: Option<GitLab>, now: DateTime<Utc>, timeout: Duration) -> Self {
         Self {
             client,
-            api: gitlab.map(Api::new),
+            api: gitlab.map(GitLabLookup::new),
             prober: Prober::new(),
             now,
             started: Instant::now(),
@@ -86,20 +82,20 @@ impl<'a> Inspector<'a> {
         }
     }
 
-    pub async fn run(self, inventory: &mut Inventory, progress: &Progress) {
+    pub async fn run(self, inventory: &mut AuditInventory, progress: &Spinner) {
         let total = inventory.credentials.len();
         let mut images = vec![BTreeMap::new(); total];
         for entry in inventory.secrets.values().flat_map(|secret| &secret.entries) {
             entry.credential.into_iter().for_each(|at| images[at].extend(&entry.images));
         }
-        let mut by_host: BTreeMap<RegistryKey, Vec<Question>> = BTreeMap::new();
+        let mut by_host: BTreeMap<RegistryKey, Vec<LoginToTry>> = BTreeMap::new();
         for (credential, images) in inventory.credentials.iter_mut().zip(images) {
             let mut images: Vec<&Image> = images.into_values().collect();
-            // A pattern stands for a host that it is used at.
+            // A key that is a pattern is tried at the host of the first image that is pulled with it.
             let used_at = images.first().and_then(|image| RegistryKey::parse(image.host()).ok());
             let registry = used_at.unwrap_or_else(|| credential.registry.clone());
             images.retain(|image| image.host().eq_ignore_ascii_case(registry.host()));
-            by_host.entry(registry).or_default().push(Question { credential, images });
+            by_host.entry(registry).or_default().push(LoginToTry { credential, images });
         }
 
         let visits = stream::iter(by_host).map(|(registry, questions)| self.visit(registry, questions));
@@ -111,7 +107,7 @@ impl<'a> Inspector<'a> {
         inventory.unchecked.extend(gaps.map(|(rest, number)| format!("{} {rest}.", count(number, "log-in"))));
     }
 
-    async fn show(&self, total: usize, progress: &Progress) {
+    async fn show(&self, total: usize, progress: &Spinner) {
         loop {
             let wait = match self.held_until.get().duration_since(Instant::now()).as_secs() {
                 0 => String::new(),
@@ -126,21 +122,26 @@ impl<'a> Inspector<'a> {
         self.started.elapsed().saturating_add(wait) < self.timeout
     }
 
-    async fn visit(&self, registry: RegistryKey, mut questions: Vec<Question<'_>>) -> (String, Host) {
+    async fn visit(
+        &self,
+        registry: RegistryKey,
+        mut questions: Vec<LoginToTry<'_>>,
+    ) -> (String, RegistryHost) {
         let service = match self.has_time_for(Duration::ZERO) {
-            true => self.prober.token_service(self.client, &registry).await,
+            true => self.prober.token_service(&self.client, &registry).await,
             false => None,
         };
-        let visit = Visit {
-            host: Host { gitlab: service.as_ref().and_then(gitlab::behind), ..Host::default() }.into(),
+        let gitlab = service.as_ref().and_then(gitlab::behind);
+        let visit = HostInspection {
+            host: RegistryHost { gitlab, ..RegistryHost::default() }.into(),
             lists_rights: service.is_some().into(),
             service,
             existing: RefCell::default(),
             given_up: RefCell::default(),
         };
-        // Those in use come first, and job tokens last: most are dead, and use up the failures that are allowed.
-        let turn = |question: &Question| {
-            (question.credential.facts.kind == Kind::JobToken, question.images.is_empty())
+        // Log-ins in use go first. Job tokens go last, since most are dead and use up the allowed failures.
+        let turn = |question: &LoginToTry| {
+            (question.credential.facts.kind == LoginKind::JobToken, question.images.is_empty())
         };
         questions.sort_by_key(turn);
         for questions in questions.chunk_by_mut(|a, b| turn(a) == turn(b)) {
@@ -160,11 +161,11 @@ impl<'a> Inspector<'a> {
         (registry.to_string(), host)
     }
 
-    fn api_of(&self, host: &Host) -> Option<&Api<'a>> {
-        self.api.as_ref().filter(|api| Some(api.base()) == host.gitlab.as_ref())
+    fn api_of(&self, host: &RegistryHost) -> Option<&GitLabLookup> {
+        self.api.as_ref().filter(|api| Some(api.gitlab.base()) == host.gitlab.as_ref())
     }
 
-    async fn ask(&self, registry: &RegistryKey, visit: &Visit, question: &mut Question<'_>) {
+    async fn ask(&self, registry: &RegistryKey, visit: &HostInspection, question: &mut LoginToTry<'_>) {
         match self.log_in(registry, visit, question.credential).await {
             Ok(works) => question.credential.facts.works = Some(works),
             Err(why) => *self.gaps.borrow_mut().entry(format!("to {registry}: {why}")).or_default() += 1,
@@ -176,14 +177,14 @@ impl<'a> Inspector<'a> {
         self.done.set(self.done.get() + 1);
     }
 
-    /// Whether it works, or why that is not known.
+    /// The inner result says whether the log-in works. The outer error says why that could not be learnt.
     async fn log_in(
         &self,
         registry: &RegistryKey,
-        visit: &Visit,
-        credential: &Credential,
+        visit: &HostInspection,
+        credential: &AuditedLogin,
     ) -> Result<Result<(), String>, String> {
-        if matches!(credential.facts.expiry, Some(Expiry::At(end)) if end <= self.now) {
+        if matches!(credential.facts.expiry, Some(LoginExpiry::At(end)) if end <= self.now) {
             return Ok(Err("it has expired".to_owned()));
         } else if registry.host().contains('*') {
             return Err("that is a pattern, and no workload shows which host it stands for".to_owned());
@@ -191,7 +192,7 @@ impl<'a> Inspector<'a> {
         let target = ProbeTarget::Registry(registry.clone());
         while self.has_time_for(Duration::ZERO) {
             visit.given_up.borrow().clone().map_or(Ok(()), Err)?;
-            match self.prober.check(self.client, &target, Some(&credential.login)).await {
+            match self.prober.check(&self.client, &target, Some(&credential.login)).await {
                 Verdict::Accepted => return Ok(Ok(())),
                 Verdict::Rejected(failure) => return Ok(Err(failure.cause().to_owned())),
                 Verdict::Unknown(failure) if failure.reason == Reason::LoginNotRequested => {
@@ -199,7 +200,7 @@ impl<'a> Inspector<'a> {
                 }
                 Verdict::Unknown(failure) => *visit.given_up.borrow_mut() = Some(failure.message),
                 // The finding is the same for a job token, dead or alive.
-                Verdict::Deferred(_) if credential.facts.kind == Kind::JobToken => {
+                Verdict::Deferred(_) if credential.facts.kind == LoginKind::JobToken => {
                     return Err("job tokens are not tried once four log-ins have failed".to_owned());
                 }
                 Verdict::Deferred(failure) => {
@@ -215,14 +216,14 @@ impl<'a> Inspector<'a> {
         Err(visit.given_up.borrow().clone().unwrap_or_else(|| OUT_OF_TIME.to_owned()))
     }
 
-    /// Learns what it may pull and push. One that nobody uses is asked about what others pull.
-    async fn grant(&self, visit: &Visit, question: &mut Question<'_>) -> Option<Grant> {
+    /// Learns what a log-in may pull and push. For one that no workload uses, it asks about others' repositories.
+    async fn grant(&self, visit: &HostInspection, question: &mut LoginToTry<'_>) -> Option<Grant> {
         let service = visit.service.as_ref().filter(|_| visit.lists_rights.get())?;
-        let Credential { login, facts, .. } = &mut *question.credential;
+        let AuditedLogin { login, facts, .. } = &mut *question.credential;
         let images = &question.images;
         if let Some(image) = images.first()
             && !images.iter().any(|image| visit.existing.borrow().contains(image.repository()))
-            && self.prober.check(self.client, &ProbeTarget::Image((*image).clone()), Some(login)).await
+            && self.prober.check(&self.client, &ProbeTarget::Image((*image).clone()), Some(login)).await
                 == Verdict::Accepted
         {
             visit.existing.borrow_mut().insert(image.repository().to_owned());
@@ -241,12 +242,12 @@ impl<'a> Inspector<'a> {
         for asked in repositories.chunks(MAX_REPOSITORIES).take_while(|_| self.has_time_for(Duration::ZERO)) {
             let mut asked: Vec<(&str, bool)> =
                 asked.iter().map(|(name, push)| (name.as_str(), *push)).collect();
-            let mut part = self.prober.grant(self.client, service, login, &asked).await;
+            let mut part = self.prober.grant(&self.client, service, login, &asked).await;
             // Each refusal counts as a failed log-in. GitLab refuses only a push to a protected repository.
             let is_gitlab = visit.host.borrow().gitlab.is_some();
             if part.is_none() && is_gitlab && asked.iter().any(|(_, push)| *push) {
                 asked.iter_mut().for_each(|(_, push)| *push = false);
-                part = self.prober.grant(self.client, service, login, &asked).await;
+                part = self.prober.grant(&self.client, service, login, &asked).await;
             }
             let Some(part) = part else {
                 visit.lists_rights.set(is_gitlab);
@@ -255,34 +256,28 @@ impl<'a> Inspector<'a> {
             if !images.is_empty() && asked.iter().any(|(_, push)| *push) {
                 facts.may_push.get_or_insert(false);
             }
-            grant = Grant {
-                repositories: grant.repositories.into_iter().chain(part.repositories).collect(),
-                ..part
-            };
+            grant.repositories.extend(part.repositories);
+            grant = Grant { repositories: grant.repositories, ..part };
         }
         let may_pull = |image: &&&Image| grant.repositories.get(image.repository()).is_some_and(|it| it.pull);
         facts.pulls.extend(images.iter().filter(may_pull).map(|image| image.name().to_owned()));
         for (repository, rights) in &grant.repositories {
             facts.may_push = rights.push.then_some(true).or(facts.may_push);
-            let project = rights
-                .project
-                .as_ref()
-                .filter(|project| !project.is_empty() && is_within(repository, project));
-            visit
-                .host
-                .borrow_mut()
-                .projects
-                .extend(project.map(|project| (repository.clone(), project.clone())));
+            if let Some(project) =
+                rights.project.as_ref().filter(|it| !it.is_empty() && is_within(repository, it))
+            {
+                visit.host.borrow_mut().projects.insert(repository.clone(), project.clone());
+            }
         }
         Some(grant)
     }
 
-    /// An access token tells its own expiry. A deploy token's takes an API token.
-    async fn ask_gitlab(&self, visit: &Visit, question: &mut Question<'_>, grant: &Grant) {
+    /// An access token can look up its own expiry in GitLab. That of a deploy token takes the API token of `--gitlab`.
+    async fn ask_gitlab(&self, visit: &HostInspection, question: &mut LoginToTry<'_>, grant: &Grant) {
         let Some(base) = visit.host.borrow().gitlab.clone() else { return };
-        let Credential { login, facts, .. } = &mut *question.credential;
+        let AuditedLogin { login, facts, .. } = &mut *question.credential;
         if let Some(id) = grant.deploy_token_id.or(kind::deploy_token_id(login)) {
-            facts.kind = Kind::DeployToken;
+            facts.kind = LoginKind::DeployToken;
             let api = self.api_of(&visit.host.borrow()).filter(|_| facts.expiry.is_none());
             let projects: BTreeSet<String> = {
                 let known = &visit.host.borrow().projects;
@@ -295,10 +290,10 @@ impl<'a> Inspector<'a> {
             if let Some(api) = api {
                 facts.expiry = api.expiry_of(id, &projects).await;
             }
-        } else if facts.kind != Kind::JobToken && facts.kind != Kind::DeployToken {
+        } else if facts.kind != LoginKind::JobToken && facts.kind != LoginKind::DeployToken {
             if let Some(user) = grant.subject.as_ref().filter(|user| !user.contains(login.password.expose()))
             {
-                (facts.kind, facts.user) = (Kind::of_gitlab_user(user), Some(clean(user, 64)));
+                (facts.kind, facts.user) = (LoginKind::of_gitlab_user(user), Some(clean(user, 64)));
             }
             // This is the server that has just taken the same token as a password.
             let itself = GitLab::new(self.client.clone(), base, login.password.clone());

@@ -3,30 +3,30 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use chrono::{DateTime, Utc};
-use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::core::v1::{Secret, ServiceAccount};
 
-use super::kind::{self, Kind};
+use super::kind::{self, LoginKind};
 use crate::{
     api::{RegistryCredential, ResourceKey, names},
-    diagnosis::{ObservedSecret, Subject, Workload},
+    diagnosis::{ObservedSecret, Subject, Workload, pull_secrets_of},
     gitlab::BaseUrl,
     registry::{Image, Login, RegistryKey, keyring},
     rules::secret::CachedSecret,
     source,
-    util::hash::digest,
+    util::{hash::digest, text::is_within},
 };
 
 #[derive(Default)]
-pub struct Inventory {
+pub struct AuditInventory {
     pub secrets: BTreeMap<ResourceKey, PullSecret>,
     /// Each log-in once for each host, however many entries hold it.
-    pub credentials: Vec<Credential>,
-    pub hosts: BTreeMap<String, Host>,
+    pub credentials: Vec<AuditedLogin>,
+    pub hosts: BTreeMap<String, RegistryHost>,
     /// Some workloads could not be read, so nothing can be called unused.
     pub users_unknown: bool,
     pub unchecked: BTreeSet<String>,
     /// The pull Secrets of each ServiceAccount that has any.
-    pub accounts: HashMap<ResourceKey, Vec<String>>,
+    accounts: HashMap<ResourceKey, Vec<String>>,
     pub resources: BTreeSet<ResourceKey>,
     by_digest: HashMap<u64, usize>,
 }
@@ -38,15 +38,16 @@ pub struct PullSecret {
     pub controller: Option<Box<str>>,
     /// A RegistryCredential could take it over.
     pub adoptable: bool,
-    pub entries: Vec<Entry>,
+    pub entries: Vec<AuditedEntry>,
     /// The workloads that name it, whether or not it has an entry for their images.
     pub named_by: BTreeSet<Workload>,
 }
 
-pub struct Entry {
+#[derive(Default)]
+pub struct AuditedEntry {
     /// As it is spelled in the config.
     pub key: String,
-    /// An index into [`Inventory::credentials`]. `None` if it has no password, or its key is no registry's.
+    /// An index into [`AuditInventory::credentials`]. `None` if it has no password, or its key is no registry's.
     pub credential: Option<usize>,
     /// regcred wrote it. An adopted Secret has other entries too.
     pub managed: bool,
@@ -57,23 +58,23 @@ pub struct Entry {
     pub images: BTreeMap<String, Image>,
 }
 
-pub struct Credential {
-    /// Only a host, which may be a pattern.
+pub struct AuditedLogin {
+    /// The host alone, without a path. It may be a pattern.
     pub registry: RegistryKey,
     pub login: Login,
-    pub facts: Facts,
+    pub facts: LoginDetails,
 }
 
 /// What is known of a credential. `None` is what could not be learnt.
-#[derive(Clone)]
-pub struct Facts {
-    pub kind: Kind,
+#[derive(Default)]
+pub struct LoginDetails {
+    pub kind: LoginKind,
     /// Whose it is, as GitLab names them. Never the stored user name, which may itself be a token.
     pub user: Option<String>,
     pub works: Option<Result<(), String>>,
     pub may_push: Option<bool>,
-    pub expiry: Option<Expiry>,
-    /// A GitLab access token's.
+    pub expiry: Option<LoginExpiry>,
+    /// The scopes of a GitLab access token.
     pub scopes: Vec<String>,
     /// The [names](Image::name) of the images that their own registry's token service lets it pull. That a registry
     /// serves an image does not count: it may be a tenant's, which names GitLab's token service and ignores its answer.
@@ -81,26 +82,26 @@ pub struct Facts {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Expiry {
+pub enum LoginExpiry {
     Never,
     At(DateTime<Utc>),
 }
 
 #[derive(Default)]
-pub struct Host {
+pub struct RegistryHost {
     /// The GitLab whose registry or dependency proxy it is.
     pub gitlab: Option<BaseUrl>,
     /// The GitLab project of each repository, where GitLab has said it.
     pub projects: BTreeMap<String, String>,
 }
 
-impl From<Option<DateTime<Utc>>> for Expiry {
+impl From<Option<DateTime<Utc>>> for LoginExpiry {
     fn from(end: Option<DateTime<Utc>>) -> Self {
         end.map_or(Self::Never, Self::At)
     }
 }
 
-impl Inventory {
+impl AuditInventory {
     pub fn add_secret(&mut self, secret: Secret) {
         let (key, observed) = (ResourceKey::of(&secret), ObservedSecret::new(&secret, None));
         let (marks, content) = CachedSecret::with_content(secret);
@@ -109,14 +110,13 @@ impl Inventory {
         let is_ours = |key: &str| record.as_ref().is_none_or(|record| record["ours"].get(key).is_some());
         let entries = observed.usable_entries().iter().map(|entry| {
             let managed = marks.owner.is_some() && is_ours(&entry.key);
-            Entry {
+            AuditedEntry {
                 key: entry.key.clone(),
                 credential: entry.login.as_ref().and_then(|login| self.intern(&entry.key, login)),
                 managed,
-                // Until its resource says otherwise; the caller may not be allowed to read that.
+                // Assumed until `add_resources` knows better: the caller may not be allowed to read the resource.
                 rotated: managed,
-                workloads: BTreeSet::new(),
-                images: BTreeMap::new(),
+                ..AuditedEntry::default()
             }
         });
         let entries = entries.collect();
@@ -126,20 +126,22 @@ impl Inventory {
             .insert(key, PullSecret { owner, controller, adoptable, entries, named_by: BTreeSet::new() });
     }
 
+    pub fn add_account(&mut self, account: ServiceAccount) {
+        let names = Vec::from_iter(pull_secrets_of(&account).cloned());
+        self.accounts.extend((!names.is_empty()).then(|| (ResourceKey::of(&account), names)));
+    }
+
     fn intern(&mut self, key: &str, login: &Login) -> Option<usize> {
         let registry = RegistryKey::parse(RegistryKey::parse(key).ok()?.host()).ok()?;
         let identity = digest((&registry, &login.username, login.password.expose()));
         Some(*self.by_digest.entry(identity).or_insert_with(|| {
-            let facts = Facts {
-                kind: Kind::of(login),
+            let facts = LoginDetails {
+                kind: LoginKind::of(login),
                 user: kind::deploy_token_id(login).map(|_| login.username.clone()),
-                works: None,
-                may_push: None,
-                expiry: kind::stated_expiry(login).map(Expiry::At),
-                scopes: Vec::new(),
-                pulls: BTreeSet::new(),
+                expiry: kind::stated_expiry(login).map(LoginExpiry::At),
+                ..LoginDetails::default()
             };
-            self.credentials.push(Credential { registry, login: login.clone(), facts });
+            self.credentials.push(AuditedLogin { registry, login: login.clone(), facts });
             self.credentials.len() - 1
         }))
     }
@@ -149,9 +151,8 @@ impl Inventory {
         let by_key: HashMap<_, _> =
             resources.iter().map(|resource| (ResourceKey::of(resource), resource)).collect();
         for (key, resource) in &by_key {
-            let (namespace, name) = (key.namespace.to_string(), key.name.to_string());
-            let user = Workload { namespace, kind: "RegistryCredential".to_owned(), name };
-            for secret in source::all(&resource.spec).filter_map(source::CredentialSource::secret) {
+            let user = Workload::new("RegistryCredential", key);
+            for secret in source::all(&resource.spec).filter_map(|it| it.secret()) {
                 self.add_reader(&user, secret);
                 self.secrets
                     .entry(ResourceKey::new(&key.namespace, secret))
@@ -172,7 +173,7 @@ impl Inventory {
                 };
                 if let Some(at) = entry.credential {
                     let known = &mut self.credentials[at].facts.expiry;
-                    *known = known.or(expiry.map(Expiry::At));
+                    *known = known.or(expiry.map(LoginExpiry::At));
                 }
             }
         }
@@ -202,19 +203,15 @@ impl Inventory {
         }
     }
 
-    /// The entries that the kubelet would try. Beside one of regcred's for that very path, no other is needed.
+    /// The entries that the kubelet would try. If regcred wrote one for the image's path, only that one is needed.
     fn needed_for<'a>(&self, secrets: &'a [ResourceKey], image: &Image) -> Vec<(&'a ResourceKey, usize)> {
-        let entries =
-            secrets.iter().filter_map(|key| Some((key, self.secrets.get(key)?))).flat_map(|(key, secret)| {
-                secret
-                    .entries
-                    .iter()
-                    .enumerate()
-                    .map(move |(at, entry)| (entry.key.as_str(), (key, at, entry)))
-            });
+        let secrets = secrets.iter().filter_map(|key| Some((key, self.secrets.get(key)?)));
+        let entries = secrets.flat_map(|(key, secret)| {
+            secret.entries.iter().enumerate().map(move |(at, entry)| (entry.key.as_str(), (key, at, entry)))
+        });
         let mut tried = keyring::lookup(entries, image);
-        // To the kubelet, `team/app` is also the start of `team/apple`.
-        let serves = |entry: &Entry| {
+        // Paths are compared by whole segments: the kubelet also tries `team/app` for `team/apple`, in vain.
+        let serves = |entry: &AuditedEntry| {
             entry.managed
                 && RegistryKey::parse(&entry.key).is_ok_and(|key| is_within(image.repository(), key.path()))
         };
@@ -232,19 +229,7 @@ impl Inventory {
         }
     }
 
-    pub fn entries(&self) -> impl Iterator<Item = (&ResourceKey, &PullSecret, &Entry)> {
-        self.secrets
-            .iter()
-            .flat_map(|(key, secret)| secret.entries.iter().map(move |entry| (key, secret, entry)))
-    }
-
-    pub fn credential(&self, entry: &Entry) -> Option<&Credential> {
+    pub fn credential(&self, entry: &AuditedEntry) -> Option<&AuditedLogin> {
         self.credentials.get(entry.credential?)
     }
-}
-
-/// By whole segments. Everything is within the empty path.
-pub fn is_within(path: &str, parent: &str) -> bool {
-    parent.is_empty()
-        || path.strip_prefix(parent).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }

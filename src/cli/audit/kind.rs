@@ -11,8 +11,8 @@ const DEPLOY_TOKEN_USER: &str = "gitlab+deploy-token-";
 const CLOUD_USERS: [&str; 3] = ["AWS", "oauth2accesstoken", "00000000-0000-0000-0000-000000000000"];
 
 /// A variant's name is its public spelling.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub enum Kind {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub enum LoginKind {
     /// Ends with the CI job that it was made for.
     JobToken,
     /// Acts as a person.
@@ -22,10 +22,11 @@ pub enum Kind {
     Robot,
     /// Lasts for hours.
     CloudToken,
+    #[default]
     Unknown,
 }
 
-impl Kind {
+impl LoginKind {
     pub fn of(login: &Login) -> Self {
         let (user, password) = (login.username.as_str(), login.password.expose());
         let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| password.starts_with(prefix));
@@ -71,7 +72,7 @@ impl Kind {
     }
 }
 
-/// GitLab's default user name holds it.
+/// A deploy token's id, which is part of the user name that GitLab gives it by default.
 pub fn deploy_token_id(login: &Login) -> Option<u64> {
     login.username.strip_prefix(DEPLOY_TOKEN_USER)?.parse().ok()
 }

@@ -17,18 +17,10 @@ use std::{path::PathBuf, time::Duration};
 use anyhow::Context;
 use serde_json::json;
 
-use self::{inspect::Inspector, report::Report, suggest::Suggestion};
-use super::{
-    Outcome,
-    common::{
-        access,
-        connection::{Connection, ScopeArgs},
-        liveness::OperatorArgs,
-        output::{self, Format, OutputArgs, Palette, count},
-        page::shortened,
-        progress::Progress,
-        token_input, values,
-    },
+use self::{inspect::Inspector, report::AuditReport, suggest::Suggestion};
+use super::common::{
+    Connection, Exit, OperatorArgs, OutputArgs, OutputFormat, Palette, ScopeArgs, Spinner, access, count,
+    output, read_token, shortened, values,
 };
 use crate::{
     api::Reason,
@@ -71,48 +63,45 @@ pub struct Args {
     operator: OperatorArgs,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<Outcome> {
+pub async fn run(args: Args) -> anyhow::Result<Exit> {
     let ca_bundle = access::read_ca_file(args.ca_file.as_deref())?;
     let client = access::local_net(args.allow_http, ca_bundle.clone())?.client(None)?;
     let connection = args.scope.connect().await?;
     let existing = if args.suggest { Some(cluster::issuers(&connection).await?) } else { None };
     let gitlab = args.named_gitlab(&client).await?;
 
-    let progress = Progress::start("Reading Secrets");
-    let mut inventory = cluster::read(&connection, &progress).await?;
+    let progress = Spinner::start("Reading Secrets");
+    let mut inventory = cluster::read(&connection, args.operator.namespace(), &progress).await?;
     let now = connection.now().await?;
-    Inspector::new(&client, gitlab.as_ref(), now, args.timeout).run(&mut inventory, &progress).await;
+    Inspector::new(client, gitlab, now, args.timeout).run(&mut inventory, &progress).await;
     drop(progress);
 
-    let report = Report::new(&inventory, now);
+    let report = AuditReport::new(&inventory, now);
     match (existing, args.output.format) {
         (Some(existing), format) => {
             let (operator_namespace, include_dead) = (args.operator.namespace(), args.include_dead);
-            let options = suggest::Options { operator_namespace, include_dead, ca_bundle };
+            let options = suggest::SuggestOptions { operator_namespace, include_dead, ca_bundle };
             print_suggestion(Suggestion::new(&inventory, existing, &options)?, &report, format, &connection)?;
         }
         (None, Some(format)) => format.print(&report)?,
-        (None, None) => {
-            let place = (!connection.all_namespaces).then_some(connection.namespace.as_str());
-            output::print(text::render(&report, place, now, Palette::stdout())?)?;
-        }
+        (None, None) => output::print(text::render(&report, connection.scope(), now, Palette::stdout())?)?,
     }
-    Ok(if report.findings.is_empty() { Outcome::Fine } else { Outcome::Trouble })
+    Ok(if report.findings.is_empty() { Exit::Fine } else { Exit::Trouble })
 }
 
 /// Only the objects go to stdout, so that it can be applied as it is.
 fn print_suggestion(
     suggestion: Suggestion,
-    report: &Report,
-    format: Option<Format>,
+    report: &AuditReport,
+    format: Option<OutputFormat>,
     connection: &Connection,
 ) -> anyhow::Result<()> {
     let Suggestion { objects, new_api_tokens, replaced, left } = suggestion;
-    if format == Some(Format::Json) {
-        Format::Json.print(&json!({"apiVersion": "v1", "kind": "List", "items": objects}))?;
+    if format == Some(OutputFormat::Json) {
+        OutputFormat::Json.print(&json!({"apiVersion": "v1", "kind": "List", "items": objects}))?;
     } else {
         for object in &objects {
-            output::print(format!("---\n{}", Format::Yaml.render(object)?))?;
+            output::print(format!("---\n{}", OutputFormat::Yaml.render(object)?))?;
         }
     }
     for (why, secrets) in left {
@@ -138,7 +127,7 @@ impl Args {
     async fn named_gitlab(&self, client: &Client) -> anyhow::Result<Option<GitLab>> {
         let Some(url) = &self.gitlab else { return Ok(None) };
         let base = BaseUrl::parse(url)?;
-        let token = token_input::read_for(&base, "the scope read_api or api, and the Maintainer role")?;
+        let token = read_token(&base, "the scope read_api or api, and the Maintainer role")?;
         let gitlab = GitLab::new(client.clone(), base, token);
         match gitlab.api_token().await {
             // A fine-grained token may not read itself, and can still list deploy tokens.

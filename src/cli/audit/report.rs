@@ -6,9 +6,9 @@ use chrono::{DateTime, Utc};
 use serde::Serialize;
 
 use super::{
-    findings::{Case, Cause, Severity},
-    inventory::{Credential, Entry, Expiry, Inventory, PullSecret},
-    kind::Kind,
+    findings::{Cause, EntryContext, Risk},
+    inventory::{AuditInventory, AuditedLogin, LoginExpiry},
+    kind::LoginKind,
 };
 use crate::{
     api::ResourceKey,
@@ -16,28 +16,28 @@ use crate::{
     util::{hash::digest, text::clean},
 };
 
-/// Naming every copy beside every other would take the square of their number.
+/// Bounds `alsoIn`: naming every copy beside every other would take the square of their number.
 const MAX_ALSO_IN: usize = 5;
 const MAX_TEXT: usize = 600;
 
 #[derive(Serialize)]
-pub struct Report {
-    pub findings: Vec<Finding>,
-    pub items: Vec<Item>,
+pub struct AuditReport {
+    pub findings: Vec<AuditFinding>,
+    pub items: Vec<AuditItem>,
     pub unchecked: Vec<String>,
-    pub checked: Checked,
+    pub checked: AuditTotals,
 }
 
 #[derive(Serialize)]
-pub struct Checked {
+pub struct AuditTotals {
     pub secrets: usize,
     pub passwords: usize,
 }
 
 #[derive(Serialize)]
-pub struct Finding {
+pub struct AuditFinding {
     pub cause: Cause,
-    pub severity: Severity,
+    pub severity: Risk,
     pub summary: &'static str,
     pub advice: &'static str,
     pub secrets: Vec<Occurrence>,
@@ -54,18 +54,18 @@ pub struct Occurrence {
 /// One entry of a Secret, or a Secret without any.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Item {
+pub struct AuditItem {
     pub namespace: String,
     pub name: String,
     pub registry: Option<String>,
     pub managed_by: Option<String>,
-    pub kind: Option<Kind>,
+    pub kind: Option<LoginKind>,
     pub user: Option<String>,
     pub works: Option<bool>,
     pub may_push: Option<bool>,
     pub expires: Option<bool>,
     pub expires_at: Option<DateTime<Utc>>,
-    pub workloads: Vec<Workload>,
+    pub workloads: Vec<WorkloadName>,
     /// Equal for equal passwords. It is only a count, so it tells nothing about them.
     pub password_id: Option<usize>,
     pub other_copies: usize,
@@ -74,27 +74,28 @@ pub struct Item {
 }
 
 #[derive(Serialize)]
-pub struct Workload {
+pub struct WorkloadName {
     pub kind: String,
     pub name: String,
 }
 
 /// Where one password is, under whatever user name and for whatever registry.
 #[derive(Default)]
-struct Copies<'a> {
+struct PasswordCopies<'a> {
     id: usize,
     secrets: BTreeSet<&'a ResourceKey>,
     unmanaged_in: BTreeSet<&'a str>,
 }
 
-impl Report {
-    pub fn new(inventory: &Inventory, now: DateTime<Utc>) -> Self {
-        let password = |credential: &Credential| digest(credential.login.password.expose());
-        let mut passwords: HashMap<u64, Copies> = HashMap::new();
-        for (key, _, entry) in inventory.entries() {
+impl AuditReport {
+    pub fn new(inventory: &AuditInventory, now: DateTime<Utc>) -> Self {
+        let password = |credential: &AuditedLogin| digest(credential.login.password.expose());
+        let mut passwords: HashMap<u64, PasswordCopies> = HashMap::new();
+        let secrets = inventory.secrets.iter();
+        for (key, entry) in secrets.flat_map(|(key, secret)| secret.entries.iter().map(move |it| (key, it))) {
             let Some(credential) = inventory.credential(entry) else { continue };
-            let id = passwords.len() + 1;
-            let copies = passwords.entry(password(credential)).or_insert(Copies { id, ..Copies::default() });
+            let new = PasswordCopies { id: passwords.len() + 1, ..PasswordCopies::default() };
+            let copies = passwords.entry(password(credential)).or_insert(new);
             copies.secrets.insert(key);
             copies.unmanaged_in.extend((!entry.managed).then_some(&*key.namespace));
         }
@@ -104,12 +105,11 @@ impl Report {
             for entry in secret.entries.iter().map(Some).chain(secret.entries.is_empty().then_some(None)) {
                 let credential = entry.and_then(|entry| inventory.credential(entry));
                 let copies = credential.and_then(|credential| passwords.get(&password(credential)));
-                let (facts, users_unknown) = (credential.map(|it| &it.facts), inventory.users_unknown);
                 let namespaces = copies.map_or(0, |copies| copies.unmanaged_in.len());
-                let mut item = Item::new(key, secret, entry, credential, copies);
-                for (cause, detail) in
-                    (Case { secret, entry, facts, namespaces, users_unknown, now }).causes()
-                {
+                let (facts, users_unknown) = (credential.map(|it| &it.facts), inventory.users_unknown);
+                let case = EntryContext { secret, entry, facts, namespaces, users_unknown, now };
+                let mut item = AuditItem::new(key, &case, copies);
+                for (cause, detail) in case.causes() {
                     item.causes.push(cause);
                     occurrences.entry(cause).or_default().push(Occurrence {
                         namespace: item.namespace.clone(),
@@ -124,26 +124,23 @@ impl Report {
         items.sort_by_key(|item| (item.causes.is_empty(), item.causes.first().copied()));
         let findings = occurrences.into_iter().map(|(cause, secrets)| {
             let (summary, advice) = cause.explain();
-            Finding { cause, severity: cause.severity(), summary, advice, secrets }
+            AuditFinding { cause, severity: cause.severity(), summary, advice, secrets }
         });
         Self {
             findings: findings.collect(),
             items,
             unchecked: inventory.unchecked.iter().map(|gap| clean(gap, MAX_TEXT)).collect(),
-            checked: Checked { secrets: inventory.secrets.len(), passwords: passwords.len() },
+            checked: AuditTotals { secrets: inventory.secrets.len(), passwords: passwords.len() },
         }
     }
 }
 
-impl Item {
+impl AuditItem {
     fn new(
         key: &ResourceKey,
-        secret: &PullSecret,
-        entry: Option<&Entry>,
-        credential: Option<&Credential>,
-        copies: Option<&Copies>,
+        &EntryContext { secret, entry, facts, .. }: &EntryContext,
+        copies: Option<&PasswordCopies>,
     ) -> Self {
-        let facts = credential.map(|credential| &credential.facts);
         let expiry = facts.and_then(|facts| facts.expiry);
         let owner = secret.owner.as_ref().filter(|_| entry.is_none_or(|entry| entry.managed));
         let workloads = entry.map_or(&secret.named_by, |entry| &entry.workloads).iter();
@@ -158,10 +155,11 @@ impl Item {
             user: facts.and_then(|facts| facts.user.clone()),
             works: facts.map_or(Some(false), |facts| facts.works.as_ref().map(Result::is_ok)),
             may_push: facts.and_then(|facts| facts.may_push),
-            expires: expiry.map(|expiry| expiry != Expiry::Never),
-            expires_at: expiry.and_then(|expiry| if let Expiry::At(end) = expiry { Some(end) } else { None }),
+            expires: expiry.map(|expiry| expiry != LoginExpiry::Never),
+            expires_at: expiry
+                .and_then(|expiry| if let LoginExpiry::At(end) = expiry { Some(end) } else { None }),
             workloads: workloads
-                .map(|it| Workload { kind: clean(&it.kind, 63), name: clean(&it.name, 253) })
+                .map(|it| WorkloadName { kind: clean(&it.kind, 63), name: clean(&it.name, 253) })
                 .collect(),
             password_id: copies.map(|copies| copies.id),
             other_copies: copies.map_or(0, |copies| copies.secrets.len() - 1),

@@ -12,12 +12,12 @@ use kube::{ResourceExt, api::ObjectMeta};
 use serde_json::{Value, json};
 
 use super::{
-    inventory::{Entry, Inventory, PullSecret},
-    kind::Kind,
+    inventory::{AuditInventory, AuditedEntry, PullSecret},
+    kind::LoginKind,
 };
 use crate::{
     api::ResourceKey,
-    cli::common::ca_config_map::holding,
+    cli::common::access,
     gitlab::BaseUrl,
     registry::{Image, RegistryKey},
     rules::{
@@ -25,6 +25,7 @@ use crate::{
         objects::CachedNamespace,
     },
     source::{GrantQuery, Grants},
+    util::text::free_label,
 };
 
 /// The bounds of the CRDs.
@@ -34,14 +35,14 @@ const MAX_NAMES_IN_GRANT: usize = 1000;
 /// Leaves room in a DNS label for a number, and for `-api`.
 const MAX_STEM: usize = 52;
 
-pub struct Options<'a> {
+pub struct SuggestOptions<'a> {
     pub operator_namespace: &'a str,
     pub include_dead: bool,
     pub ca_bundle: Option<Vec<u8>>,
 }
 
 #[derive(Default)]
-pub struct Existing {
+pub struct ExistingIssuers {
     pub issuers: Vec<Arc<CachedIssuer>>,
     pub namespaces: HashMap<String, Arc<CachedNamespace>>,
 }
@@ -53,7 +54,7 @@ pub struct Suggestion {
     /// An issuer of each GitLab for which regcred has no API token yet.
     pub new_api_tokens: Vec<(String, BaseUrl)>,
     pub replaced: usize,
-    /// The Secrets in which something is not replaced, by why.
+    /// The Secrets in which something is not replaced, grouped by the reason.
     pub left: BTreeMap<&'static str, BTreeSet<ResourceKey>>,
 }
 
@@ -67,10 +68,10 @@ struct NewIssuer<'a> {
     grants: Vec<(Vec<&'a str>, BTreeSet<&'a str>)>,
 }
 
-struct Planner<'a> {
-    inventory: &'a Inventory,
-    existing: Existing,
-    options: &'a Options<'a>,
+struct Suggester<'a> {
+    inventory: &'a AuditInventory,
+    existing: ExistingIssuers,
+    options: &'a SuggestOptions<'a>,
     issuers: Vec<NewIssuer<'a>>,
     resources: Vec<Value>,
     /// The names of resources and Secrets, present or suggested.
@@ -79,8 +80,12 @@ struct Planner<'a> {
 }
 
 impl Suggestion {
-    pub fn new(inventory: &Inventory, existing: Existing, options: &Options) -> anyhow::Result<Self> {
-        let mut planner = Planner {
+    pub fn new(
+        inventory: &AuditInventory,
+        existing: ExistingIssuers,
+        options: &SuggestOptions,
+    ) -> anyhow::Result<Self> {
+        let mut planner = Suggester {
             inventory,
             existing,
             options,
@@ -94,7 +99,7 @@ impl Suggestion {
     }
 }
 
-impl<'a> Planner<'a> {
+impl<'a> Suggester<'a> {
     fn replace(&mut self, key: &'a ResourceKey, secret: &'a PullSecret) {
         let mut needs: BTreeMap<String, (&BaseUrl, Projects)> = BTreeMap::new();
         for entry in secret.entries.iter().filter(|entry| !entry.managed) {
@@ -127,9 +132,13 @@ impl<'a> Planner<'a> {
         self.suggestion.left.entry(why).or_default().insert(key.clone());
     }
 
-    fn project_of(&self, entry: &Entry, image: &Image) -> Result<(&'a BaseUrl, &'a str), &'static str> {
+    fn project_of(
+        &self,
+        entry: &AuditedEntry,
+        image: &Image,
+    ) -> Result<(&'a BaseUrl, &'a str), &'static str> {
         let facts = self.inventory.credential(entry).map(|credential| &credential.facts);
-        if facts.is_some_and(|facts| facts.kind == Kind::CloudToken) {
+        if facts.is_some_and(|facts| facts.kind == LoginKind::CloudToken) {
             return Err("A cloud's registry needs an identity: see `regcred create --help`.");
         }
         let host =
@@ -169,16 +178,15 @@ impl<'a> Planner<'a> {
         for (gitlab, projects) in needs {
             let issuer = self.issuer_for(gitlab, &key.namespace, projects.keys().copied().collect());
             for (project, registries) in projects {
-                let name = unique(project.rsplit('/').next().unwrap_or(project), |name| {
-                    names.insert(name.to_owned())
-                });
+                let last_segment = project.rsplit('/').next().unwrap_or(project);
+                let name = free_label(last_segment, MAX_STEM, |name| names.insert(name.to_owned()));
                 let gitlab = json!({"issuer": issuer, "project": project});
                 sources.push(json!({"name": name, "gitlab": gitlab, "registries": registries}));
             }
         }
         let name = match secret.adoptable && !self.inventory.resources.contains(key) {
             true => key.name.to_string(),
-            false => unique(&format!("{}-regcred", key.name), |name| {
+            false => free_label(&format!("{}-regcred", key.name), MAX_STEM, |name| {
                 self.taken.insert(ResourceKey::new(&key.namespace, name))
             }),
         };
@@ -193,11 +201,8 @@ impl<'a> Planner<'a> {
             );
         }
         self.suggestion.replaced += 1;
-        self.resources.push(object(
-            "RegistryCredential",
-            json!({"namespace": key.namespace, "name": name}),
-            spec,
-        ));
+        let metadata = json!({"namespace": key.namespace, "name": name});
+        self.resources.push(object("RegistryCredential", metadata, spec));
     }
 
     /// The name of an issuer that grants these paths: one that exists, or else a new one.
@@ -218,15 +223,12 @@ impl<'a> Planner<'a> {
             }
             return issuer.name.clone();
         }
-        let name = unique(&gitlab.host_port(), |name| {
+        let name = free_label(&gitlab.host_port(), MAX_STEM, |name| {
             self.existing.issuers.iter().all(|issuer| issuer.resource.name_any() != name)
                 && self.issuers.iter().all(|issuer| issuer.name != name)
         });
-        self.issuers.push(NewIssuer {
-            name: name.clone(),
-            gitlab,
-            grants: vec![(paths, [namespace].into())],
-        });
+        let grants = vec![(paths, [namespace].into())];
+        self.issuers.push(NewIssuer { name: name.clone(), gitlab, grants });
         name
     }
 
@@ -243,9 +245,8 @@ impl<'a> Planner<'a> {
             is_operators: namespace == self.options.operator_namespace,
         };
         let scopes = &["read_registry".to_owned()];
-        paths
-            .iter()
-            .all(|path| applicant.check(&GrantQuery { path: Some(path), scopes, lifetime: None }).is_ok())
+        let query = |path| GrantQuery { path: Some(path), scopes, lifetime: None };
+        paths.iter().all(|path| applicant.check(&query(path)).is_ok())
     }
 
     fn finish(mut self) -> anyhow::Result<Suggestion> {
@@ -281,20 +282,14 @@ impl<'a> Planner<'a> {
     fn ca_config_map(&self, name: &str) -> anyhow::Result<Option<Value>> {
         let (name, namespace) = (Some(name.to_owned()), Some(self.options.operator_namespace.to_owned()));
         let metadata = ObjectMeta { name, namespace, ..ObjectMeta::default() };
-        self.options.ca_bundle.clone().map(|bundle| Ok(json!(holding(bundle, metadata)?))).transpose()
+        self.options
+            .ca_bundle
+            .clone()
+            .map(|bundle| Ok(json!(access::ca_config_map(bundle, metadata)?)))
+            .transpose()
     }
 }
 
 fn object(kind: &str, metadata: Value, spec: Value) -> Value {
     json!({"apiVersion": "regcred.dev/v1", "kind": kind, "metadata": metadata, "spec": spec})
-}
-
-/// A DNS label that is like `text`, with a number if `claim` refuses it without.
-fn unique(text: &str, mut claim: impl FnMut(&str) -> bool) -> String {
-    let words = text.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
-    let mut stem = words.collect::<Vec<_>>().join("-").to_ascii_lowercase();
-    stem.truncate(MAX_STEM);
-    let stem = stem.trim_end_matches('-');
-    let mut names = std::iter::once(stem.to_owned()).chain((2u32..).map(|number| format!("{stem}-{number}")));
-    names.find(|name| claim(name)).unwrap_or_default()
 }

@@ -4,15 +4,15 @@ use serde_json::{Value, from_value, json};
 
 use super::{
     findings::Cause,
-    inventory::{Expiry, Host, Inventory},
-    kind::Kind,
-    report::Report,
-    suggest::{Existing, Options, Suggestion},
+    inventory::{AuditInventory, LoginExpiry, RegistryHost},
+    kind::LoginKind,
+    report::AuditReport,
+    suggest::{ExistingIssuers, SuggestOptions, Suggestion},
     text,
 };
 use crate::{
     api::names,
-    cli::common::output::Palette,
+    cli::common::Palette,
     diagnosis::{Subject, Workload},
     gitlab::BaseUrl,
     registry::{Login, probe::grant::TokenService},
@@ -21,14 +21,15 @@ use crate::{
 };
 
 /// A namespace with the Secret `pull`, and a workload that pulls with it from each of `projects`.
-fn add(inventory: &mut Inventory, namespace: &str, password: &str, projects: &[&str]) {
+fn add(inventory: &mut AuditInventory, namespace: &str, password: &str, projects: &[&str]) {
     let config = json!({"auths": {"reg.test": {"username": "me", "password": password}}});
     let secret =
         json!({"metadata": {"namespace": namespace, "name": "pull"}, "type": names::PULL_SECRET_TYPE});
     let data = [(names::PULL_SECRET_KEY.to_owned(), ByteString(config.to_string().into()))].into();
     inventory.add_secret(Secret { data: Some(data), ..from_value(secret).unwrap() });
     let host = inventory.hosts.entry("reg.test".into());
-    let host = host.or_insert(Host { gitlab: BaseUrl::parse("git.test").ok(), ..Host::default() });
+    let host =
+        host.or_insert(RegistryHost { gitlab: BaseUrl::parse("git.test").ok(), ..RegistryHost::default() });
     host.projects.extend(projects.iter().map(|project| (project.to_string(), project.to_string())));
     for project in projects {
         let containers = json!([{"name": "main", "image": format!("reg.test/{project}:1")}]);
@@ -42,45 +43,45 @@ fn add(inventory: &mut Inventory, namespace: &str, password: &str, projects: &[&
     facts.pulls.extend(projects.iter().map(|project| format!("reg.test/{project}")));
 }
 
-fn suggest(inventory: &Inventory, issuers: &[Value], include_dead: bool) -> Suggestion {
+fn suggest(inventory: &AuditInventory, issuers: &[Value], include_dead: bool) -> Suggestion {
     let issuers =
         issuers.iter().map(|it| CachedIssuer::new(from_value(it.clone()).unwrap()).into()).collect();
-    let options = Options { operator_namespace: "ops", include_dead, ca_bundle: None };
-    Suggestion::new(inventory, Existing { issuers, ..Existing::default() }, &options).unwrap()
+    let options = SuggestOptions { operator_namespace: "ops", include_dead, ca_bundle: None };
+    Suggestion::new(inventory, ExistingIssuers { issuers, ..ExistingIssuers::default() }, &options).unwrap()
 }
 
-fn causes(inventory: &Inventory) -> Vec<Cause> {
-    Report::new(inventory, Utc::now()).findings.iter().map(|finding| finding.cause).collect()
+fn causes(inventory: &AuditInventory) -> Vec<Cause> {
+    AuditReport::new(inventory, Utc::now()).findings.iter().map(|finding| finding.cause).collect()
 }
 
 #[test]
 fn a_log_in_is_told_by_its_spelling() {
     for (username, password, kind) in [
-        ("gitlab-ci-token", "x", Kind::JobToken),
-        ("gitlab-ci-token", "glpat-x", Kind::PersonalToken),
-        ("me", "ghp_x", Kind::PersonalToken),
-        ("gitlab+deploy-token-6", "x", Kind::DeployToken),
-        ("k8s", "gldt-x", Kind::DeployToken),
-        ("robot$shop+pull", "x", Kind::Robot),
-        ("org+pull", "x", Kind::Robot),
-        ("me+ci@example.com", "x", Kind::Unknown),
-        ("AWS", "x", Kind::CloudToken),
+        ("gitlab-ci-token", "x", LoginKind::JobToken),
+        ("gitlab-ci-token", "glpat-x", LoginKind::PersonalToken),
+        ("me", "ghp_x", LoginKind::PersonalToken),
+        ("gitlab+deploy-token-6", "x", LoginKind::DeployToken),
+        ("k8s", "gldt-x", LoginKind::DeployToken),
+        ("robot$shop+pull", "x", LoginKind::Robot),
+        ("org+pull", "x", LoginKind::Robot),
+        ("me+ci@example.com", "x", LoginKind::Unknown),
+        ("AWS", "x", LoginKind::CloudToken),
     ] {
         assert_eq!(
-            Kind::of(&Login { username: username.into(), password: Token::new(password) }),
+            LoginKind::of(&Login { username: username.into(), password: Token::new(password) }),
             kind,
             "{username}"
         );
     }
-    let users = ["project_7_bot_ab12", "group_3_bot", "project_manager"].map(Kind::of_gitlab_user);
-    assert_eq!(users, [Kind::Robot, Kind::Robot, Kind::PersonalToken]);
+    let users = ["project_7_bot_ab12", "group_3_bot", "project_manager"].map(LoginKind::of_gitlab_user);
+    assert_eq!(users, [LoginKind::Robot, LoginKind::Robot, LoginKind::PersonalToken]);
 }
 
 #[test]
 fn nothing_is_called_unused_while_some_workloads_are_unknown() {
-    let mut inventory = Inventory::default();
+    let mut inventory = AuditInventory::default();
     add(&mut inventory, "shop", "secret", &[]);
-    inventory.credentials[0].facts.expiry = Some(Expiry::At(Utc::now() + TimeDelta::days(2)));
+    inventory.credentials[0].facts.expiry = Some(LoginExpiry::At(Utc::now() + TimeDelta::days(2)));
     assert_eq!(causes(&inventory), [Cause::Unused]);
     inventory.users_unknown = true;
     assert_eq!(causes(&inventory), [Cause::ExpiringSoon]);
@@ -88,10 +89,10 @@ fn nothing_is_called_unused_while_some_workloads_are_unknown() {
 
 #[test]
 fn a_password_in_many_namespaces_is_tried_once_and_said_once() {
-    let mut inventory = Inventory::default();
+    let mut inventory = AuditInventory::default();
     (0..300).for_each(|number| add(&mut inventory, &format!("n-{number}"), "glpat-hunter2", &["team/app"]));
     assert_eq!(inventory.credentials.len(), 1);
-    let report = Report::new(&inventory, Utc::now());
+    let report = AuditReport::new(&inventory, Utc::now());
     let page = text::render(&report, None, Utc::now(), Palette::default()).unwrap();
     assert!(page.lines().count() < 30 && page.contains("SharedPassword, in 300 Secrets"), "{page}");
     assert!(!format!("{page}{}", json!(report)).contains("hunter2"));
@@ -99,7 +100,7 @@ fn a_password_in_many_namespaces_is_tried_once_and_said_once() {
 
 #[test]
 fn a_namespace_is_granted_only_what_its_log_in_opens() {
-    let mut inventory = Inventory::default();
+    let mut inventory = AuditInventory::default();
     add(&mut inventory, "shop", "secret", &["team/app", "bank/vault"]);
     // Under a key such as `*.test`, one log-in also meets a tenant's registry, which grants what it likes.
     let pulls = &mut inventory.credentials[0].facts.pulls;
@@ -142,7 +143,7 @@ fn an_issuer_that_exists_is_used_and_never_overwritten() {
     let gitlab = json!({"url": "https://git.test/", "apiTokenSecretRef": {"name": "theirs"}});
     let grants = json!([{"namespaces": {"names": ["shop"]}, "paths": ["team"]}]);
     let issuer = json!({"metadata": {"name": "git-test"}, "spec": {"gitlab": gitlab, "grants": grants}});
-    let mut inventory = Inventory::default();
+    let mut inventory = AuditInventory::default();
     add(&mut inventory, "blog", "one", &["team/blog"]);
     add(&mut inventory, "shop", "two", &["team/app"]);
     let Suggestion { objects, new_api_tokens, .. } = suggest(&inventory, &[issuer], false);
@@ -158,7 +159,7 @@ fn an_issuer_that_exists_is_used_and_never_overwritten() {
 
 #[test]
 fn grants_spill_into_more_issuers_that_share_one_api_token() {
-    let mut inventory = Inventory::default();
+    let mut inventory = AuditInventory::default();
     (0..50).for_each(|n| add(&mut inventory, &format!("n-{n}"), &format!("pw{n}"), &[&format!("team/p{n}")]));
     let Suggestion { objects, new_api_tokens, replaced, .. } = suggest(&inventory, &[], false);
     let grants = [0, 1].map(|at| objects[at]["spec"]["grants"].as_array().unwrap().len());
@@ -168,7 +169,7 @@ fn grants_spill_into_more_issuers_that_share_one_api_token() {
 
 #[test]
 fn a_secret_that_cannot_be_adopted_gets_another_beside_it() {
-    let mut inventory = Inventory::default();
+    let mut inventory = AuditInventory::default();
     add(&mut inventory, "shop", "secret", &["a/my_app", "b/my.app"]);
     inventory.secrets.values_mut().for_each(|secret| secret.adoptable = false);
     let resource = &suggest(&inventory, &[], false).objects[1];

@@ -5,51 +5,36 @@ use std::collections::HashMap;
 use chrono::{DateTime, Utc};
 
 use super::{
-    findings::Severity,
-    kind::Kind,
-    report::{Finding, Item, Report},
+    findings::Risk,
+    kind::LoginKind,
+    report::{AuditFinding, AuditItem, AuditReport},
 };
 use crate::{
     api::human_duration,
-    cli::common::{
-        output::{self, Palette, Style, count},
-        page::{Page, shortened},
-    },
+    cli::common::{Palette, Style, TextPage, count, first_of, output, shortened},
 };
 
 const HEADER: [&str; 9] =
     ["NAMESPACE", "SECRET", "REGISTRY", "KIND", "WORKS", "PUSH", "EXPIRES", "USED BY", "ALSO IN"];
-/// Of any one list; `-o json` has the rest.
+/// The most items that are shown of any one list. `-o json` has them all.
 const MAX_ITEMS: usize = 6;
 
 /// `namespace` is `None` for all.
 pub fn render(
-    report: &Report,
+    report: &AuditReport,
     namespace: Option<&str>,
     now: DateTime<Utc>,
     palette: Palette,
 ) -> anyhow::Result<String> {
-    let mut page = Page { text: String::new(), palette };
+    let mut page = TextPage { text: String::new(), palette };
     if !report.items.is_empty() {
         let rows = folded(&report.items).into_iter().map(|copies| row(&copies, now));
-        page.line(output::table(&Vec::from_iter(
-            [HEADER.map(String::from).to_vec()].into_iter().chain(rows),
-        ))?);
+        page.line(output::table(&HEADER, rows)?);
     }
     report.findings.iter().for_each(|it| finding(&mut page, it));
-    if !report.unchecked.is_empty() {
-        page.line(palette.paint(Style::Strong, "Not checked"));
-        shortened(report.unchecked.clone(), MAX_ITEMS).iter().for_each(|gap| page.wrapped("  - ", 4, gap));
-        page.line("");
-    }
-
     let place = namespace.map_or("all namespaces".to_owned(), |name| format!("namespace {name}"));
-    let verdict = match report.findings.len() {
-        0 if report.unchecked.is_empty() => palette.paint(Style::Good, "No findings"),
-        0 => "No findings in what could be checked".to_owned(),
-        number => count(number, "finding"),
-    };
-    page.line(format!("{verdict}. Looked at {} in {place}.", count(report.checked.secrets, "pull Secret")));
+    let looked_at = format!("{} in {place}", count(report.checked.secrets, "pull Secret"));
+    page.conclude(report.findings.len(), &report.unchecked, MAX_ITEMS, &looked_at);
     if !report.findings.is_empty() {
         page.line("Add --suggest to print the resources that would replace them.");
     }
@@ -57,10 +42,10 @@ pub fn render(
 }
 
 /// One Secret that is copied to many namespaces takes one row.
-fn folded<'a>(items: &'a [Item]) -> Vec<Vec<&'a Item>> {
+fn folded<'a>(items: &'a [AuditItem]) -> Vec<Vec<&'a AuditItem>> {
     let likeness =
-        |item: &'a Item| (&item.name, &item.registry, item.password_id, &item.managed_by, item.works);
-    let mut alike: HashMap<_, Vec<&Item>> = HashMap::new();
+        |item: &'a AuditItem| (&item.name, &item.registry, item.password_id, &item.managed_by, item.works);
+    let mut alike: HashMap<_, Vec<&AuditItem>> = HashMap::new();
     items.iter().for_each(|item| alike.entry(likeness(item)).or_default().push(item));
     let rows = items.iter().filter_map(|item| match alike.get(&likeness(item))?.len() {
         ..=MAX_ITEMS => Some(vec![item]),
@@ -69,42 +54,43 @@ fn folded<'a>(items: &'a [Item]) -> Vec<Vec<&'a Item>> {
     rows.collect()
 }
 
-fn row(copies: &[&Item], now: DateTime<Utc>) -> Vec<String> {
+fn row(copies: &[&AuditItem], now: DateTime<Utc>) -> Vec<Option<String>> {
     let Some(item) = copies.first() else { return Vec::new() };
     let yes_or_no =
         |answer: Option<bool>| answer.map_or("?", |yes| if yes { "yes" } else { "no" }).to_owned();
-    let first_of = |first: Option<String>, all: usize| match first {
-        Some(first) if all > 1 => format!("{first} +{}", all - 1),
-        first => first.unwrap_or("-".to_owned()),
-    };
-    let workloads = || copies.iter().flat_map(|copy| &copy.workloads);
+    let workloads = copies.iter().flat_map(|copy| &copy.workloads);
     let is_ours = item.managed_by.as_ref().is_some_and(|by| by.starts_with("RegistryCredential "));
+    let may_work = item.works != Some(false);
     vec![
-        first_of(Some(item.namespace.clone()), copies.len()),
-        item.name.clone(),
-        item.registry.clone().unwrap_or("-".to_owned()),
-        format!("{}{}", item.kind.map_or("-", Kind::noun), if is_ours { " (regcred)" } else { "" }),
-        yes_or_no(item.works),
-        if item.works == Some(false) { "-".to_owned() } else { yes_or_no(item.may_push) },
+        first_of(Some(&item.namespace), copies.len()),
+        Some(item.name.clone()),
+        item.registry.clone(),
+        Some(format!(
+            "{}{}",
+            item.kind.map_or("-", LoginKind::noun),
+            if is_ours { " (regcred)" } else { "" }
+        )),
+        Some(yes_or_no(item.works)),
+        may_work.then(|| yes_or_no(item.may_push)),
         match (item.expires, item.expires_at) {
-            (_, Some(end)) if end > now => format!("in {}", human_duration(end - now)),
-            (_, Some(_)) => "expired".to_owned(),
-            (Some(_), None) => "never".to_owned(),
-            (None, None) => if item.works == Some(false) { "-" } else { "?" }.to_owned(),
+            (_, Some(end)) if end > now => Some(format!("in {}", human_duration(end - now))),
+            (_, Some(_)) => Some("expired".to_owned()),
+            (Some(_), None) => Some("never".to_owned()),
+            (None, None) => may_work.then(|| "?".to_owned()),
         },
         first_of(
-            workloads().next().map(|it| format!("{}/{}", it.kind.to_lowercase(), it.name)),
-            workloads().count(),
+            workloads.clone().next().map(|it| format!("{}/{}", it.kind.to_lowercase(), it.name)),
+            workloads.count(),
         ),
-        first_of(item.also_in.first().cloned(), item.other_copies),
+        first_of(item.also_in.first(), item.other_copies),
     ]
 }
 
-fn finding(page: &mut Page, finding: &Finding) {
+fn finding(page: &mut TextPage, finding: &AuditFinding) {
     let (style, label) = match finding.severity {
-        Severity::High => (Style::Bad, "HIGH"),
-        Severity::Medium => (Style::Warning, "MEDIUM"),
-        Severity::Low => (Style::Faint, "LOW"),
+        Risk::High => (Style::Bad, "HIGH"),
+        Risk::Medium => (Style::Warning, "MEDIUM"),
+        Risk::Low => (Style::Faint, "LOW"),
     };
     let (label, cause) = (format!("{label:7}"), format!("{:?}", finding.cause));
     let (label, cause) = (page.palette.paint(style, label), page.palette.paint(Style::Strong, cause));

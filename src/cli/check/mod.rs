@@ -10,34 +10,27 @@ mod tokens;
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{bail, ensure};
-use chrono::{SubsecRound, TimeDelta, Utc};
+use chrono::{SubsecRound, Utc};
 
 use self::{
     interrupt::Interrupts,
-    report::{Got, Report, SourceReport, Step, StepReport, without_logins},
-    steps::{LIFETIME, OpenSource, Session, SourceCheck},
-    subjects::{Subject, SubjectArgs},
+    report::{Actual, CheckReport, CheckStep, CheckedSource, StepReport, without_logins},
+    steps::{LIFETIME, OpenSource, SourceCheck},
+    subjects::{CheckSubject, SubjectArgs},
 };
-use super::{
-    Outcome,
-    common::{
-        access,
-        connection::NamespaceArgs,
-        error,
-        liveness::OperatorArgs,
-        origins::{Opening, Origins},
-        output::{self, OutputArgs, Palette},
-        recipients::Recipients,
-        resource::Kind,
-        values,
-    },
+use super::common::{
+    Exit, ManifestObjects, NamespaceArgs, Opening, OperatorArgs, Origins, OutputArgs, Palette, Recipients,
+    ResourceKind, access, error,
+    manifests::{self, Depth},
+    output, values,
 };
 use crate::{
     api::{Failure, Reason, SourceId, SourceSpec, credential::RegistryCredentialSpec},
     registry::{Image, Prober, RegistryKey},
     rules::{settings::Settings, template::Template},
-    source::{self, GrantQuery, OpenRequest, Opened},
+    source::{self, GrantQuery, Inputs, Issuer, OpenRequest, Opened},
 };
+use tokio::sync::Mutex;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -76,36 +69,32 @@ pub struct Args {
     cluster: NamespaceArgs,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<Outcome> {
+pub async fn run(args: Args) -> anyhow::Result<Exit> {
     let origins = args.origins().await?;
-    let subjects =
-        args.subject.subjects(&origins.manifests, &origins.connection, &origins.operator_namespace).await?;
+    let subjects = args.subject.subjects(&origins).await?;
     let checker = Checker {
         args: &args,
         origins: &origins,
-        // Operators and other checks revoke only under their own ids, so nobody meets another's tokens.
+        // Operators and other checks revoke only tokens with their own ids, so none touches this check's.
         id: format!("check-{:08x}", fastrand::u32(..)),
-        session: Session {
-            prober: Prober::new(),
-            interrupts: Interrupts::listen()?,
-            expiry_wait: args.expiry.then(|| TimeDelta::from_std(args.timeout).unwrap_or(TimeDelta::MAX)),
-            minting: Default::default(),
-        },
+        prober: Prober::new(),
+        interrupts: Interrupts::listen()?,
+        minting: Mutex::default(),
     };
-    let (interrupts, started_at) = (&checker.session.interrupts, Utc::now().trunc_subsecs(0));
+    let (interrupts, started_at) = (&checker.interrupts, Utc::now().trunc_subsecs(0));
     let items = tokio::select! {
         items = checker.check_all(&subjects) => items,
-        () = interrupts.second() => bail!("interrupted; a token marked {} may be left until it expires", checker.id),
+        () = interrupts.second.cancelled() => bail!("interrupted; a token marked {} may be left until it expires", checker.id),
     };
-    let mut report = Report::new(started_at, items);
-    report.passed &= !interrupts.has_come();
+    let mut report = CheckReport::new(started_at, items);
+    report.passed &= !interrupts.first.is_cancelled();
     match args.output.format {
         Some(format) => format.print(&report)?,
-        None if interrupts.has_come() => {}
+        None if interrupts.first.is_cancelled() => {}
         None => output::say(report.summary())?,
     }
-    ensure!(!interrupts.has_come(), "interrupted before the last step");
-    Ok(if report.passed { Outcome::Fine } else { Outcome::Trouble })
+    ensure!(!interrupts.first.is_cancelled(), "interrupted before the last step");
+    Ok(if report.passed { Exit::Fine } else { Exit::Trouble })
 }
 
 impl Args {
@@ -113,34 +102,39 @@ impl Args {
         let net = access::local_net(self.allow_http, access::read_ca_file(self.ca_file.as_deref())?)?;
         let connection = self.cluster.connect().await.map_err(|cause| error::describe(&cause));
         let of_context = connection.as_ref().ok().map(|connection| &*connection.namespace);
-        let namespace = self.cluster.explicit().or(of_context).unwrap_or("default");
-        let manifests = self.subject.manifests(namespace)?;
-        for (key, _) in manifests.resources.iter().filter(|_| self.cluster.explicit().is_some()) {
+        let namespace = self.cluster.namespace.as_deref().or(of_context).unwrap_or("default");
+        let read = |path| ManifestObjects::new(manifests::read(path, Depth::Folder)?, namespace);
+        let manifests = self.subject.filename.as_deref().map(read).transpose()?.unwrap_or_default();
+        for (key, _) in manifests.resources.iter().filter(|_| self.cluster.namespace.is_some()) {
             ensure!(*key.namespace == *namespace, "the file has {key}, which is not in {namespace}; drop -n");
         }
-        let (operator_namespace, recipients) =
-            (self.operator.namespace().to_owned(), self.recipients.clone());
-        Ok(Origins { manifests, connection, operator_namespace, net, recipients })
+        let recipients = self.recipients.clone();
+        Ok(Origins { manifests, recipients, ..Origins::new(connection, self.operator.namespace(), net) })
     }
 }
 
+/// What all sources of a run share.
 struct Checker<'a> {
     args: &'a Args,
     origins: &'a Origins,
     /// Stands in token names where an operator's have the cluster's id.
     id: String,
-    session: Session,
+    prober: Prober,
+    interrupts: Interrupts,
+    /// Locked during a mint, so that an interrupt waits for it: an abandoned mint could create its token after the
+    /// clean-up had looked for it.
+    minting: Mutex<()>,
 }
 
 impl Checker<'_> {
-    /// One after another, which keeps the lines in order and the failed log-ins apart.
-    async fn check_all(&self, subjects: &[Subject]) -> Vec<SourceReport> {
-        let (mut reports, only) = (Vec::<SourceReport>::new(), self.args.subject.source.as_deref());
+    /// Checks one source after another, which keeps the output in order and spaces out failed log-ins.
+    async fn check_all(&self, subjects: &[CheckSubject]) -> Vec<CheckedSource> {
+        let (mut reports, only) = (Vec::<CheckedSource>::new(), self.args.subject.source.as_deref());
         for subject in subjects {
-            // An image that matches none of them is at fault only once all are known.
+            // The registries of all its sources. Unless all are known, an image that matches none is no fault.
             let mut registries = only.is_none().then(Vec::new);
             for source in subject.spec.sources().filter(|source| only.is_none() || source.name == only) {
-                if self.session.interrupts.has_come() {
+                if self.interrupts.first.is_cancelled() {
                     return reports;
                 }
                 let (report, found) = self.check_source(subject, &source).await;
@@ -159,18 +153,16 @@ impl Checker<'_> {
 
     async fn check_source(
         &self,
-        subject: &Subject,
+        subject: &CheckSubject,
         spec: &SourceSpec<'_>,
-    ) -> (SourceReport, Option<Vec<RegistryKey>>) {
-        let Subject { kind, key, .. } = subject;
-        let mut report = SourceReport {
+    ) -> (CheckedSource, Option<Vec<RegistryKey>>) {
+        let CheckSubject { kind, key, .. } = subject;
+        let mut report = CheckedSource {
             kind: *kind,
-            namespace: (*kind != Kind::RegistryIssuer).then(|| key.namespace.to_string()),
+            namespace: (*kind != ResourceKind::RegistryIssuer).then(|| key.namespace.to_string()),
             name: key.name.to_string(),
             source: spec.name.map(str::to_owned),
-            description: without_logins(
-                &source::of(spec).map(source::CredentialSource::describe).unwrap_or_default(),
-            ),
+            description: source::of(spec).map(|it| without_logins(&it.describe())).unwrap_or_default(),
             steps: Vec::new(),
         };
         self.show(report.heading(Palette::stdout()));
@@ -182,12 +174,12 @@ impl Checker<'_> {
         let expected = "a usable Secret, ServiceAccount or issuer".to_owned();
         let registries = match self.open(subject, spec, &id).await {
             Ok((source, images, used)) => {
-                record(StepReport::new(Step::Identity, expected, Got::Expected(used.join(" and "))));
+                record(StepReport::new(CheckStep::Identity, expected, Actual::Expected(used.join(" and "))));
                 let images = [images, self.args.image.clone()].concat();
-                SourceCheck::new(&self.session, &id, &mut record).run(source, &images).await
+                SourceCheck::new(self, &id, &mut record).run(source, &images).await
             }
             Err(failure) => {
-                record(StepReport::new(Step::Identity, expected, Got::Failure(failure)));
+                record(StepReport::new(CheckStep::Identity, expected, Actual::Failure(failure)));
                 None
             }
         };
@@ -197,31 +189,28 @@ impl Checker<'_> {
     /// Reads what the source references, as the operator would. Also returns `verify.images`, and what was read.
     async fn open(
         &self,
-        subject: &Subject,
+        subject: &CheckSubject,
         spec: &SourceSpec<'_>,
         id: &SourceId,
     ) -> Result<(OpenSource, Vec<Image>, Vec<String>), Failure> {
         let Settings { source, registries, images, .. } = Settings::new(spec, &subject.spec.verify, false)?;
         let request = OpenRequest::new(&self.id, id, spec, &registries);
         let template = Template::parse(&subject.spec)?;
-        let Opening { opened, used } = self.origins.open(source, spec, request).await?;
-        let (opened, namespace) = (opened?, &subject.key.namespace);
+        let Opening { opened, used } = self.origins.open(spec, request).await?;
+        let (opened, mut inputs) = (opened?, self.origins.inputs(&subject.key.namespace));
         if let Opened::Logins(logins) = &opened {
             template.check(spec.name, logins)?;
         }
-        let mut open = OpenSource {
-            opened,
-            client: self.origins.client(namespace, spec.ca_bundle).await?,
-            lifetime: LIFETIME,
-        };
+        let mut open =
+            OpenSource { opened, client: inputs.client(spec.ca_bundle).await?, lifetime: LIFETIME };
         if let Some(name) = source.issuer() {
-            // The resource's lifetime has to be granted, and the check's own may not be.
-            let (grants, client) = self.origins.issuer(namespace, name).await?;
+            // The issuer must grant the resource's lifetime. The check's own is cut to that, so it is granted too.
+            let Issuer { grants, api, .. } = inputs.issuer(name).await?;
             let schedule = Settings::schedule(spec, false, Some(grants.longest_lifetime()))?;
             grants.check(&GrantQuery { path: None, scopes: &[], lifetime: Some(schedule.lifetime) })?;
             open.lifetime = LIFETIME.min(schedule.lifetime);
             if spec.ca_bundle.is_none() {
-                open.client = client?;
+                (_, open.client) = api?;
             }
         }
         Ok((open, images, used))
@@ -233,13 +222,13 @@ impl Checker<'_> {
         let unmatched = images.filter(|image| !registries.iter().any(|key| key.matches(image)));
         let message = "no registry of this resource matches it, so no node would use the credential for it; \
                        compare its host, port and path with the look-up";
-        let got = || Got::Failure(Failure::new(Reason::PullDenied, message));
+        let got = || Actual::Failure(Failure::new(Reason::PullDenied, message));
         unmatched
-            .map(|image| StepReport::new(Step::Pull, format!("the right to pull {image}"), got()))
+            .map(|image| StepReport::new(CheckStep::Pull, format!("the right to pull {image}"), got()))
             .collect()
     }
 
-    /// A terminal that has gone must not keep tokens from being revoked. The summary reports the error.
+    /// Ignores errors, since a terminal that has gone must not keep tokens from being revoked.
     fn show(&self, text: String) {
         if self.args.output.format.is_none() {
             let _ = output::print(text);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use chrono::{DateTime, TimeDelta, Utc};
 use tokio::time::sleep;
 
-use super::report::{Got, Step};
+use super::report::{Actual, CheckStep};
 use crate::{
     api::{Failure, Reason, human_duration},
     cli::common::output,
@@ -21,40 +21,35 @@ const PAUSE: Duration = Duration::from_secs(2);
 const MOST_WAITS: usize = 5;
 
 #[derive(Clone)]
-pub enum Target {
+pub enum LoginTarget {
     Registry(ProbeTarget),
     Endpoint(Endpoint),
 }
 
-pub struct Question<'a> {
-    pub step: Step,
+pub struct PlannedProbe<'a> {
+    pub step: CheckStep,
     pub expected: String,
     pub host: &'a str,
-    pub target: Target,
+    pub target: LoginTarget,
     pub login: &'a Login,
 }
 
 /// One log-in for each host and password, then a pull for each repository and image that a key is for,
 /// and a fetch from each endpoint.
-pub fn questions<'a>(logins: &'a Logins, scope: &MintScope, images: &[Image]) -> Vec<Question<'a>> {
-    let mut questions: Vec<Question> = Vec::new();
+pub fn questions<'a>(logins: &'a Logins, scope: &MintScope, images: &[Image]) -> Vec<PlannedProbe<'a>> {
+    let mut questions: Vec<PlannedProbe> = Vec::new();
     for (key, login) in logins.iter().filter(|(key, _)| !scope.endpoints.iter().any(|it| it.has_key(key))) {
-        let (host, target) = (key.host(), Target::Registry(ProbeTarget::Registry(key.clone())));
+        let (host, target) = (key.host(), LoginTarget::Registry(ProbeTarget::Registry(key.clone())));
         if !questions.iter().any(|asked| (asked.host, asked.login) == (host, login)) {
-            questions.push(Question {
-                step: Step::Login,
-                expected: format!("access to {host}"),
-                host,
-                target,
-                login,
-            });
+            let expected = format!("access to {host}");
+            questions.push(PlannedProbe { step: CheckStep::Login, expected, host, target, login });
         }
     }
     let mut pull = |name: String, target, is_for: &dyn Fn(&RegistryKey) -> bool| {
         // The kubelet tries the longest key first.
         if let Some((key, login)) = logins.iter().rfind(|(key, _)| is_for(key)) {
-            let (expected, target) = (format!("the right to pull {name}"), Target::Registry(target));
-            questions.push(Question { step: Step::Pull, expected, host: key.host(), target, login });
+            let (expected, target) = (format!("the right to pull {name}"), LoginTarget::Registry(target));
+            questions.push(PlannedProbe { step: CheckStep::Pull, expected, host: key.host(), target, login });
         }
     };
     for repository in &scope.repositories {
@@ -66,10 +61,10 @@ pub fn questions<'a>(logins: &'a Logins, scope: &MintScope, images: &[Image]) ->
         pull(image.to_string(), ProbeTarget::Image(image.clone()), &|key| key.matches(image));
     }
     for (endpoint, (key, login)) in scope.endpoints.iter().zip(logins.iter().cycle()) {
-        let step = if endpoint.exists { Step::Pull } else { Step::Login };
+        let step = if endpoint.exists { CheckStep::Pull } else { CheckStep::Login };
         let (expected, target) =
-            (format!("access to {}", endpoint.protocol), Target::Endpoint(endpoint.clone()));
-        questions.push(Question { step, expected, host: key.host(), target, login });
+            (format!("access to {}", endpoint.protocol), LoginTarget::Endpoint(endpoint.clone()));
+        questions.push(PlannedProbe { step, expected, host: key.host(), target, login });
     }
     questions
 }
@@ -80,7 +75,7 @@ pub struct LoginProbe {
     /// One for the whole run, so that all sources share its limit on failed log-ins.
     pub prober: Prober,
     pub client: Client,
-    pub target: Target,
+    pub target: LoginTarget,
     pub login: Login,
 }
 
@@ -89,8 +84,8 @@ impl LoginProbe {
         let (Self { prober, client, target, login }, mut waits) = (self, 0);
         loop {
             let verdict = match target {
-                Target::Registry(target) => prober.check(client, target, Some(login)).await,
-                Target::Endpoint(endpoint) => prober.check_endpoint(client, endpoint, login).await,
+                LoginTarget::Registry(target) => prober.check(client, target, Some(login)).await,
+                LoginTarget::Endpoint(endpoint) => prober.check_endpoint(client, endpoint, login).await,
             };
             match verdict {
                 Verdict::Deferred(failure) if waits < MOST_WAITS => {
@@ -115,31 +110,35 @@ impl LoginProbe {
 
     /// For a token that was accepted before. Only the last try can be a failed log-in. `event` is what ended
     /// the token, such as "it expired".
-    pub async fn expect_refusal(&self, event: &str, ended_at: DateTime<Utc>) -> Got {
+    pub async fn expect_refusal(&self, event: &str, ended_at: DateTime<Utc>) -> Actual {
         loop {
             let asked_at = Utc::now();
             let verdict = self.ask().await;
             let after = format!("{} after {event}", human_duration(Utc::now() - ended_at));
             match verdict {
                 Verdict::Accepted if asked_at < ended_at + GRACE => sleep(PAUSE).await,
-                Verdict::Accepted => return Got::Unexpected(format!("a log-in that still works {after}")),
-                Verdict::Rejected(failure) => {
-                    return Got::Expected(format!("a refusal {after}: {}", failure.cause()));
+                Verdict::Accepted => {
+                    return Actual::Unexpected(format!("a log-in that still works {after}"));
                 }
-                Verdict::Unknown(failure) | Verdict::Deferred(failure) => return Got::Failure(failure),
+                Verdict::Rejected(failure) => {
+                    return Actual::Expected(format!("a refusal {after}: {}", failure.cause()));
+                }
+                Verdict::Unknown(failure) | Verdict::Deferred(failure) => {
+                    return Actual::Failure(failure);
+                }
             }
         }
     }
 }
 
-pub fn expect_acceptance(verdict: Verdict) -> Got {
+pub fn expect_acceptance(verdict: Verdict) -> Actual {
     match verdict {
-        Verdict::Accepted => Got::Expected("it".into()),
+        Verdict::Accepted => Actual::Expected("it".into()),
         Verdict::Unknown(Failure {
             reason: Reason::Disabled | Reason::LoginNotRequested, message, ..
-        }) => Got::Nothing(message),
+        }) => Actual::Nothing(message),
         Verdict::Rejected(failure) | Verdict::Unknown(failure) | Verdict::Deferred(failure) => {
-            Got::Failure(failure)
+            Actual::Failure(failure)
         }
     }
 }

@@ -5,25 +5,22 @@ use serde::Serialize;
 
 use crate::{
     api::{Failure, Reason},
-    cli::common::{
-        output::{Palette, Style, count, inert},
-        resource::Kind,
-    },
+    cli::common::{Palette, ResourceKind, Style, count, inert},
     util::text::clean,
 };
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Report {
+pub struct CheckReport {
     pub version: &'static str,
     pub started_at: DateTime<Utc>,
     pub passed: bool,
-    pub items: Vec<SourceReport>,
+    pub items: Vec<CheckedSource>,
 }
 
 #[derive(Serialize)]
-pub struct SourceReport {
-    pub kind: Kind,
+pub struct CheckedSource {
+    pub kind: ResourceKind,
     /// An issuer has none.
     pub namespace: Option<String>,
     pub name: String,
@@ -34,7 +31,7 @@ pub struct SourceReport {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub enum Step {
+pub enum CheckStep {
     Identity,
     Lookup,
     Mint,
@@ -54,7 +51,7 @@ pub enum StepResult {
 
 #[derive(Clone, Debug, Serialize)]
 pub struct StepReport {
-    pub step: Step,
+    pub step: CheckStep,
     pub result: StepResult,
     pub expected: String,
     pub got: String,
@@ -64,7 +61,7 @@ pub struct StepReport {
 
 /// What a step got.
 #[derive(Debug, PartialEq)]
-pub enum Got {
+pub enum Actual {
     Expected(String),
     /// A call failed.
     Failure(Failure),
@@ -75,26 +72,26 @@ pub enum Got {
 }
 
 impl StepReport {
-    pub fn new(step: Step, expected: String, got: Got) -> Self {
+    pub fn new(step: CheckStep, expected: String, got: Actual) -> Self {
         let (result, got, reason) = match got {
-            Got::Expected(got) => (StepResult::Passed, got, None),
-            Got::Failure(failure) => (StepResult::Failed, failure.message, Some(failure.reason)),
-            Got::Unexpected(got) => (StepResult::Failed, got, None),
-            Got::Nothing(why) => (StepResult::Skipped, why, None),
+            Actual::Expected(got) => (StepResult::Passed, got, None),
+            Actual::Failure(failure) => (StepResult::Failed, failure.message, Some(failure.reason)),
+            Actual::Unexpected(got) => (StepResult::Failed, got, None),
+            Actual::Nothing(why) => (StepResult::Skipped, why, None),
         };
         Self { step, result, expected, got, reason }
     }
 
     pub fn text(&self, palette: Palette) -> String {
         let step = match self.step {
-            Step::Identity => "identity",
-            Step::Lookup => "look-up",
-            Step::Mint => "mint",
-            Step::Login => "log-in",
-            Step::Pull => "pull right",
-            Step::Expiry => "expiry",
-            Step::Revocation => "revocation",
-            Step::Refusal => "refusal",
+            CheckStep::Identity => "identity",
+            CheckStep::Lookup => "look-up",
+            CheckStep::Mint => "mint",
+            CheckStep::Login => "log-in",
+            CheckStep::Pull => "pull right",
+            CheckStep::Expiry => "expiry",
+            CheckStep::Revocation => "revocation",
+            CheckStep::Refusal => "refusal",
         };
         let (expected, got) = (inert(&self.expected), inert(&self.got));
         let (style, result, rest) = match self.result {
@@ -109,7 +106,7 @@ impl StepReport {
     }
 }
 
-impl SourceReport {
+impl CheckedSource {
     pub fn heading(&self, palette: Palette) -> String {
         let Self { kind, name, description, .. } = self;
         let namespace = self.namespace.as_ref().map(|namespace| format!("{namespace}/")).unwrap_or_default();
@@ -119,8 +116,8 @@ impl SourceReport {
     }
 }
 
-impl Report {
-    pub fn new(started_at: DateTime<Utc>, items: Vec<SourceReport>) -> Self {
+impl CheckReport {
+    pub fn new(started_at: DateTime<Utc>, items: Vec<CheckedSource>) -> Self {
         let report = Self { version: env!("CARGO_PKG_VERSION"), started_at, passed: false, items };
         Self { passed: report.steps(StepResult::Failed) == 0, ..report }
     }

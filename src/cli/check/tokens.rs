@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use chrono::{DateTime, TimeDelta, Utc};
 
-use super::report::Got;
+use super::report::Actual;
 use crate::{
     api::{Failure, Reason, human_duration},
     source::{MintError, Minted, Retry, RevokeError, Revoker, TokenId, TokenLocation},
@@ -19,32 +19,32 @@ const PAUSE: Duration = Duration::from_secs(1);
 pub struct OwnTokens {
     revoker: Arc<dyn Revoker>,
     location: TokenLocation,
-    /// No token but this check's has it.
+    /// The tokens' name, which is unique to this check.
     name: String,
     ids: BTreeSet<TokenId>,
-    /// A mint's reply was lost.
-    in_doubt: bool,
+    /// So a token may exist whose id is not in `ids`.
+    reply_was_lost: bool,
 }
 
 impl OwnTokens {
     pub fn new(revoker: Arc<dyn Revoker>, location: TokenLocation, name: String) -> Self {
-        Self { revoker, location, name, ids: BTreeSet::new(), in_doubt: false }
+        Self { revoker, location, name, ids: BTreeSet::new(), reply_was_lost: false }
     }
 
     pub fn record(&mut self, outcome: &Result<Minted, MintError>) {
         match outcome {
             Ok(minted) => self.ids.extend(minted.id.clone()),
-            Err(error) => self.in_doubt |= error.maybe_created,
+            Err(error) => self.reply_was_lost |= error.maybe_created,
         }
     }
 
     pub fn may_exist(&self) -> bool {
-        self.in_doubt || !self.ids.is_empty()
+        self.reply_was_lost || !self.ids.is_empty()
     }
 
     /// Lists them as the operator's sweep does, revokes them whatever that showed, and lists again. The
     /// second result says whether every revocation was confirmed.
-    pub async fn revoke_all(&self) -> (Got, bool) {
+    pub async fn revoke_all(&self) -> (Actual, bool) {
         let before = self.list().await;
         let all: BTreeSet<&TokenId> = self.ids.iter().chain(before.iter().flatten()).collect();
         let mut refusal = None;
@@ -56,18 +56,19 @@ impl OwnTokens {
         }
         let got = match (before.as_ref(), self.list().await) {
             (_, Ok(left)) if !left.is_empty() => {
-                Got::Unexpected(format!("{} still listed. {}", self.show(&left), self.cure()))
+                Actual::Unexpected(format!("{} still listed. {}", self.show(&left), self.cure()))
             }
             (Err(failure), _) => self.left_after(failure.clone()),
             (_, Err(failure)) => self.left_after(failure),
-            (Ok(listed), _) if !self.ids.is_subset(listed) => Got::Unexpected(format!(
+            (Ok(listed), _) if !self.ids.is_subset(listed) => Actual::Unexpected(format!(
                 "a list without {}, so the operator would not find a token whose reply was lost",
                 self.show(self.ids.difference(listed))
             )),
-            _ if all.is_empty() => {
-                Got::Nothing(format!("nothing named {} is listed; one that appears later expires", self.name))
-            }
-            _ => Got::Expected(format!("{} gone", self.show(all))),
+            _ if all.is_empty() => Actual::Nothing(format!(
+                "nothing named {} is listed; one that appears later expires",
+                self.name
+            )),
+            _ => Actual::Expected(format!("{} gone", self.show(all))),
         };
         (got, true)
     }
@@ -79,17 +80,13 @@ impl OwnTokens {
 
     pub fn show<'a>(&self, ids: impl IntoIterator<Item = &'a TokenId>) -> String {
         let ids: Vec<String> = ids.into_iter().take(4).map(ToString::to_string).collect();
-        format!(
-            "{}{} {}",
-            self.location.token_noun(),
-            if ids.len() > 1 { "s" } else { "" },
-            ids.join(" and ")
-        )
+        let plural = if ids.len() > 1 { "s" } else { "" };
+        format!("{}{plural} {}", self.location.token_noun(), ids.join(" and "))
     }
 
-    fn left_after(&self, failure: Failure) -> Got {
+    fn left_after(&self, failure: Failure) -> Actual {
         let message = format!("{}. {}", failure.message.trim_end_matches('.'), self.cure());
-        Got::Failure(Failure { message, ..failure })
+        Actual::Failure(Failure { message, ..failure })
     }
 
     fn cure(&self) -> String {
@@ -117,18 +114,18 @@ pub fn judge_grant(
     expires_at: Option<DateTime<Utc>>,
     longest: TimeDelta,
     now: DateTime<Utc>,
-) -> Got {
+) -> Actual {
     let Some(life) = expires_at.map(|at| at - now) else {
-        return Got::Unexpected(format!("{token}, which never expires"));
+        return Actual::Unexpected(format!("{token}, which never expires"));
     };
     let got = format!("{token}, which lives {}", human_duration(life));
     if life < SHORTEST_USEFUL_LIFE {
         let message = format!("{got}; check the service's limit on a token's life, and this machine's clock");
-        Got::Failure(Failure::new(Reason::LifetimeTooShort, message))
+        Actual::Failure(Failure::new(Reason::LifetimeTooShort, message))
     } else if life > longest {
-        Got::Unexpected(got)
+        Actual::Unexpected(got)
     } else {
-        Got::Expected(got)
+        Actual::Expected(got)
     }
 }
 
@@ -142,13 +139,13 @@ mod tests {
         let judge = |life: Option<i64>| {
             judge_grant("it", life.map(|life| now + TimeDelta::seconds(life)), TimeDelta::minutes(1), now)
         };
-        assert_eq!(judge(Some(60)), Got::Expected("it, which lives 1m".into()));
-        assert_eq!(judge(Some(61)), Got::Unexpected("it, which lives 1m1s".into()));
-        assert_eq!(judge(None), Got::Unexpected("it, which never expires".into()));
+        assert_eq!(judge(Some(60)), Actual::Expected("it, which lives 1m".into()));
+        assert_eq!(judge(Some(61)), Actual::Unexpected("it, which lives 1m1s".into()));
+        assert_eq!(judge(None), Actual::Unexpected("it, which never expires".into()));
         for life in [-3600, 9] {
             assert!(matches!(
                 judge(Some(life)),
-                Got::Failure(Failure { reason: Reason::LifetimeTooShort, .. })
+                Actual::Failure(Failure { reason: Reason::LifetimeTooShort, .. })
             ));
         }
     }

@@ -2,27 +2,19 @@
 
 use std::{fmt::Debug, path::PathBuf, time::Duration};
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use chrono::{DateTime, TimeDelta, Utc};
-use k8s_openapi::NamespaceResourceScope;
-use kube::{
-    Api, Client, Resource,
-    api::{ListParams, PatchParams, PostParams},
-    client::ClientBuilder,
-};
-use serde::de::DeserializeOwned;
+use k8s_openapi::api::core::v1::Namespace;
+use kube::{Client, client::ClientBuilder};
 use tokio::sync::OnceCell;
 use tower::{BoxError, timeout::TimeoutLayer, util::MapErrLayer};
 
-use super::{error::Unanswered, invocation, kubeconfig, shell, values};
-use crate::net::ClockOffset;
+use super::{Object, ObjectApi, error::unanswered, invocation, kubeconfig, shell, values};
+use crate::{cluster::ApiError, net::ClockOffset};
 
 pub const HEADING: &str = "Cluster options";
-/// Not the operator's, which tells its own writes from other people's by that name.
-const FIELD_MANAGER: &str = "regcred-cli";
 /// Calls in flight, where a command makes many.
 pub const CONCURRENCY: usize = 16;
-const PAGE_SIZE: u32 = 500;
 
 /// Which cluster.
 #[derive(clap::Args, Clone, Debug)]
@@ -44,7 +36,7 @@ pub struct ClusterArgs {
 pub struct NamespaceArgs {
     /// The namespace [default: the context's]
     #[arg(short, long, value_parser = values::namespace_name, help_heading = HEADING)]
-    namespace: Option<String>,
+    pub namespace: Option<String>,
     #[command(flatten)]
     cluster: ClusterArgs,
 }
@@ -56,18 +48,20 @@ pub struct ScopeArgs {
     #[arg(short = 'A', long, help_heading = HEADING)]
     all_namespaces: bool,
     #[command(flatten)]
-    one: NamespaceArgs,
+    pub one: NamespaceArgs,
 }
 
+#[derive(Clone)]
 pub struct Connection {
-    /// Every call has a deadline, so it does not suit watches.
+    /// Each of its calls has the deadline of `--request-timeout`.
     pub client: Client,
     /// The one asked for, else the context's.
     pub namespace: String,
     pub all_namespaces: bool,
     /// The API server's address.
     pub server: String,
-    flags: String,
+    /// `--kubeconfig` and `--context`, if they were given, each after a space.
+    pub flags: String,
     clock_offset: OnceCell<TimeDelta>,
 }
 
@@ -75,15 +69,16 @@ impl ClusterArgs {
     pub async fn connect(&self) -> anyhow::Result<Connection> {
         let mut config = kubeconfig::load(self.kubeconfig.as_deref(), self.context.as_deref()).await?;
         let deadline = self.request_timeout;
-        // The layer below ends with the headers; this covers a body that stalls.
+        // The timeout layer waits only for the headers. This timeout covers a body that stalls.
         config.read_timeout = Some(deadline * 2);
         let namespace = config.default_namespace.clone();
         let server = config.cluster_url.to_string().trim_end_matches('/').to_owned();
-        let named = server.clone();
+        // In lower case, since `ApiError` takes a long word with capitals, such as the host of EKS, for a token.
+        let named = server.to_lowercase();
         let client = ClientBuilder::try_from(config)
             .context("cannot use the kubeconfig's credentials; see whether `kubectl version` can")?
             .with_layer(&TimeoutLayer::new(deadline))
-            .with_layer(&MapErrLayer::new(move |cause: BoxError| Unanswered::new(&named, deadline, &*cause)))
+            .with_layer(&MapErrLayer::new(move |cause: BoxError| unanswered(&named, deadline, &*cause)))
             .build();
         Ok(Connection {
             client,
@@ -109,43 +104,50 @@ impl NamespaceArgs {
         let connection = self.cluster.connect().await?;
         Ok(Connection { namespace: self.namespace.clone().unwrap_or(connection.namespace), ..connection })
     }
-
-    /// The namespace that was asked for, without a look at the kubeconfig.
-    pub fn explicit(&self) -> Option<&str> {
-        self.namespace.as_deref()
-    }
 }
 
 impl ScopeArgs {
-    pub fn explicit(&self) -> Option<&str> {
-        self.one.explicit()
-    }
-
     pub async fn connect(&self) -> anyhow::Result<Connection> {
         Ok(Connection { all_namespaces: self.all_namespaces, ..self.one.connect().await? })
     }
 }
 
 impl Connection {
-    /// The objects that `-n` or `-A` means.
-    pub fn scoped<K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>>(&self) -> Api<K> {
-        if self.all_namespaces { self.all() } else { self.within(&self.namespace) }
+    /// The namespace that `-n` means, or `None` for `-A`.
+    pub fn scope(&self) -> Option<&str> {
+        (!self.all_namespaces).then_some(&self.namespace)
     }
 
-    pub fn within<K>(&self, namespace: &str) -> Api<K>
-    where
-        K: Resource<Scope = NamespaceResourceScope, DynamicType = ()>,
-    {
-        Api::namespaced(self.client.clone(), namespace)
+    pub fn scoped<K: Object>(&self) -> ObjectApi<K> {
+        ObjectApi::of::<K>(self, self.scope())
     }
 
-    pub fn all<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
-        Api::all(self.client.clone())
+    pub fn within<K: Object>(&self, namespace: &str) -> ObjectApi<K> {
+        ObjectApi::of::<K>(self, Some(namespace))
+    }
+
+    pub fn all<K: Object>(&self) -> ObjectApi<K> {
+        ObjectApi::of::<K>(self, None)
+    }
+
+    /// Whether the cluster has regcred's CRDs. Anyone may ask this, whereas a list may be forbidden either way.
+    pub async fn has_crds(&self) -> bool {
+        self.client.list_api_group_resources("regcred.dev/v1").await.is_ok()
+    }
+
+    /// For a command that has found nothing: a misspelt namespace must not pass for a healthy one.
+    pub async fn require_namespace(&self) -> anyhow::Result<()> {
+        if let Some(name) = self.scope()
+            && matches!(self.all::<Namespace>().get(name).await, Ok(None))
+        {
+            bail!("there is no namespace {name}; choose one with -n, or all with -A");
+        }
+        Ok(())
     }
 
     /// What `-n` or `-A` means, for messages.
     pub fn place(&self) -> String {
-        if self.all_namespaces { "any namespace".to_owned() } else { format!("namespace {}", self.namespace) }
+        self.scope().map_or("any namespace".to_owned(), |name| format!("namespace {name}"))
     }
 
     /// The API server's time, which a laptop's wrong clock does not disturb.
@@ -153,7 +155,7 @@ impl Connection {
         let measure = async || {
             let request = http::Request::get("/version").body(kube::client::Body::empty())?;
             let sent = Utc::now();
-            let response = self.client.send(request).await?;
+            let response = self.client.send(request).await.map_err(ApiError::from)?;
             let date = response.headers().get(http::header::DATE).and_then(|date| date.to_str().ok());
             let offset = date.and_then(|date| ClockOffset::measure(date, sent, Utc::now()).ok()?);
             // The header counts whole seconds, so a small offset is only its rounding.
@@ -175,30 +177,5 @@ impl Connection {
     /// One of our own commands, to paste. `words` are quoted already.
     pub fn regcred(&self, words: &str) -> String {
         format!("{} {words}{}", invocation::program(), self.flags)
-    }
-}
-
-pub fn post_params() -> PostParams {
-    PostParams { field_manager: Some(FIELD_MANAGER.into()), ..Default::default() }
-}
-
-pub fn patch_params() -> PatchParams {
-    PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..Default::default() }
-}
-
-/// Lists in pages, so that the deadline is for one page however large the cluster is.
-pub async fn list<K>(api: &Api<K>, params: &ListParams) -> kube::Result<Vec<K>>
-where
-    K: Clone + Debug + DeserializeOwned,
-{
-    let mut params = params.clone().limit(PAGE_SIZE);
-    let mut objects = Vec::new();
-    loop {
-        let page = api.list(&params).await?;
-        objects.extend(page.items);
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(objects);
-        }
     }
 }

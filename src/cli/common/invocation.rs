@@ -2,32 +2,18 @@
 
 use std::{ffi::OsString, path::Path};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Invocation {
-    Direct,
-    /// Through a link named `kubectl-regcred`.
-    KubectlPlugin,
-    /// Through a link named `kubectl_complete-regcred`.
-    KubectlCompletion,
+/// kubectl finds a plugin, and its completion, by the name of a link to it.
+fn is_called(name: &str) -> bool {
+    Path::new(&std::env::args_os().next().unwrap_or_default()).file_stem().is_some_and(|stem| stem == name)
 }
 
-impl Invocation {
-    pub fn current() -> Self {
-        let path = std::env::args_os().next().unwrap_or_default();
-        match Path::new(&path).file_stem().and_then(|name| name.to_str()) {
-            Some("kubectl-regcred") => Self::KubectlPlugin,
-            Some("kubectl_complete-regcred") => Self::KubectlCompletion,
-            _ => Self::Direct,
-        }
-    }
+pub fn is_kubectl_completion() -> bool {
+    is_called("kubectl_complete-regcred")
 }
 
 /// What the user types to run us, for the commands that we suggest.
 pub fn program() -> &'static str {
-    match Invocation::current() {
-        Invocation::Direct => "regcred",
-        Invocation::KubectlPlugin | Invocation::KubectlCompletion => "kubectl regcred",
-    }
+    if is_called("kubectl-regcred") || is_kubectl_completion() { "kubectl regcred" } else { "regcred" }
 }
 
 /// Turns `-n shop status` into `status -n shop`. clap's global flags would do that too, but would

@@ -3,14 +3,10 @@
 use anyhow::Context;
 use chrono::{DateTime, TimeDelta, Utc};
 use k8s_openapi::api::coordination::v1::Lease;
-use kube::{ResourceExt, api::ListParams};
+use kube::ResourceExt;
 use serde::Serialize;
 
-use super::{
-    connection::{self, Connection},
-    error::has_code,
-    shell, values,
-};
+use super::{Connection, connection, shell, values, with_fields};
 use crate::{
     api::{human_duration, names},
     cluster::utc,
@@ -28,7 +24,7 @@ pub struct OperatorArgs {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub enum State {
+pub enum OperatorState {
     Running,
     Down,
     /// The caller may not read the Lease.
@@ -38,7 +34,7 @@ pub enum State {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Liveness {
-    pub state: State,
+    pub state: OperatorState,
     pub namespace: String,
     /// When the Lease was last renewed.
     pub last_seen: Option<DateTime<Utc>>,
@@ -48,25 +44,24 @@ pub struct Liveness {
 }
 
 impl OperatorArgs {
-    /// As given, or the default. It is never searched for, since anyone can make a Lease.
+    /// The flag's value, or the default. Unlike [`Self::liveness`] it trusts no Lease, since anyone can make one.
     pub fn namespace(&self) -> &str {
         self.operator_namespace.as_deref().unwrap_or(names::DEFAULT_NAMESPACE)
     }
 
     pub async fn liveness(&self, connection: &Connection) -> anyhow::Result<Liveness> {
-        let namespace = self.operator_namespace.as_deref().unwrap_or(names::DEFAULT_NAMESPACE);
-        let expected = Liveness::read(connection, namespace).await?;
-        if self.operator_namespace.is_some() || expected.state == State::Running {
+        let expected = Liveness::read(connection, self.namespace()).await?;
+        if self.operator_namespace.is_some() || expected.state == OperatorState::Running {
             return Ok(expected);
         }
         Ok(match Liveness::search(connection).await? {
             Some(found) => {
                 let freshest =
-                    found.into_iter().max_by_key(|one| (one.state == State::Running, one.last_seen));
+                    found.into_iter().max_by_key(|one| (one.state == OperatorState::Running, one.last_seen));
                 freshest.unwrap_or(expected)
             }
-            // It may be well in a namespace that the caller cannot see.
-            None if expected.last_seen.is_none() => Liveness { state: State::Unknown, ..expected },
+            // The operator may be running in a namespace that the caller cannot see.
+            None if expected.last_seen.is_none() => Liveness { state: OperatorState::Unknown, ..expected },
             None => expected,
         })
     }
@@ -75,10 +70,10 @@ impl OperatorArgs {
 impl Liveness {
     pub async fn read(connection: &Connection, namespace: &str) -> anyhow::Result<Self> {
         let now = connection.now().await?;
-        match connection.within::<Lease>(namespace).get_opt(names::LEASE).await {
+        match connection.within::<Lease>(namespace).get(names::LEASE).await {
             Ok(lease) => Ok(Self::judge(namespace, lease.as_ref(), now)),
-            Err(error) if has_code(&error, 403) => {
-                Ok(Self { state: State::Unknown, ..Self::judge(namespace, None, now) })
+            Err(error) if error.code == Some(403) => {
+                Ok(Self { state: OperatorState::Unknown, ..Self::judge(namespace, None, now) })
             }
             Err(error) => Err(error).context("cannot read the operator's Lease"),
         }
@@ -87,11 +82,11 @@ impl Liveness {
     /// Every Lease of our name in the cluster, if the caller may list them.
     pub async fn search(connection: &Connection) -> anyhow::Result<Option<Vec<Self>>> {
         let now = connection.now().await?;
-        let params = ListParams::default().fields(&format!("metadata.name={}", names::LEASE));
+        let params = with_fields(&format!("metadata.name={}", names::LEASE));
         let judge = |lease: &Lease| Self::judge(&lease.namespace().unwrap_or_default(), Some(lease), now);
-        match connection::list(&connection.all::<Lease>(), &params).await {
+        match connection.all::<Lease>().list(params).await {
             Ok(leases) => Ok(Some(leases.iter().map(judge).collect())),
-            Err(error) if has_code(&error, 403) => Ok(None),
+            Err(error) if error.code == Some(403) => Ok(None),
             Err(error) => Err(error).context("cannot look for the operator's Lease"),
         }
     }
@@ -102,7 +97,7 @@ impl Liveness {
         let term = TimeDelta::seconds(spec.lease_duration_seconds.unwrap_or_default().into());
         let held = spec.holder_identity.is_some_and(|holder| !holder.is_empty());
         let fresh = last_seen.is_some_and(|seen| now - seen <= term + CLOCK_SLACK);
-        let state = if held && fresh { State::Running } else { State::Down };
+        let state = if held && fresh { OperatorState::Running } else { OperatorState::Down };
         Self { state, namespace: namespace.to_owned(), last_seen, now }
     }
 
@@ -112,7 +107,7 @@ impl Liveness {
             Some(seen) => format!("last seen {} ago", human_duration(self.now - seen)),
             None => "it has never taken its Lease".to_owned(),
         };
-        (self.state == State::Down).then(|| {
+        (self.state == OperatorState::Down).then(|| {
             format!(
                 "the operator is not running ({evidence}), so nothing is renewed or delivered; look at: {} get \
                  pods -n {}",
@@ -138,8 +133,8 @@ mod tests {
             let lease = serde_json::from_value(json!({"spec": spec})).unwrap();
             Liveness::judge("ops", Some(&lease), DateTime::from_timestamp(100 + age, 0).unwrap()).state
         };
-        assert_eq!([-60, 0, 20].map(|age| state("a", age)), [State::Running; 3]);
-        assert_eq!([state("a", 21), state("", 0)], [State::Down; 2]);
-        assert_eq!(Liveness::judge("ops", None, Utc::now()).state, State::Down);
+        assert_eq!([-60, 0, 20].map(|age| state("a", age)), [OperatorState::Running; 3]);
+        assert_eq!([state("a", 21), state("", 0)], [OperatorState::Down; 2]);
+        assert_eq!(Liveness::judge("ops", None, Utc::now()).state, OperatorState::Down);
     }
 }

@@ -8,21 +8,29 @@ use std::{
 use anyhow::Context;
 use serde::Serialize;
 
+/// What a command found, when it could do its work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Fine,
+    /// Something is wrong, and the command has said what. The exit code is 1.
+    Trouble,
+}
+
 /// The `-o` flag.
 #[derive(clap::Args, Clone, Copy, Debug)]
 pub struct OutputArgs {
     /// Print data in place of text
     #[arg(short = 'o', long = "output", value_name = "FORMAT")]
-    pub format: Option<Format>,
+    pub format: Option<OutputFormat>,
 }
 
 #[derive(clap::ValueEnum, Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
+pub enum OutputFormat {
     Json,
     Yaml,
 }
 
-impl Format {
+impl OutputFormat {
     pub fn render(self, value: &impl Serialize) -> anyhow::Result<String> {
         let text = match self {
             Self::Json => serde_json::to_string_pretty(value)? + "\n",
@@ -93,14 +101,23 @@ pub fn inert(text: &str) -> String {
     shown
 }
 
-/// Columns in kubectl's look. The first row is the header.
-pub fn table(rows: &[Vec<String>]) -> anyhow::Result<String> {
+/// Columns in kubectl's look, with a dash for an empty cell. A table without a header gets no line for one.
+pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<Option<String>>>) -> anyhow::Result<String> {
     let mut writer = tabwriter::TabWriter::new(Vec::new()).padding(3);
+    if !header.is_empty() {
+        writeln!(writer, "{}", header.join("\t"))?;
+    }
     for row in rows {
-        let cells: Vec<String> = row.iter().map(|cell| inert(cell).replace('\n', " ")).collect();
+        let cells =
+            Vec::from_iter(row.iter().map(|cell| inert(cell.as_deref().unwrap_or("-")).replace('\n', " ")));
         writeln!(writer, "{}", cells.join("\t"))?;
     }
     Ok(String::from_utf8(writer.into_inner()?)?)
+}
+
+/// A table's cell for a list of `all` items: `a`, or `a +2`.
+pub fn first_of(first: Option<impl Display>, all: usize) -> Option<String> {
+    first.map(|first| if all > 1 { format!("{first} +{}", all - 1) } else { first.to_string() })
 }
 
 /// `1 pod`, `2 pods`.
@@ -166,7 +183,7 @@ mod tests {
     #[test]
     fn data_is_inert_and_still_reads_back() {
         let (json, yaml) =
-            (Format::Json.render(&[HOSTILE]).unwrap(), Format::Yaml.render(&[HOSTILE]).unwrap());
+            (OutputFormat::Json.render(&[HOSTILE]).unwrap(), OutputFormat::Yaml.render(&[HOSTILE]).unwrap());
         assert!(json.is_ascii() && yaml.is_ascii());
         assert_eq!(serde_json::from_str::<Vec<String>>(&json).unwrap(), [HOSTILE]);
         assert_eq!(serde_saphyr::from_str::<Vec<String>>(&yaml).unwrap(), [HOSTILE]);
@@ -174,7 +191,7 @@ mod tests {
 
     #[test]
     fn a_cell_cannot_add_a_row_or_a_column() {
-        let rows = [vec!["NAME".into(), "READY".into()], vec!["a\nb".into(), "x\ty".into()]];
-        assert_eq!(table(&rows).unwrap(), "NAME   READY\na b    x\\u0009y\n");
+        let row = vec![Some("a\nb".into()), Some("x\ty".into())];
+        assert_eq!(table(&["NAME", "READY"], [row]).unwrap(), "NAME   READY\na b    x\\u0009y\n");
     }
 }

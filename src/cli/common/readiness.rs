@@ -1,56 +1,55 @@
 //! Whether a resource is ready now. Its `Ready` condition says only what the operator last saw.
 
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, TimeDelta, Utc};
 
-use super::resource::Resource;
-use crate::api::{Condition, ConditionStatus, ConditionType, Reason, human_duration};
+use super::AnyResource;
+use crate::api::{
+    Condition, ConditionStatus, ConditionType, Reason, human_duration, status::CredentialStatus,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Readiness {
     pub ready: bool,
-    /// Waiting is useless.
+    /// It will not become ready unless someone changes something.
     pub stalled: bool,
     pub reason: String,
     pub message: String,
 }
 
 impl Readiness {
-    pub fn of(resource: &Resource, now: DateTime<Utc>) -> Self {
-        let not_ready = |reason: Reason, message: String| Self {
-            ready: false,
-            stalled: false,
-            reason: reason.to_string(),
-            message,
-        };
+    pub fn of(resource: &AnyResource, now: DateTime<Utc>) -> Self {
         let status = &resource.status;
         let observed = status.observed_generation == resource.metadata.generation;
+        let condition = ConditionType::Ready.find(&status.conditions).filter(|_| observed);
         let expired = status.expires_at.filter(|expiry| *expiry <= now);
-        match (ConditionType::Ready.find(&status.conditions), expired) {
-            _ if resource.is_deleted() => not_ready(Reason::Progressing, "it is being deleted".into()),
-            (Some(ready), _) if observed && ready.status != ConditionStatus::True => Self {
-                stalled: ConditionType::Stalled
-                    .find(&status.conditions)
-                    .is_some_and(|c| c.status == ConditionStatus::True),
-                ..Self::from(ready)
-            },
-            (_, Some(expiry)) => {
-                not_ready(Reason::Expired, format!("its token expired {} ago", human_duration(now - expiry)))
+        let (reason, message) = match (condition, expired) {
+            _ if resource.is_deleted() => (Reason::Progressing, "it is being deleted".into()),
+            (Some(Condition { status: state, reason, message, .. }), _)
+                if expired.is_none() || *state != ConditionStatus::True =>
+            {
+                let ready = *state == ConditionStatus::True;
+                let stalled = !ready && ConditionType::Stalled.holds(&status.conditions);
+                return Self { ready, stalled, reason: reason.clone(), message: message.clone() };
             }
-            (Some(ready), None) if observed => Self::from(ready),
-            _ => not_ready(Reason::Progressing, "the operator has not acted on this spec yet".into()),
-        }
+            (_, Some(expiry)) => {
+                (Reason::Expired, format!("its token expired {} ago", human_duration(now - expiry)))
+            }
+            (_, None) => (Reason::Progressing, "the operator has not acted on this spec yet".into()),
+        };
+        Self { ready: false, stalled: false, reason: reason.to_string(), message }
     }
 }
 
-impl From<&Condition> for Readiness {
-    fn from(condition: &Condition) -> Self {
-        Self {
-            ready: condition.status == ConditionStatus::True,
-            stalled: false,
-            reason: condition.reason.clone(),
-            message: condition.message.clone(),
-        }
-    }
+/// A status holds reasons as text, since a later release may add some.
+pub fn parse_reason(text: &str) -> Reason {
+    serde_json::from_value(text.into()).unwrap_or(Reason::Unknown)
+}
+
+/// How late the next token is, if the operator has neither minted it nor said why it cannot. This is how a caller
+/// who may not read the Lease learns of a dead operator.
+pub fn overdue_by(status: &CredentialStatus, now: DateTime<Utc>) -> Option<TimeDelta> {
+    let late = now - status.next_rotation_at?;
+    (late > TimeDelta::minutes(1) && ConditionType::Issued.holds(&status.conditions)).then_some(late)
 }
 
 #[cfg(test)]
@@ -58,7 +57,7 @@ pub mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::cli::common::resource::Kind;
+    use crate::cli::common::resource::ResourceKind;
 
     pub fn noon() -> DateTime<Utc> {
         "2030-01-01T12:00:00Z".parse().unwrap()
@@ -69,13 +68,13 @@ pub mod tests {
     }
 
     /// `shop/gitlab` at generation 2, with this status.
-    pub fn resource(status: Value) -> Resource {
+    pub fn resource(status: Value) -> AnyResource {
         let object = json!({
             "metadata": {"namespace": "shop", "name": "gitlab", "generation": 2},
             "spec": {"source": {"gitlab": {"project": "team/app", "apiTokenSecretRef": {"name": "api"}}}},
             "status": status,
         });
-        Resource::new(Kind::RegistryCredential, serde_json::from_value(object).unwrap())
+        AnyResource::new(ResourceKind::RegistryCredential, serde_json::from_value(object).unwrap())
     }
 
     #[test]

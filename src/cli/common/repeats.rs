@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-/// Up to this many of a kind are each told in their own words.
-const FEW: usize = 3;
+/// Up to this many remarks of one kind are each printed in full.
+pub const FEW: usize = 3;
 
-/// The items in groups of one kind, in the order of their first members. Each of a few stands alone.
+/// Groups the items by kind, in the order of each group's first member. A kind with only a [`FEW`] is not grouped.
 pub fn group<T, K: Ord>(items: impl IntoIterator<Item = T>, kind: impl Fn(&T) -> K) -> Vec<Vec<T>> {
     let mut by_kind = BTreeMap::<K, Vec<(usize, T)>>::new();
     for (position, item) in items.into_iter().enumerate() {
@@ -18,9 +18,9 @@ pub fn group<T, K: Ord>(items: impl IntoIterator<Item = T>, kind: impl Fn(&T) ->
 }
 
 /// `a, b, c and 297 more`
-pub fn some_of(names: impl IntoIterator<Item = impl ToString>) -> String {
+pub fn some_of(names: impl IntoIterator<Item = impl ToString>, most: usize) -> String {
     let mut names = names.into_iter();
-    let first: Vec<String> = names.by_ref().take(FEW).map(|name| name.to_string()).collect();
+    let first: Vec<String> = names.by_ref().take(most).map(|name| name.to_string()).collect();
     match names.count() {
         0 => first.join(", "),
         more => format!("{} and {more} more", first.join(", ")),
@@ -41,7 +41,7 @@ pub fn condense(remarks: impl IntoIterator<Item = Remark>) -> Vec<String> {
         Some(match members.split_first()? {
             (only, []) => only.text.clone(),
             (first, rest) => {
-                let names = some_of(rest.iter().map(|remark| &remark.subject));
+                let names = some_of(rest.iter().map(|remark| &remark.subject), FEW);
                 format!("{}\n  The same goes for {} others: {names}.", first.text, rest.len())
             }
         })

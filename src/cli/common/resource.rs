@@ -1,70 +1,62 @@
 //! Every kind of resource behind one type, and the names that people give them on the command line.
 
-use std::fmt;
+use std::{collections::BTreeSet, fmt};
 
 use anyhow::{Context, anyhow, bail};
+use chrono::{DateTime, Utc};
 use kube::{
-    Api, ResourceExt,
-    api::{ApiResource, DynamicObject, ListParams, ObjectMeta, Patch},
+    ResourceExt,
+    api::{DynamicObject, ObjectMeta},
 };
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use super::{
-    connection::{self, Connection},
-    error::has_code,
-    invocation, shell, values,
-};
+use super::{Connection, ObjectApi, everything, invocation, shell, values};
 use crate::{
     api::{
-        CaBundleRef, DeletionPolicy, PathOrId, RegistryCredential, ResourceKey, SourceSpec, TokenRef,
+        CaBundleRef, DeletionPolicy, Failure, RegistryCredential, ResourceKey, SourceSpec, TokenRef,
         credential::RegistryCredentialSpec,
         issuer::{RegistryIssuer, RegistryIssuerSpec},
         names,
         runner::{RunnerCredential, RunnerCredentialSpec},
         status::CredentialStatus,
     },
+    cluster::ApiError,
+    gitlab::Destination,
     source::{self, CredentialSource, SourceKind},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub enum Kind {
+pub enum ResourceKind {
     RegistryCredential,
     RunnerCredential,
     RegistryIssuer,
 }
 
-impl Kind {
+impl ResourceKind {
     pub const NAMESPACED: [Self; 2] = [Self::RegistryCredential, Self::RunnerCredential];
 
     /// As kubectl takes it.
-    pub fn word(self) -> &'static str {
+    pub fn word(self) -> String {
+        self.to_string().to_lowercase()
+    }
+
+    /// The objects of one namespace, or of all. They are untyped, so that one with an unknown spec is still shown.
+    pub fn api(self, connection: &Connection, namespace: Option<&str>) -> ObjectApi<DynamicObject> {
         match self {
-            Self::RegistryCredential => "registrycredential",
-            Self::RunnerCredential => "runnercredential",
-            Self::RegistryIssuer => "registryissuer",
+            Self::RegistryCredential => ObjectApi::of::<RegistryCredential>(connection, namespace),
+            Self::RunnerCredential => ObjectApi::of::<RunnerCredential>(connection, namespace),
+            Self::RegistryIssuer => ObjectApi::of::<RegistryIssuer>(connection, None),
         }
     }
 
-    pub fn api_resource(self) -> ApiResource {
-        match self {
-            Self::RegistryCredential => ApiResource::erase::<RegistryCredential>(&()),
-            Self::RunnerCredential => ApiResource::erase::<RunnerCredential>(&()),
-            Self::RegistryIssuer => ApiResource::erase::<RegistryIssuer>(&()),
-        }
-    }
-
-    /// The objects of one namespace, or of all. They are untyped so that one that cannot be read
-    /// does not hide the rest.
-    pub fn api(self, connection: &Connection, namespace: Option<&str>) -> Api<DynamicObject> {
-        let (client, resource) = (connection.client.clone(), self.api_resource());
-        match namespace.filter(|_| self != Self::RegistryIssuer) {
-            Some(namespace) => Api::namespaced_with(client, namespace, &resource),
-            None => Api::all_with(client, &resource),
-        }
+    async fn list(self, connection: &Connection, scope: Option<&str>) -> Result<Vec<AnyResource>, ApiError> {
+        let objects = self.api(connection, scope).list(everything()).await?;
+        Ok(objects.into_iter().map(|object| AnyResource::new(self, object)).collect())
     }
 }
 
-impl fmt::Display for Kind {
+impl fmt::Display for ResourceKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Debug::fmt(self, f)
     }
@@ -72,43 +64,39 @@ impl fmt::Display for Kind {
 
 /// `NAME`, or `KIND/NAME` where several kinds use the name.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Name {
-    kind: Option<Kind>,
+pub struct ResourceName {
+    kind: Option<ResourceKind>,
     name: String,
 }
 
-impl Name {
-    pub fn means(&self, resource: &Resource) -> bool {
+impl ResourceName {
+    pub fn means(&self, resource: &AnyResource) -> bool {
         resource.name() == self.name && self.kind.is_none_or(|kind| kind == resource.kind)
     }
 }
 
-impl std::str::FromStr for Name {
+impl std::str::FromStr for ResourceName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        const FORMS: &str = "give NAME, or KIND/NAME with registrycredential, runnercredential or registryissuer; a \
+                             namespace goes after -n";
         let Some((kind, name)) = text.split_once('/') else {
             return Ok(Self { kind: None, name: values::object_name(text)? });
         };
         let word = kind.to_lowercase();
         let kind = match word.trim_end_matches(".regcred.dev").trim_end_matches('s') {
-            "registrycredential" | "regcred" => Kind::RegistryCredential,
-            "runnercredential" => Kind::RunnerCredential,
-            "registryissuer" | "issuer" => Kind::RegistryIssuer,
-            _ => {
-                return Err(
-                    "give NAME, or KIND/NAME with registrycredential, runnercredential or registryissuer; a \
-                            namespace goes after -n"
-                        .to_owned(),
-                );
-            }
+            "registrycredential" | "regcred" => ResourceKind::RegistryCredential,
+            "runnercredential" => ResourceKind::RunnerCredential,
+            "registryissuer" | "issuer" => ResourceKind::RegistryIssuer,
+            _ => return Err(FORMS.to_owned()),
         };
         Ok(Self { kind: Some(kind), name: values::object_name(name)? })
     }
 }
 
 #[derive(Clone, Debug)]
-pub enum Spec {
+pub enum AnySpec {
     Registry(Box<RegistryCredentialSpec>),
     Runner(Box<RunnerCredentialSpec>),
     Issuer(Box<RegistryIssuerSpec>),
@@ -117,10 +105,10 @@ pub enum Spec {
 }
 
 #[derive(Clone, Debug)]
-pub struct Resource {
-    pub kind: Kind,
+pub struct AnyResource {
+    pub kind: ResourceKind,
     pub metadata: ObjectMeta,
-    pub spec: Spec,
+    pub spec: AnySpec,
     /// The other kinds fill in the fields that they share with a RegistryCredential.
     pub status: CredentialStatus,
     /// For an issuer, how many resources name it.
@@ -131,38 +119,22 @@ pub struct Resource {
 pub struct GitLabUse<'a> {
     /// The item of `spec.sources` that it is.
     pub source: Option<&'a str>,
-    pub url: &'a str,
-    pub project: Option<&'a PathOrId>,
-    pub group: Option<&'a PathOrId>,
+    pub destination: Result<Destination, Failure>,
     pub api_token: &'a TokenRef,
     pub ca_bundle: Option<&'a CaBundleRef>,
 }
 
-impl<'a> GitLabUse<'a> {
-    fn of(source: SourceSpec<'a>) -> Option<Self> {
-        let gitlab = source.source.gitlab.as_ref()?;
-        Some(Self {
-            source: source.name,
-            url: &gitlab.url,
-            project: gitlab.project.as_ref(),
-            group: gitlab.group.as_ref(),
-            api_token: gitlab.api_token_secret_ref.as_ref()?,
-            ca_bundle: source.ca_bundle,
-        })
-    }
-}
-
-impl Resource {
-    pub fn new(kind: Kind, object: DynamicObject) -> Self {
+impl AnyResource {
+    pub fn new(kind: ResourceKind, object: DynamicObject) -> Self {
         let spec = &object.data["spec"];
         let spec = match kind {
-            Kind::RegistryCredential => Box::deserialize(spec).map(Spec::Registry),
-            Kind::RunnerCredential => Box::deserialize(spec).map(Spec::Runner),
-            Kind::RegistryIssuer => Box::deserialize(spec).map(Spec::Issuer),
+            ResourceKind::RegistryCredential => Box::deserialize(spec).map(AnySpec::Registry),
+            ResourceKind::RunnerCredential => Box::deserialize(spec).map(AnySpec::Runner),
+            ResourceKind::RegistryIssuer => Box::deserialize(spec).map(AnySpec::Issuer),
         };
         let status = CredentialStatus::deserialize(&object.data["status"]).unwrap_or_default();
         let users = object.data["status"]["resources"].as_i64();
-        Self { kind, metadata: object.metadata, spec: spec.unwrap_or(Spec::Unreadable), status, users }
+        Self { kind, metadata: object.metadata, spec: spec.unwrap_or(AnySpec::Unreadable), status, users }
     }
 
     pub fn name(&self) -> &str {
@@ -194,9 +166,9 @@ impl Resource {
 
     pub fn secret_name(&self) -> &str {
         let chosen = match &self.spec {
-            Spec::Registry(spec) => spec.target.secret.name.as_deref(),
-            Spec::Runner(spec) => spec.secret_name.as_deref(),
-            Spec::Issuer(_) | Spec::Unreadable => None,
+            AnySpec::Registry(spec) => spec.target.secret.name.as_deref(),
+            AnySpec::Runner(spec) => spec.secret_name.as_deref(),
+            AnySpec::Issuer(_) | AnySpec::Unreadable => None,
         };
         chosen.unwrap_or(self.name())
     }
@@ -208,45 +180,56 @@ impl Resource {
 
     pub fn retains(&self) -> bool {
         match &self.spec {
-            Spec::Registry(spec) => spec.deletion_policy == DeletionPolicy::Retain,
-            Spec::Runner(spec) => spec.deletion_policy == DeletionPolicy::Retain,
-            Spec::Issuer(_) | Spec::Unreadable => false,
+            AnySpec::Registry(spec) => spec.deletion_policy == DeletionPolicy::Retain,
+            AnySpec::Runner(spec) => spec.deletion_policy == DeletionPolicy::Retain,
+            AnySpec::Issuer(_) | AnySpec::Unreadable => false,
         }
     }
 
     /// Each use of an API token of its own.
     pub fn gitlab(&self) -> Vec<GitLabUse<'_>> {
-        match &self.spec {
-            Spec::Registry(spec) => spec.sources().filter_map(GitLabUse::of).collect(),
-            Spec::Runner(spec) => vec![GitLabUse {
-                source: None,
-                url: &spec.gitlab.url,
-                project: spec.gitlab.project.as_ref(),
-                group: spec.gitlab.group.as_ref(),
-                api_token: &spec.gitlab.api_token_secret_ref,
-                ca_bundle: spec.ca_bundle_ref.as_ref(),
-            }],
-            Spec::Issuer(spec) => vec![GitLabUse {
-                source: None,
-                url: &spec.gitlab.url,
-                project: None,
-                group: None,
-                api_token: &spec.gitlab.api_token_secret_ref,
-                ca_bundle: spec.ca_bundle_ref.as_ref(),
-            }],
-            Spec::Unreadable => Vec::new(),
-        }
+        let (destination, api_token, ca_bundle) = match &self.spec {
+            AnySpec::Runner(spec) => {
+                let destination = Destination::parse(
+                    &spec.gitlab.url,
+                    spec.gitlab.project.as_ref(),
+                    spec.gitlab.group.as_ref(),
+                );
+                (destination, &spec.gitlab.api_token_secret_ref, &spec.ca_bundle_ref)
+            }
+            AnySpec::Issuer(spec) => {
+                let destination = Destination::parse(&spec.gitlab.url, None, None);
+                (destination, &spec.gitlab.api_token_secret_ref, &spec.ca_bundle_ref)
+            }
+            AnySpec::Registry(_) | AnySpec::Unreadable => {
+                let uses = self.source_specs(None).into_iter().filter_map(|spec| {
+                    let (api_token, destination) = source::of(&spec)?.api_token()?;
+                    Some(GitLabUse { source: spec.name, destination, api_token, ca_bundle: spec.ca_bundle })
+                });
+                return uses.collect();
+            }
+        };
+        vec![GitLabUse { source: None, destination, api_token, ca_bundle: ca_bundle.as_ref() }]
     }
 
-    pub fn source_specs(&self) -> Vec<SourceSpec<'_>> {
-        let Spec::Registry(spec) = &self.spec else { return Vec::new() };
-        spec.sources().collect()
+    pub fn is_suspended(&self) -> bool {
+        matches!(&self.spec, AnySpec::Registry(spec) if spec.suspend)
     }
 
     /// The source of that name, or all of them.
+    pub fn source_specs(&self, name: Option<&str>) -> Vec<SourceSpec<'_>> {
+        let AnySpec::Registry(spec) = &self.spec else { return Vec::new() };
+        spec.sources().filter(|source| name.is_none() || source.name == name).collect()
+    }
+
     pub fn sources(&self, name: Option<&str>) -> Vec<&dyn CredentialSource> {
-        let chosen = self.source_specs().into_iter().filter(|source| name.is_none() || source.name == name);
-        chosen.filter_map(|source| source::of(&source)).collect()
+        self.source_specs(name).iter().filter_map(source::of).collect()
+    }
+
+    /// When the current token of that source expires, or else the first of all its tokens.
+    pub fn expiry(&self, source: Option<&str>) -> Option<DateTime<Utc>> {
+        let own = self.status.sources.iter().find(|it| Some(&*it.name) == source);
+        own.map_or(self.status.expires_at, |own| own.expires_at)
     }
 
     /// A Secret that it copies, if those sources do nothing else.
@@ -257,7 +240,7 @@ impl Resource {
 
     /// Fails unless `--source` names one of its sources.
     pub fn require_source(&self, name: Option<&str>) -> anyhow::Result<()> {
-        let names: Vec<&str> = self.source_specs().iter().filter_map(|source| source.name).collect();
+        let names: Vec<&str> = self.source_specs(None).iter().filter_map(|source| source.name).collect();
         match name.filter(|name| !names.contains(name)) {
             None => Ok(()),
             Some(_) if names.is_empty() => bail!("{self} has no spec.sources; leave --source out"),
@@ -265,31 +248,25 @@ impl Resource {
         }
     }
 
-    pub fn api(&self, connection: &Connection) -> Api<DynamicObject> {
+    pub fn api(&self, connection: &Connection) -> ObjectApi<DynamicObject> {
         self.kind.api(connection, Some(self.namespace()))
     }
 
-    /// How it is now, unless it is gone.
-    pub async fn reread(&self, connection: &Connection) -> kube::Result<Option<Self>> {
-        let object = self.api(connection).get_opt(self.name()).await?;
-        Ok(object
-            .filter(|object| object.uid() == self.metadata.uid)
-            .map(|object| Self::new(self.kind, object)))
+    /// The resource as it is now. `None` if it is gone, even if another has taken its name.
+    pub async fn reread(&self, connection: &Connection) -> Result<Option<Self>, ApiError> {
+        let object = self.api(connection).get(self.name()).await?;
+        Ok(object.filter(|it| it.uid() == self.metadata.uid).map(|it| Self::new(self.kind, it)))
     }
 
-    pub async fn merge(&self, connection: &Connection, patch: serde_json::Value) -> kube::Result<Self> {
-        let params = connection::patch_params();
-        Ok(Self::new(
-            self.kind,
-            self.api(connection).patch(self.name(), &params, &Patch::Merge(patch)).await?,
-        ))
+    pub async fn merge(&self, connection: &Connection, patch: Value) -> Result<Self, ApiError> {
+        Ok(Self::new(self.kind, self.api(connection).merge(self.name(), patch).await?))
     }
 }
 
-impl fmt::Display for Resource {
+impl fmt::Display for AnyResource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.kind {
-            Kind::RegistryIssuer => write!(f, "{} {}", self.kind, self.name()),
+            ResourceKind::RegistryIssuer => write!(f, "{} {}", self.kind, self.name()),
             _ => write!(f, "{} {}", self.kind, self.key()),
         }
     }
@@ -299,46 +276,55 @@ impl fmt::Display for Resource {
 pub async fn list_in(
     connection: &Connection,
     namespace: Option<&str>,
-) -> anyhow::Result<Option<Vec<Resource>>> {
-    let mut found: Option<Vec<Resource>> = None;
-    for kind in Kind::NAMESPACED {
-        match connection::list(&kind.api(connection, namespace), &ListParams::default()).await {
-            Ok(objects) => {
-                found.get_or_insert_default().extend(objects.into_iter().map(|o| Resource::new(kind, o)));
-            }
-            Err(error) if has_code(&error, 404) => {}
+) -> anyhow::Result<Option<Vec<AnyResource>>> {
+    let mut found: Option<Vec<AnyResource>> = None;
+    for kind in ResourceKind::NAMESPACED {
+        match kind.list(connection, namespace).await {
+            Ok(resources) => found.get_or_insert_default().extend(resources),
+            Err(error) if error.is_not_found() => {}
             Err(error) => return Err(error).with_context(|| format!("cannot list {kind}s")),
         }
     }
-    if let Some(found) = &mut found {
-        found.sort_by_key(|resource| (resource.kind, resource.key()));
-    }
+    found.iter_mut().for_each(|found| found.sort_by_key(|resource| (resource.kind, resource.key())));
     Ok(found)
 }
 
 /// The RegistryIssuers. There are none for a caller who may not list them, as a team usually may not.
-pub async fn issuers(connection: &Connection) -> anyhow::Result<Vec<Resource>> {
-    let kind = Kind::RegistryIssuer;
-    match connection::list(&kind.api(connection, None), &ListParams::default()).await {
-        Ok(objects) => Ok(objects.into_iter().map(|object| Resource::new(kind, object)).collect()),
-        Err(error) if has_code(&error, 403) || has_code(&error, 404) => Ok(Vec::new()),
-        Err(error) => Err(error).context("cannot list RegistryIssuers"),
+pub async fn issuers(connection: &Connection) -> anyhow::Result<Vec<AnyResource>> {
+    match ResourceKind::RegistryIssuer.list(connection, None).await {
+        Err(error) if matches!(error.code, Some(403 | 404)) => Ok(Vec::new()),
+        listed => listed.context("cannot list RegistryIssuers"),
     }
 }
 
 /// The resources that `-n` or `-A` means.
-pub async fn list(connection: &Connection) -> anyhow::Result<Vec<Resource>> {
-    let namespace = (!connection.all_namespaces).then_some(connection.namespace.as_str());
-    list_in(connection, namespace).await?.ok_or_else(|| not_installed(connection))
+pub async fn list(connection: &Connection) -> anyhow::Result<Vec<AnyResource>> {
+    list_in(connection, connection.scope()).await?.ok_or_else(|| not_installed(connection))
+}
+
+/// The RegistryCredentials of all namespaces, since any may deliver into this one, and whether all could be listed.
+/// If not, they are those of this namespace and the operator's that the caller may list.
+pub async fn visible_credentials(
+    connection: &Connection,
+    operator_namespace: &str,
+) -> (Vec<RegistryCredential>, bool) {
+    if let Ok(all) = connection.all().list(everything()).await {
+        return (all, true);
+    }
+    let mut visible = Vec::new();
+    for namespace in BTreeSet::from([&*connection.namespace, operator_namespace]) {
+        visible.extend(connection.within(namespace).list(everything()).await.unwrap_or_default());
+    }
+    (visible, false)
 }
 
 /// Those of `resources` that have the name; at least one.
 pub fn named<'a>(
-    resources: &'a [Resource],
-    wanted: &Name,
+    resources: &'a [AnyResource],
+    wanted: &ResourceName,
     connection: &Connection,
-) -> anyhow::Result<Vec<&'a Resource>> {
-    let found: Vec<&Resource> = resources.iter().filter(|resource| wanted.means(resource)).collect();
+) -> anyhow::Result<Vec<&'a AnyResource>> {
+    let found: Vec<&AnyResource> = resources.iter().filter(|resource| wanted.means(resource)).collect();
     if found.is_empty() {
         let kind = wanted.kind.map_or("credential".to_owned(), |kind| kind.to_string());
         bail!(
@@ -349,17 +335,6 @@ pub fn named<'a>(
         );
     }
     Ok(found)
-}
-
-/// The only one of `found`, for a command that must not guess.
-pub fn only<'a>(found: &[&'a Resource]) -> anyhow::Result<&'a Resource> {
-    match found {
-        [one] => Ok(one),
-        _ => {
-            let choices: Vec<String> = found.iter().map(|resource| resource.arguments()).collect();
-            bail!("several credentials have that name; give one of: {}", choices.join(", "))
-        }
-    }
 }
 
 pub fn not_installed(connection: &Connection) -> anyhow::Error {
@@ -381,13 +356,13 @@ mod tests {
     fn a_name_may_carry_its_kind_as_kubectl_prints_it() {
         for (text, kind) in [
             ("app", None),
-            ("regcred/app", Some(Kind::RegistryCredential)),
-            ("registrycredential.regcred.dev/app", Some(Kind::RegistryCredential)),
-            ("RunnerCredentials/app", Some(Kind::RunnerCredential)),
+            ("regcred/app", Some(ResourceKind::RegistryCredential)),
+            ("registrycredential.regcred.dev/app", Some(ResourceKind::RegistryCredential)),
+            ("RunnerCredentials/app", Some(ResourceKind::RunnerCredential)),
         ] {
-            assert_eq!(text.parse(), Ok(Name { kind, name: "app".into() }));
+            assert_eq!(text.parse(), Ok(ResourceName { kind, name: "app".into() }));
         }
-        assert!("shop/app".parse::<Name>().unwrap_err().contains("-n"));
+        assert!("shop/app".parse::<ResourceName>().unwrap_err().contains("-n"));
     }
 
     proptest! {
@@ -395,7 +370,7 @@ mod tests {
 
         #[test]
         fn a_typed_name_is_one_path_segment(text in "(regcred|RunnerCredentials|x)?[-a./%? ]{0,5}") {
-            if let Ok(Name { kind, name }) = text.parse() {
+            if let Ok(ResourceName { kind, name }) = text.parse() {
                 prop_assert!(text.ends_with(&name) && !name.contains(['/', '%', '?', ' ']));
                 prop_assert_eq!(kind.is_some(), text.contains('/'));
             }

@@ -6,13 +6,7 @@ use anyhow::{Context, bail};
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::ResourceExt;
 
-use super::{
-    access,
-    connection::Connection,
-    output,
-    resource::{self, Resource, Spec},
-    token_check::Checked,
-};
+use super::{AnyResource, AnySpec, CheckedToken, Connection, access, output, resource};
 use crate::{
     api::{TokenRef, lineage, names, self_rotation},
     registry::docker_config,
@@ -42,7 +36,7 @@ impl SelfRotateArgs {
         self.self_rotate.is_some()
     }
 
-    /// Whether a token will be rotated once it is stored `at`, as far as that Secret tells. It fails if the flag
+    /// Whether the operator will rotate a token that is stored `at`, as far as that Secret tells. It fails if the flag
     /// cannot be obeyed.
     pub fn applies_to(&self, at: &TokenRef, secret: Option<&Secret>) -> anyhow::Result<bool> {
         let is_asked = secret.is_some_and(|secret| secret.annotations().contains_key(names::SELF_ROTATE));
@@ -50,26 +44,26 @@ impl SelfRotateArgs {
         Ok(self.passes(at, obstacle)? && (is_asked || self.is_given()))
     }
 
-    /// The same, as far as the token tells. `user` is the resource that it is for, which may not exist yet. The
-    /// operator looks into other namespaces too.
+    /// Like [`Self::applies_to`], but for the token: it is not rotated if a resource of this namespace also copies it
+    /// as a password. `user` is the resource that it is for, which may not exist yet.
     pub async fn applies_to_token(
         &self,
         connection: &Connection,
-        user: &Resource,
+        user: &AnyResource,
         at: &TokenRef,
         token: &Token,
     ) -> anyhow::Result<bool> {
         let (namespace, resources) = (&connection.namespace, resource::list(connection).await?);
         let specs = resources.iter().chain([user]).filter_map(|resource| match &resource.spec {
-            Spec::Registry(spec) => Some(&**spec),
+            AnySpec::Registry(spec) => Some(&**spec),
             _ => None,
         });
         for name in specs.flat_map(source::copied_secrets).collect::<BTreeSet<_>>() {
             let shown = format!("Secret {namespace}/{name}");
-            let secret = connection.within::<Secret>(namespace).get_opt(name).await;
+            let secret = connection.within::<Secret>(namespace).get(name).await;
             let mut secret = secret.with_context(|| format!("cannot read {shown}"))?.unwrap_or_default();
             if name == at.name {
-                put(&mut secret, &at.key, token);
+                secret = with_token(Some(secret), at, token);
             }
             let stored = docker_config::read(Data::of_secret(&mut secret).expose());
             if stored.is_ok_and(|stored| stored.has_password(token)) {
@@ -86,7 +80,7 @@ impl SelfRotateArgs {
         }
     }
 
-    pub fn require_scope(&self, checked: &Checked) -> anyhow::Result<()> {
+    pub fn require_scope(&self, checked: &CheckedToken) -> anyhow::Result<()> {
         if self.is_given() && !checked.may_rotate() {
             bail!("--self-rotate needs a token with the api or self_rotate scope");
         }
@@ -100,14 +94,18 @@ impl SelfRotateArgs {
     }
 }
 
-/// Sets the token's own key. The second copy of a token that this one supplants goes, since it may still work.
-pub fn put(secret: &mut Secret, key: &str, token: &Token) {
+/// The Secret with the token stored in it, or a new one. If the token replaces an unrelated one, the operator's backup
+/// of that is removed, since it may still work.
+pub fn with_token(existing: Option<Secret>, at: &TokenRef, token: &Token) -> Secret {
+    let mut secret = existing.unwrap_or_default();
+    secret.metadata.name = Some(at.name.clone());
     let (_, lineage) = lineage::resolve(token.clone(), &Data::of_secret(&mut secret.clone()));
     let data = secret.data.get_or_insert_default();
     if lineage == Default::default() {
         data.retain(|key, _| key != names::LATEST_KEY && key != names::REPLACED_KEY);
     }
-    data.insert(key.to_owned(), ByteString(token.expose().into()));
+    data.insert(at.key.clone(), ByteString(token.expose().into()));
+    secret
 }
 
 pub fn announce(secret: &str) {

@@ -5,22 +5,17 @@ use std::collections::BTreeMap;
 use anyhow::{anyhow, bail};
 use chrono::{DateTime, TimeDelta, Utc};
 
-use super::{
-    access::{self, AccessArgs},
-    output,
-    progress::Progress,
-    resource::{GitLabUse, Kind},
-};
+use super::{AccessArgs, GitLabUse, ResourceKind, access, output};
 use crate::{
     api::{Failure, Reason, condition::API_TOKEN_NOTICE, human_duration},
-    gitlab::{ApiToken, BaseUrl, Destination, GitLab, Owner, OwnerId, OwnerKind, OwnerRef},
+    gitlab::{ApiToken, BaseUrl, GitLab, Owner, OwnerId, OwnerKind, OwnerRef},
 };
 
 const MAINTAINER: u8 = 40;
 const OWNER: u8 = 50;
 
 #[derive(clap::Args)]
-pub struct CheckArgs {
+pub struct TokenCheckArgs {
     /// Store the token without asking GitLab about it
     #[arg(long, help_heading = access::HEADING)]
     pub skip_check: bool,
@@ -30,22 +25,22 @@ pub struct CheckArgs {
 
 /// What a resource asks of its API token.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Job {
-    pub kind: Kind,
+pub struct TokenJob {
+    pub kind: ResourceKind,
     pub base: BaseUrl,
-    /// None is the whole instance, or for an issuer whatever it is asked for.
+    /// `None` for a runner of the whole instance, and for an issuer, which serves many projects.
     pub owner: Option<OwnerRef>,
 }
 
 /// What GitLab told of a token that can do the job.
-pub struct Checked {
+pub struct CheckedToken {
     token: Option<ApiToken>,
     pub owner: Option<Owner>,
 }
 
-impl Job {
-    pub fn of(kind: Kind, gitlab: &GitLabUse) -> Result<Self, Failure> {
-        let to = Destination::parse(gitlab.url, gitlab.project, gitlab.group)?;
+impl TokenJob {
+    pub fn of(kind: ResourceKind, gitlab: &GitLabUse) -> Result<Self, Failure> {
+        let to = gitlab.destination.as_ref().map_err(Failure::clone)?;
         Ok(Self { kind, base: to.base().clone(), owner: to.owner().cloned() })
     }
 
@@ -55,7 +50,7 @@ impl Job {
             Some(owner) => {
                 format!("the api scope and the {} role in {} {owner}", role_name(self.role()), owner.kind())
             }
-            None if self.kind == Kind::RegistryIssuer => {
+            None if self.kind == ResourceKind::RegistryIssuer => {
                 "the api scope, as Maintainer of the granted projects and Owner of the granted groups"
                     .to_owned()
             }
@@ -66,19 +61,10 @@ impl Job {
     }
 
     fn role(&self) -> u8 {
-        if self.owner.as_ref().is_some_and(|owner| owner.kind() == OwnerKind::Group) {
-            OWNER
-        } else {
-            MAINTAINER
-        }
+        if self.owner.as_ref().map(OwnerRef::kind) == Some(OwnerKind::Group) { OWNER } else { MAINTAINER }
     }
 
-    pub async fn check(&self, gitlab: &GitLab) -> anyhow::Result<Checked> {
-        let _progress = Progress::start(format!("Checking the API token at {}", self.base));
-        self.check_quietly(gitlab).await
-    }
-
-    pub async fn check_quietly(&self, gitlab: &GitLab) -> anyhow::Result<Checked> {
+    pub async fn check(&self, gitlab: &GitLab) -> anyhow::Result<CheckedToken> {
         self.examine(gitlab).await.map_err(|failure| match failure.reason {
             Reason::ApiTokenRejected => {
                 // The operator's cure, to edit a Secret, is not the one for a person at a prompt.
@@ -91,7 +77,7 @@ impl Job {
         })
     }
 
-    async fn examine(&self, gitlab: &GitLab) -> Result<Checked, Failure> {
+    async fn examine(&self, gitlab: &GitLab) -> Result<CheckedToken, Failure> {
         let token = match gitlab.api_token().await {
             Ok(token) => Some(token),
             // A fine-grained or OAuth token may do the job and yet not read itself.
@@ -106,7 +92,7 @@ impl Job {
         let role = owner.as_ref().ok().and_then(|owner| owner.as_ref()?.access_level);
         let role_lack = role.and_then(|role| self.role_lack(role));
         if let Some(lack) = scope_lack {
-            // Both at once, to spare a second trip to GitLab's settings.
+            // Report the role with the scope, to spare a second trip to GitLab's settings.
             let lacks: Vec<String> = [lack].into_iter().chain(role_lack).collect();
             return Err(Failure::new(Reason::Forbidden, lacks.join(".\nAlso, ")));
         }
@@ -117,12 +103,13 @@ impl Job {
 
         let plainly_able = token.as_ref().is_some_and(|token| !is_fine_grained(&token.scopes))
             && role.is_some_and(|role| role >= self.role());
-        if !plainly_able && self.kind != Kind::RegistryIssuer {
+        if !plainly_able && self.kind != ResourceKind::RegistryIssuer {
             // An administrator, a custom role or a fine-grained token shows itself only by trying.
             let id = owner.as_ref().map(|owner| owner.id);
             let tried = match (self.kind, id, &role_lack) {
-                (Kind::RegistryCredential, Some(id), _) => try_minting(gitlab, id).await,
-                // A trial runner could pick up a job, and a Maintainer may list a group's runners.
+                (ResourceKind::RegistryCredential, Some(id), _) => try_minting(gitlab, id).await,
+                // No trial runner is made, since it could pick up a job. Nor would a listing prove the role: a
+                // Maintainer may list a group's runners.
                 (_, _, Some(_)) => Err(Failure::new(Reason::Forbidden, "")),
                 _ => gitlab.find_runners(id, "regcred").await.map(drop),
             };
@@ -131,14 +118,14 @@ impl Job {
                 _ => failure,
             })?;
         }
-        Ok(Checked { token, owner })
+        Ok(CheckedToken { token, owner })
     }
 
     fn scope_lack(&self, scopes: &[String]) -> Option<String> {
         let has = |wanted: &str| scopes.iter().any(|scope| scope == wanted);
         let (enough, wanted) = match self.kind {
-            Kind::RegistryCredential | Kind::RegistryIssuer => (has("api"), "api"),
-            Kind::RunnerCredential => (
+            ResourceKind::RegistryCredential | ResourceKind::RegistryIssuer => (has("api"), "api"),
+            ResourceKind::RunnerCredential => (
                 has("api") || ["read_api", "create_runner", "manage_runner"].into_iter().all(has),
                 "api, or else read_api, create_runner and manage_runner",
             ),
@@ -150,10 +137,9 @@ impl Job {
 
     fn role_lack(&self, role: u8) -> Option<String> {
         let owner = self.owner.as_ref().filter(|_| role < self.role())?;
-        let place = format!("{} {owner}", owner.kind());
-        let (has, needs) = (role_name(role), role_name(self.role()));
+        let (has, needs, kind) = (role_name(role), role_name(self.role()), owner.kind());
         Some(format!(
-            "the API token has the {has} role in {place}, and needs {needs}; raise its role or use another"
+            "the API token has the {has} role in {kind} {owner}, and needs {needs}; raise its role or use another"
         ))
     }
 }
@@ -163,13 +149,11 @@ impl Job {
 pub struct GroupRoles(BTreeMap<String, Option<u8>>);
 
 impl GroupRoles {
-    /// Whether such a role settles `job`, for a token whose scopes an earlier check has shown.
-    pub async fn cover(&mut self, job: &Job, earlier: &[Checked], gitlab: &GitLab) -> bool {
-        let has_api =
-            |it: &Checked| it.token.as_ref().is_some_and(|token| token.scopes.iter().any(|it| it == "api"));
-        let Some(path) =
-            job.owner.as_ref().filter(|_| earlier.first().is_some_and(has_api)).map(ToString::to_string)
-        else {
+    /// Whether a role in a parent group suffices for `job`. The token's scopes are known from an `earlier` check.
+    pub async fn cover(&mut self, job: &TokenJob, earlier: &[CheckedToken], gitlab: &GitLab) -> bool {
+        let token = earlier.first().and_then(|checked| checked.token.as_ref());
+        let has_api = token.is_some_and(|token| token.scopes.contains(&"api".into()));
+        let Some(path) = job.owner.as_ref().filter(|_| has_api).map(ToString::to_string) else {
             return false;
         };
         for group in path.match_indices('/').map(|(end, _)| &path[..end]) {
@@ -218,15 +202,15 @@ fn role_name(access_level: u8) -> &'static str {
     }
 }
 
-impl Checked {
-    pub fn report(&self, job: &Job) -> anyhow::Result<()> {
+impl CheckedToken {
+    pub fn report(&self, job: &TokenJob) -> anyhow::Result<()> {
         let ability = match job.kind {
-            Kind::RegistryCredential | Kind::RegistryIssuer => "mint deploy tokens",
-            Kind::RunnerCredential => "create runners",
+            ResourceKind::RegistryCredential | ResourceKind::RegistryIssuer => "mint deploy tokens",
+            ResourceKind::RunnerCredential => "create runners",
         };
         let place = match &self.owner {
             Some(owner) => owner.to_string(),
-            None if job.kind == Kind::RegistryIssuer => {
+            None if job.kind == ResourceKind::RegistryIssuer => {
                 "the projects that it maintains and the groups that it owns".to_owned()
             }
             None => "the whole instance".to_owned(),
@@ -292,14 +276,19 @@ mod tests {
     #[test]
     fn runners_make_do_with_narrower_scopes() {
         let enough = |kind, scopes: &[&str]| {
-            let job = Job { kind, base: BaseUrl::parse("gitlab.test").unwrap(), owner: None };
+            let job = TokenJob { kind, base: BaseUrl::parse("gitlab.test").unwrap(), owner: None };
             job.scope_lack(&scopes.iter().map(|scope| scope.to_string()).collect::<Vec<_>>()).is_none()
         };
         let narrow = ["read_api", "create_runner", "manage_runner"];
-        assert!(enough(Kind::RunnerCredential, &narrow) && !enough(Kind::RegistryCredential, &narrow));
-        assert!(!enough(Kind::RunnerCredential, &["create_runner"]));
         assert!(
-            Kind::NAMESPACED.into_iter().all(|kind| enough(kind, &["api"]) && enough(kind, &["granular"]))
+            enough(ResourceKind::RunnerCredential, &narrow)
+                && !enough(ResourceKind::RegistryCredential, &narrow)
+        );
+        assert!(!enough(ResourceKind::RunnerCredential, &["create_runner"]));
+        assert!(
+            ResourceKind::NAMESPACED
+                .into_iter()
+                .all(|kind| enough(kind, &["api"]) && enough(kind, &["granular"]))
         );
     }
 }

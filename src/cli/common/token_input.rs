@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, anyhow};
 
-use super::{output, token_check::Job};
+use super::output;
 use crate::{
     gitlab::BaseUrl,
     util::token::{BadToken, Token},
@@ -17,12 +17,8 @@ use crate::{
 /// Enough to tell that the input is too long for a token, also in UTF-16.
 const MAX_INPUT: u64 = 64 * 1024;
 
-pub fn read(job: &Job) -> anyhow::Result<Token> {
-    read_for(&job.base, &job.needs())
-}
-
 /// The prompt names the address, so that nobody hands a token to a host that they did not mean.
-pub fn read_for(gitlab: &BaseUrl, needs: &str) -> anyhow::Result<Token> {
+pub fn read_token(gitlab: &BaseUrl, needs: &str) -> anyhow::Result<Token> {
     if io::stdin().is_terminal() {
         output::note(format!("This takes a GitLab access token with {needs}."));
         let prompt = format!("Token for {gitlab} (not shown): ");

@@ -7,13 +7,7 @@ use chrono::{DateTime, TimeDelta, Utc};
 use futures::{StreamExt, stream};
 
 use super::{
-    connection::{self, Connection},
-    error::describe_kube,
-    liveness::{Liveness, OperatorArgs},
-    output,
-    progress::Progress,
-    readiness::Readiness,
-    resource::Resource,
+    AnyResource, Connection, Liveness, OperatorArgs, Readiness, Spinner, connection, describe_api, output,
     values,
 };
 use crate::{api::human_duration, util::backoff::doubling};
@@ -30,18 +24,18 @@ pub struct WaitArgs {
     #[arg(long, conflicts_with = "timeout")]
     pub no_wait: bool,
     #[command(flatten)]
-    operator: OperatorArgs,
+    pub operator: OperatorArgs,
 }
 
 /// Where one resource stands. The texts say why.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Step {
+pub enum WaitStatus {
     Done,
     Waiting(String),
     Failed(String),
 }
 
-impl From<Readiness> for Step {
+impl From<Readiness> for WaitStatus {
     fn from(readiness: Readiness) -> Self {
         let why = format!("{}: {}", readiness.reason, readiness.message);
         match readiness {
@@ -53,17 +47,10 @@ impl From<Readiness> for Step {
 }
 
 /// A resource as it was last seen, and why the wait for it failed, if it did.
-pub struct Waited {
-    pub resource: Resource,
-    pub failure: Option<String>,
-}
+pub type Waited = (AnyResource, Option<String>);
 
 impl WaitArgs {
-    pub fn operator_namespace(&self) -> &str {
-        self.operator.namespace()
-    }
-
-    /// Warns if there is no operator to wait for. That ends nothing: one may be starting.
+    /// Warns if there is no operator to wait for. The command goes on, since one may be starting.
     pub async fn look_for_operator(&self, connection: &Connection) -> anyhow::Result<Liveness> {
         let liveness = self.operator.liveness(connection).await?;
         if let Some(complaint) = liveness.complaint(connection) {
@@ -76,43 +63,43 @@ impl WaitArgs {
     pub async fn until(
         &self,
         connection: &Connection,
-        resources: &[Resource],
-        judge: impl Fn(&Resource, &Resource, DateTime<Utc>) -> Step,
+        resources: &[AnyResource],
+        judge: impl Fn(&AnyResource, &AnyResource, DateTime<Utc>) -> WaitStatus,
     ) -> anyhow::Result<Vec<Waited>> {
         poll(connection, resources, self.timeout, |before, now_seen, now| match now_seen {
             Some(resource) => judge(before, resource, now),
-            None => Step::Failed("it was deleted".to_owned()),
+            None => WaitStatus::Failed("it was deleted".to_owned()),
         })
         .await
     }
 }
 
-/// Polls until no resource is `Waiting`, or time is up. An API server that stumbles is waited out.
+/// Polls until no resource is `Waiting`, or time is up. A failed read counts as `Waiting`.
 pub async fn poll(
     connection: &Connection,
-    resources: &[Resource],
+    resources: &[AnyResource],
     timeout: Duration,
-    judge: impl Fn(&Resource, Option<&Resource>, DateTime<Utc>) -> Step,
+    judge: impl Fn(&AnyResource, Option<&AnyResource>, DateTime<Utc>) -> WaitStatus,
 ) -> anyhow::Result<Vec<Waited>> {
     let started = Instant::now();
-    let progress = Progress::start("Waiting for the operator");
-    let mut steps: Vec<(Resource, Step)> =
-        resources.iter().map(|resource| (resource.clone(), Step::Waiting(String::new()))).collect();
+    let progress = Spinner::start("Waiting for the operator");
+    let mut steps: Vec<(AnyResource, WaitStatus)> =
+        resources.iter().map(|resource| (resource.clone(), WaitStatus::Waiting(String::new()))).collect();
     for round in 0.. {
         let now = connection.now().await?;
         let waiting =
-            steps.iter_mut().zip(resources).filter(|((_, step), _)| matches!(step, Step::Waiting(_)));
+            steps.iter_mut().zip(resources).filter(|((_, step), _)| matches!(step, WaitStatus::Waiting(_)));
         let looks = waiting.map(async |((latest, step), before)| match before.reread(connection).await {
             Ok(seen) => {
                 *step = judge(before, seen.as_ref(), now);
                 *latest = seen.unwrap_or_else(|| before.clone());
             }
-            Err(error) => *step = Step::Waiting(describe_kube(&error)),
+            Err(error) => *step = WaitStatus::Waiting(describe_api(&error)),
         });
         stream::iter(looks).for_each_concurrent(connection::CONCURRENCY, |look| look).await;
 
         let mut pending = steps.iter().filter_map(|(resource, step)| match step {
-            Step::Waiting(why) => Some(format!("Waiting for {}: {why}", resource.key())),
+            WaitStatus::Waiting(why) => Some(format!("Waiting for {}: {why}", resource.key())),
             _ => None,
         });
         let Some(first) = pending.next().filter(|_| started.elapsed() < timeout) else { break };
@@ -123,13 +110,10 @@ pub async fn poll(
         tokio::time::sleep(doubling(FIRST_PAUSE, round, LONGEST_PAUSE)).await;
     }
     let timeout = human_duration(TimeDelta::from_std(timeout).context("the timeout is too long")?);
-    let conclude = |(resource, step)| Waited {
-        resource,
-        failure: match step {
-            Step::Done => None,
-            Step::Failed(why) => Some(why),
-            Step::Waiting(why) => Some(format!("gave up waiting after {timeout}: {why}")),
-        },
+    let conclude = |(resource, step)| match step {
+        WaitStatus::Done => (resource, None),
+        WaitStatus::Failed(why) => (resource, Some(why)),
+        WaitStatus::Waiting(why) => (resource, Some(format!("gave up waiting after {timeout}: {why}"))),
     };
     Ok(steps.into_iter().map(conclude).collect())
 }

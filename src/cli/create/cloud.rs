@@ -1,9 +1,8 @@
 //! The flags of `create` for the sources `ecr`, `google` and `acr`.
 
-use anyhow::{Context, bail};
-use serde_json::{Value, json};
-
 use crate::cli::common::values::object_name;
+use anyhow::{Context, bail, ensure};
+use serde_json::{Value, json};
 
 const HEADING: &str = "Cloud options";
 const FOR_GITLAB: [&str; 5] = ["url", "api_token_secret", "lifetime", "dependency_proxy", "runner"];
@@ -58,27 +57,16 @@ impl CloudArgs {
     /// The value of `spec.source`, if a cloud's registry was given. Fields that were not are null.
     pub fn source(&self) -> anyhow::Result<Option<Value>> {
         self.refuse_stray_flags()?;
+        let ecr = json!({"roleArn": self.role_arn, "accessKeySecretRef": {"name": self.access_key_from}});
+        let secret = json!({"name": self.client_secret_from});
+        let acr = json!({"tenantId": self.tenant_id, "clientId": self.client_id, "clientSecretRef": secret});
         let (kind, registry, mut fields) = match (&self.ecr, &self.google, &self.acr) {
-            (Some(registry), ..) => (
-                "ecr",
-                registry,
-                json!({"roleArn": self.role_arn, "accessKeySecretRef": {"name": self.access_key_from}}),
-            ),
+            (Some(registry), ..) => ("ecr", registry, ecr),
             (_, Some(registry), _) => ("google", registry, self.google_fields()?),
-            (.., Some(registry)) => {
-                let secret = json!({"name": self.client_secret_from});
-                (
-                    "acr",
-                    registry,
-                    json!({"tenantId": self.tenant_id, "clientId": self.client_id, "clientSecretRef": secret}),
-                )
-            }
+            (.., Some(registry)) => ("acr", registry, acr),
             _ => return Ok(None),
         };
-        if self.service_account.is_none()
-            && self.access_key_from.is_none()
-            && self.client_secret_from.is_none()
-        {
+        if [&self.service_account, &self.access_key_from, &self.client_secret_from] == [&None; 3] {
             bail!("--{kind} needs --service-account, the identity that the cloud trusts");
         }
         (fields["registry"], fields["serviceAccountName"]) = (json!(registry), json!(self.service_account));
@@ -87,27 +75,16 @@ impl CloudArgs {
 
     /// clap's `requires` is waived when the required flag conflicts with one that was given.
     fn refuse_stray_flags(&self) -> anyhow::Result<()> {
-        let clouds = [
-            (
-                "ecr",
-                &self.ecr,
-                &[("role-arn", &self.role_arn), ("access-key-from", &self.access_key_from)][..],
-            ),
-            (
-                "google",
-                &self.google,
-                &[
-                    ("workload-identity-provider", &self.workload_identity_provider),
-                    ("gke", &self.gke),
-                    ("impersonate", &self.impersonate),
-                ],
-            ),
-            ("acr", &self.acr, &[("tenant-id", &self.tenant_id), ("client-id", &self.client_id)]),
-        ];
-        for (cloud, registry, flags) in clouds {
-            if let Some((flag, _)) = flags.iter().find(|(_, value)| value.is_some() && registry.is_none()) {
-                bail!("--{flag} goes only with --{cloud}");
-            }
+        for (flag, value, cloud, registry) in [
+            ("role-arn", &self.role_arn, "ecr", &self.ecr),
+            ("access-key-from", &self.access_key_from, "ecr", &self.ecr),
+            ("workload-identity-provider", &self.workload_identity_provider, "google", &self.google),
+            ("gke", &self.gke, "google", &self.google),
+            ("impersonate", &self.impersonate, "google", &self.google),
+            ("tenant-id", &self.tenant_id, "acr", &self.acr),
+            ("client-id", &self.client_id, "acr", &self.acr),
+        ] {
+            ensure!(value.is_none() || registry.is_some(), "--{flag} goes only with --{cloud}");
         }
         Ok(())
     }

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use anyhow::bail;
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::api::{DynamicObject, ObjectMeta};
+use kube::api::{DynamicObject, ObjectMeta, TypeMeta};
 use serde_json::{Value, json};
 
 use super::{cloud::CloudArgs, sources::SourceArgs, vendor::VendorArgs};
 use crate::{
     api::GoDuration,
-    cli::common::{ca_config_map::holding, output::Format, resource::Kind, values::object_name},
+    cli::common::{OutputFormat, ResourceKind, access, values::object_name},
     util::text,
 };
 
@@ -77,8 +77,8 @@ pub struct SpecArgs {
     tag: Vec<String>,
 }
 
-pub struct Manifest {
-    pub kind: Kind,
+pub struct NewResource {
+    pub kind: ResourceKind,
     pub resource: DynamicObject,
     /// Holds `--ca-file` for the operator.
     pub config_map: Option<ConfigMap>,
@@ -94,7 +94,7 @@ impl SpecArgs {
         !self.new_issuer && (!self.to_labels.is_empty() || self.to.iter().any(|name| name != own))
     }
 
-    fn spec(&self) -> anyhow::Result<(Kind, Value)> {
+    fn spec(&self) -> anyhow::Result<(ResourceKind, Value)> {
         if !self.runner && (self.instance || !self.tag.is_empty()) {
             bail!("--instance and --tag are for a runner; add --runner");
         }
@@ -112,16 +112,16 @@ impl SpecArgs {
         }
         let other = self.cloud.source()?.or(self.vendor.source(self.cloud.service_account.as_deref())?);
         if self.new_issuer {
-            return Ok((Kind::RegistryIssuer, self.issuer_spec()?));
+            return Ok((ResourceKind::RegistryIssuer, self.issuer_spec()?));
         }
         if self.runner {
             let mut gitlab = self.sources.only_gitlab(&self.name)?;
             gitlab["instance"] = self.instance.into();
             let spec =
                 json!({"gitlab": gitlab, "runner": {"tags": self.tag}, "secretName": self.secret_name});
-            return Ok((Kind::RunnerCredential, spec));
+            return Ok((ResourceKind::RunnerCredential, spec));
         }
-        Ok((Kind::RegistryCredential, self.credential_spec(other)?))
+        Ok((ResourceKind::RegistryCredential, self.credential_spec(other)?))
     }
 
     /// `other` is a source that is neither GitLab nor a Secret.
@@ -173,7 +173,7 @@ impl SpecArgs {
     }
 }
 
-impl Manifest {
+impl NewResource {
     pub fn new(args: &SpecArgs, namespace: Option<&str>, ca_bundle: Option<Vec<u8>>) -> anyhow::Result<Self> {
         let metadata = |name| ObjectMeta {
             name: Some(name),
@@ -181,8 +181,9 @@ impl Manifest {
             ..Default::default()
         };
         let (kind, mut spec) = args.spec()?;
-        let config_map =
-            ca_bundle.map(|bundle| holding(bundle, metadata(format!("{}-ca", args.name)))).transpose()?;
+        let config_map = ca_bundle
+            .map(|bundle| access::ca_config_map(bundle, metadata(format!("{}-ca", args.name))))
+            .transpose()?;
         spec["caBundleRef"] = json!({"name": config_map.as_ref().map(|map| &map.metadata.name)});
         drop_unset(&mut spec);
         let resource = DynamicObject {
@@ -190,18 +191,19 @@ impl Manifest {
                 namespace: namespace.filter(|_| !args.new_issuer).map(Into::into),
                 ..metadata(args.name.clone())
             },
-            ..DynamicObject::new(&args.name, &kind.api_resource()).data(json!({"spec": spec}))
+            types: Some(TypeMeta { api_version: "regcred.dev/v1".into(), kind: kind.to_string() }),
+            data: json!({"spec": spec}),
         };
         Ok(Self { kind, resource, config_map })
     }
 
-    pub fn render(&self, format: Format) -> anyhow::Result<String> {
+    pub fn render(&self, format: OutputFormat) -> anyhow::Result<String> {
         Ok(match (&self.config_map, format) {
             (None, _) => format.render(&self.resource)?,
-            (Some(map), Format::Yaml) => {
+            (Some(map), OutputFormat::Yaml) => {
                 format!("{}---\n{}", format.render(map)?, format.render(&self.resource)?)
             }
-            (Some(map), Format::Json) => {
+            (Some(map), OutputFormat::Json) => {
                 format.render(&json!({"apiVersion": "v1", "kind": "List", "items": [map, self.resource]}))?
             }
         })

@@ -7,43 +7,24 @@ mod sources;
 mod tests;
 mod vendor;
 
-use anyhow::{Context, anyhow, bail};
-use k8s_openapi::{
-    ByteString,
-    api::core::v1::{ConfigMap, Secret},
-};
-use kube::{
-    ResourceExt,
-    api::{DeleteParams, ObjectMeta, Patch, PostParams},
-};
+use anyhow::{Context, bail};
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use kube::ResourceExt;
+use serde_json::json;
 
-use super::{
-    Outcome,
-    common::{
-        access::{self, LiveInputs},
-        connection::{Connection, NamespaceArgs, patch_params, post_params},
-        error::has_code,
-        invocation,
-        output::{self, Format, count},
-        readiness::Readiness,
-        resource::{self, Kind, Resource},
-        self_rotate::{self, SelfRotateArgs},
-        shell,
-        token_check::{CheckArgs, Job},
-        token_input,
-        wait::{WaitArgs, Waited},
-    },
+use self::manifest::{NewResource, SpecArgs};
+use super::common::{
+    AnyResource, AnySpec, Connection, Exit, NamespaceArgs, Origins, OutputFormat, Readiness, SelfRotateArgs,
+    Spinner, TokenCheckArgs, TokenJob, WaitArgs, access, count, invocation, output, read_token,
+    registry_keys, resource, self_rotate, shell,
 };
 use crate::{
     api::{Failure, ResourceKey, SourceId, TokenRef, names},
-    cluster::references::parse,
+    cluster::{ApiError, references::parse},
     gitlab::GitLab,
-    net::Net,
-    registry::RegistryKey,
-    source::{self, OpenRequest},
+    source::{self, Inputs, OpenRequest},
     util::{data::Data, token::Token},
 };
-use manifest::{Manifest, SpecArgs};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -65,13 +46,13 @@ pub struct Args {
     dry_run: bool,
     /// The format of --dry-run [default: yaml]
     #[arg(short, long, value_name = "FORMAT", requires = "dry_run")]
-    output: Option<Format>,
+    output: Option<OutputFormat>,
     #[command(flatten)]
     rotation: SelfRotateArgs,
     #[command(flatten)]
     wait: WaitArgs,
     #[command(flatten)]
-    check: CheckArgs,
+    check: TokenCheckArgs,
     #[command(flatten)]
     place: NamespaceArgs,
 }
@@ -79,7 +60,7 @@ pub struct Args {
 impl Args {
     /// The namespace to write to, if the flags settle that.
     fn namespace(&self) -> anyhow::Result<Option<&str>> {
-        let (given, operators) = (self.place.explicit(), self.wait.operator_namespace());
+        let (given, operators) = (self.place.namespace.as_deref(), self.wait.operator.namespace());
         match given.filter(|given| *given != operators) {
             _ if !self.spec.new_issuer => Ok(given),
             Some(other) => bail!(
@@ -90,47 +71,55 @@ impl Args {
     }
 }
 
-pub async fn run(args: Args) -> anyhow::Result<Outcome> {
-    let ca_bundle = args.check.access.ca_bundle()?;
-    let net = args.check.access.net_trusting(ca_bundle.clone())?;
+pub async fn run(args: Args) -> anyhow::Result<Exit> {
+    let ca_bundle = access::read_ca_file(args.check.access.ca_file.as_deref())?;
+    let net = access::local_net(args.check.access.allow_http, ca_bundle.clone())?;
     if args.dry_run {
-        let manifest = Manifest::new(&args.spec, args.namespace()?, ca_bundle)?;
-        return print(&manifest, &args).map(|()| Outcome::Fine);
+        let manifest = NewResource::new(&args.spec, args.namespace()?, ca_bundle)?;
+        return print(&manifest, &args).map(|()| Exit::Fine);
     }
     let mut connection = args.place.connect().await?;
     connection.namespace = args.namespace()?.map_or(connection.namespace, str::to_owned);
-    let manifest = Manifest::new(&args.spec, Some(&connection.namespace), ca_bundle)?;
-    // All that can be refused is found out before anyone is sent to fetch a token.
+    let mut manifest = NewResource::new(&args.spec, Some(&connection.namespace), ca_bundle)?;
+    // Whatever the cluster would refuse is found out before the user is asked for a token.
     let resource = rehearse(&connection, &manifest).await?;
-    let config_map = unless_there(&connection, manifest.config_map.as_ref()).await?;
+    if let Some(config_map) = &manifest.config_map
+        && exists_already(&connection, config_map).await?
+    {
+        manifest.config_map = None;
+    }
+    let origins = Origins::new(Ok(connection.clone()), args.wait.operator.namespace(), net);
     if !args.check.skip_check {
-        open_sources(&connection, &net, &resource).await.context("nothing was created")?;
+        open_sources(&origins, &resource).await.context("nothing was created")?;
     }
     let uses = resource.gitlab();
-    let jobs: Vec<Job> =
-        uses.iter().map(|gitlab| Job::of(resource.kind, gitlab)).collect::<Result<_, _>>()?;
+    let jobs: Vec<TokenJob> =
+        uses.iter().map(|gitlab| TokenJob::of(resource.kind, gitlab)).collect::<Result<_, _>>()?;
     let Some((gitlab, job)) = uses.first().zip(jobs.first()) else {
         if args.rotation.is_given() {
             bail!("--self-rotate is for a GitLab API token, and {resource} would have none of its own");
         }
-        let resource = write(&connection, &manifest, None, config_map).await?;
+        let resource = write(&connection, &manifest, None).await?;
         return follow(&args, &connection, resource).await;
     };
     let (namespace, secret_name) = (&connection.namespace, gitlab.api_token.name.clone());
-    let existing = connection.within::<Secret>(namespace).get_opt(&secret_name).await;
+    let existing = connection.within::<Secret>(namespace).get(&secret_name).await;
     let existing = existing.with_context(|| format!("cannot look for Secret {namespace}/{secret_name}"))?;
     let is_rotated = args.rotation.applies_to(gitlab.api_token, existing.as_ref())?;
 
     let token = match args.spec.sources.api_token_secret {
-        Some(_) => access::stored_token(&connection, &connection.namespace, gitlab.api_token).await?,
-        None => token_input::read(job)?,
+        Some(_) => origins.inputs(namespace).token(gitlab.api_token).await?,
+        None => read_token(&job.base, &job.needs())?,
     };
     let is_rotated = is_rotated
         && args.rotation.applies_to_token(&connection, &resource, gitlab.api_token, &token).await?;
     let mut secret = new_secret(&connection, gitlab.api_token, existing, &token)?;
     secret.iter_mut().for_each(|secret| args.rotation.annotate(secret));
     for (index, job) in jobs.iter().enumerate().filter(|_| !args.check.skip_check) {
-        let checked = job.check(&GitLab::new(net.client(None)?, job.base.clone(), token.clone())).await;
+        let progress = Spinner::start(format!("Checking the API token at {}", job.base));
+        let checked =
+            job.check(&GitLab::new(origins.net.client(None)?, job.base.clone(), token.clone())).await;
+        drop(progress);
         let checked = checked.context("nothing was created")?;
         if args.spec.needs_registry_from_gitlab() {
             checked.require_registry().context("nothing was created")?;
@@ -142,7 +131,7 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
         }
     }
 
-    let resource = write(&connection, &manifest, secret.as_ref(), config_map).await?;
+    let resource = write(&connection, &manifest, secret.as_ref()).await?;
     if args.rotation.is_given() {
         if secret.is_none() {
             opt_in(&connection, &secret_name, &args.rotation).await?;
@@ -154,28 +143,23 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
 
 /// Checks the sources' fields and what they name in the cluster, as the operator will, and asks for no token.
 /// An API token is checked apart, and a team may not read its issuer.
-async fn open_sources(connection: &Connection, net: &Net, resource: &Resource) -> Result<(), Failure> {
-    for spec in resource.source_specs() {
-        let Some(source) = source::of(&spec).filter(|it| it.api_token().is_none() && it.issuer().is_none())
-        else {
-            continue;
-        };
-        let registries: Vec<_> =
-            spec.registries.iter().filter_map(|key| RegistryKey::parse(key).ok()).collect();
-        let id = &SourceId::new(&resource.key(), spec.name);
-        let request = OpenRequest {
-            ca_bundle: None,
-            is_for_pods: true,
-            ..OpenRequest::new("", id, &spec, &registries)
-        };
-        let (namespace, operator_namespace) = (resource.namespace(), names::DEFAULT_NAMESPACE);
-        source.open(request, &mut LiveInputs { connection, namespace, operator_namespace, net }).await?;
+async fn open_sources(origins: &Origins, resource: &AnyResource) -> Result<(), Failure> {
+    for spec in resource.source_specs(None) {
+        if source::of(&spec).is_some_and(|it| it.api_token().is_none() && it.issuer().is_none()) {
+            let (id, registries) = (&SourceId::new(&resource.key(), spec.name), registry_keys(&spec));
+            let request = OpenRequest {
+                ca_bundle: None,
+                is_for_pods: true,
+                ..OpenRequest::new("", id, &spec, &registries)
+            };
+            origins.open(&spec, request).await?;
+        }
     }
     Ok(())
 }
 
 /// Waits for the operator to act on a resource that was just created.
-async fn follow(args: &Args, connection: &Connection, resource: Resource) -> anyhow::Result<Outcome> {
+async fn follow(args: &Args, connection: &Connection, resource: AnyResource) -> anyhow::Result<Exit> {
     let operator = args.wait.look_for_operator(connection).await?;
     if args.spec.reaches_out(resource.namespace()) && resource.namespace() != operator.namespace {
         output::warn(format!(
@@ -186,10 +170,10 @@ async fn follow(args: &Args, connection: &Connection, resource: Resource) -> any
         ));
     }
     if args.wait.no_wait {
-        return Ok(Outcome::Fine);
+        return Ok(Exit::Fine);
     }
-    let judge = |_: &Resource, latest: &Resource, now| Readiness::of(latest, now).into();
-    for Waited { resource, failure } in args.wait.until(connection, &[resource], judge).await? {
+    let judge = |_: &AnyResource, latest: &AnyResource, now| Readiness::of(latest, now).into();
+    for (resource, failure) in args.wait.until(connection, &[resource], judge).await? {
         if let Some(why) = failure {
             let status = connection.regcred(&format!("status {}", resource.arguments()));
             bail!(
@@ -198,12 +182,12 @@ async fn follow(args: &Args, connection: &Connection, resource: Resource) -> any
         }
         output::say(success(&resource))?;
     }
-    Ok(Outcome::Fine)
+    Ok(Exit::Fine)
 }
 
-fn print(manifest: &Manifest, args: &Args) -> anyhow::Result<()> {
-    output::print(manifest.render(args.output.unwrap_or(Format::Yaml))?)?;
-    let resource = Resource::new(manifest.kind, manifest.resource.clone());
+fn print(manifest: &NewResource, args: &Args) -> anyhow::Result<()> {
+    output::print(manifest.render(args.output.unwrap_or(OutputFormat::Yaml))?)?;
+    let resource = AnyResource::new(manifest.kind, manifest.resource.clone());
     if (args.spec.sources.api_token_secret.is_none() || args.rotation.is_given())
         && !resource.gitlab().is_empty()
     {
@@ -222,33 +206,25 @@ fn print(manifest: &Manifest, args: &Args) -> anyhow::Result<()> {
 }
 
 /// The resource as the API server would store it.
-async fn rehearse(connection: &Connection, manifest: &Manifest) -> anyhow::Result<Resource> {
+async fn rehearse(connection: &Connection, manifest: &NewResource) -> anyhow::Result<AnyResource> {
     let (kind, namespace) = (manifest.kind, &connection.namespace);
-    let dry_run = PostParams { dry_run: true, ..post_params() };
-    let error = match kind.api(connection, Some(namespace)).create(&dry_run, &manifest.resource).await {
-        Ok(object) => return Ok(Resource::new(kind, object)),
+    let error = match kind.api(connection, Some(namespace)).create(&manifest.resource, true).await {
+        Ok(object) => return Ok(AnyResource::new(kind, object)),
         Err(error) => error,
     };
-    let wanted = Resource::new(kind, manifest.resource.clone());
-    let words = wanted.arguments();
-    let about_namespace =
-        matches!(&error, kube::Error::Api(status) if status.message.starts_with("namespaces "));
-    Err(if has_code(&error, 409) {
-        anyhow!(
-            "{wanted} exists already. To give it a new API token, or to change it:\n  {}\n  {} edit {words}",
-            connection.regcred(&format!("set-token {words}")),
-            connection.kubectl()
-        )
-    } else if has_code(&error, 404) && about_namespace {
-        anyhow!(
-            "there is no namespace {namespace}; make it with: {} create namespace {namespace}",
-            connection.kubectl()
-        )
-    } else if has_code(&error, 404) {
-        resource::not_installed(connection)
-    } else {
-        anyhow::Error::new(error).context(format!("cannot create {wanted}"))
-    })
+    let wanted = AnyResource::new(kind, manifest.resource.clone());
+    let (words, kubectl) = (wanted.arguments(), connection.kubectl());
+    match error.code {
+        Some(409) => bail!(
+            "{wanted} exists already. To give it a new API token, or to change it:\n  {}\n  {kubectl} edit {words}",
+            connection.regcred(&format!("set-token {words}"))
+        ),
+        Some(404) if &*error.kind == "namespaces" => {
+            bail!("there is no namespace {namespace}; make it with: {kubectl} create namespace {namespace}")
+        }
+        Some(404) => Err(resource::not_installed(connection)),
+        _ => Err(error).context(format!("cannot create {wanted}")),
+    }
 }
 
 /// The Secret to create; none if that very token is there already, as after an earlier `create`.
@@ -259,13 +235,7 @@ fn new_secret(
     token: &Token,
 ) -> anyhow::Result<Option<Secret>> {
     let (namespace, name) = (&connection.namespace, &at.name);
-    let Some(mut existing) = existing else {
-        return Ok(Some(Secret {
-            metadata: ObjectMeta { name: Some(name.clone()), ..Default::default() },
-            data: Some([(at.key.clone(), ByteString(token.expose().into()))].into()),
-            ..Default::default()
-        }));
-    };
+    let Some(mut existing) = existing else { return Ok(Some(self_rotate::with_token(None, at, token))) };
     let held = parse::token(&ResourceKey::new(namespace, name), &Data::of_secret(&mut existing), &at.key);
     if held.as_ref() == Ok(token) {
         return Ok(None);
@@ -281,87 +251,69 @@ fn new_secret(
 async fn opt_in(connection: &Connection, name: &str, rotation: &SelfRotateArgs) -> anyhow::Result<()> {
     let (namespace, mut patch) = (&connection.namespace, Secret::default());
     rotation.annotate(&mut patch);
-    let patched =
-        connection.within::<Secret>(namespace).patch(name, &patch_params(), &Patch::Merge(&patch)).await;
+    let patched = connection.within::<Secret>(namespace).merge(name, json!(patch)).await;
     patched.map(drop).with_context(|| format!("cannot turn on self-rotation in Secret {namespace}/{name}"))
 }
 
-/// The ConfigMap to create; none if that very bundle is there already.
-async fn unless_there<'a>(
-    connection: &Connection,
-    wanted: Option<&'a ConfigMap>,
-) -> anyhow::Result<Option<&'a ConfigMap>> {
-    let Some(wanted) = wanted else { return Ok(None) };
-    let (namespace, name) = (&connection.namespace, wanted.name_any());
-    let existing = connection.within::<ConfigMap>(namespace).get_opt(&name).await;
+/// Whether that very ConfigMap is there, as after an earlier `create`. It fails if another has its name.
+async fn exists_already(connection: &Connection, wanted: &ConfigMap) -> anyhow::Result<bool> {
+    let (namespace, name, kubectl) = (&connection.namespace, wanted.name_any(), connection.kubectl());
+    let existing = connection.within::<ConfigMap>(namespace).get(&name).await;
     match existing.with_context(|| format!("cannot look for ConfigMap {namespace}/{name}"))? {
-        None => Ok(Some(wanted)),
-        Some(map) if (&map.data, &map.binary_data) == (&wanted.data, &wanted.binary_data) => Ok(None),
-        Some(_) => bail!(
+        Some(map) if (&map.data, &map.binary_data) != (&wanted.data, &wanted.binary_data) => bail!(
             "ConfigMap {namespace}/{name} exists and holds something else than --ca-file. Choose another name \
-             for the credential, or delete it first: {} delete configmap {name} -n {namespace}",
-            connection.kubectl()
+             for the credential, or delete it first: {kubectl} delete configmap {name} -n {namespace}"
         ),
+        existing => Ok(existing.is_some()),
     }
 }
 
 /// The resource goes last, so that the operator never finds it without its references.
 async fn write(
     connection: &Connection,
-    manifest: &Manifest,
+    manifest: &NewResource,
     secret: Option<&Secret>,
-    config_map: Option<&ConfigMap>,
-) -> anyhow::Result<Resource> {
-    let namespace = &connection.namespace;
-    let secrets = connection.within::<Secret>(namespace);
-    let mut made = Vec::new();
-    if let Some(map) = config_map {
+) -> anyhow::Result<AnyResource> {
+    let (namespace, mut made) = (&connection.namespace, Vec::new());
+    let (maps, secrets) = (connection.within::<ConfigMap>(namespace), connection.within::<Secret>(namespace));
+    if let Some(map) = &manifest.config_map {
         let what = format!("ConfigMap {namespace}/{}", map.name_any());
-        connection
-            .within(namespace)
-            .create(&post_params(), map)
-            .await
-            .with_context(|| format!("cannot create {what}"))?;
+        maps.create(map, false).await.context(format!("cannot create {what}"))?;
         made.push(what);
     }
     if let Some(secret) = secret {
         let what = format!("Secret {namespace}/{}", secret.name_any());
-        secrets.create(&post_params(), secret).await.with_context(|| format!("cannot create {what}"))?;
+        secrets.create(secret, false).await.context(format!("cannot create {what}"))?;
         made.push(what);
     }
-    let created =
-        manifest.kind.api(connection, Some(namespace)).create(&post_params(), &manifest.resource).await;
-    let refused = matches!(&created, Err(kube::Error::Api(status)) if matches!(status.code, 400 | 403 | 422));
-    if let Some(secret) = secret.filter(|_| refused)
-        && secrets.delete(&secret.name_any(), &DeleteParams::default()).await.is_err()
+    let created = manifest.kind.api(connection, Some(namespace)).create(&manifest.resource, false).await;
+    if let Some(secret) = secret.filter(|_| created.as_ref().is_err_and(ApiError::is_refusal))
+        && secrets.delete(&secret.name_any(), None).await.is_err()
     {
         output::warn(format!("the API token is left in Secret {namespace}/{}", secret.name_any()));
     }
     let created = created.with_context(|| format!("cannot create the {}", manifest.kind))?;
-    let resource = Resource::new(manifest.kind, created);
+    let resource = AnyResource::new(manifest.kind, created);
     let with = if made.is_empty() { String::new() } else { format!(", with {}", made.join(" and ")) };
     output::say(format!("Created {resource}{with}."))?;
     Ok(resource)
 }
 
-fn success(resource: &Resource) -> String {
+fn success(resource: &AnyResource) -> String {
     let (secret, status) = (resource.secret_name(), &resource.status);
-    match (resource.kind, resource.served()) {
-        (Kind::RunnerCredential, _) => format!(
+    match (&resource.spec, resource.served()) {
+        (AnySpec::Runner(spec), _) => format!(
             "Ready. The runner's token is in Secret {secret}. Give the gitlab-runner chart:\n  --set gitlabUrl={} \
              --set runners.secret={secret}",
-            shell::quote(resource.gitlab().first().map_or("", |gitlab| gitlab.url))
+            shell::quote(&spec.gitlab.url)
         ),
-        (Kind::RegistryIssuer, _) => {
+        (AnySpec::Issuer(_), _) => {
             format!("Ready. A source names it with gitlab.issuer: {}.", resource.name())
         }
-        (Kind::RegistryCredential, 0) => {
-            "Ready, but no namespace matches yet. Each one that does will get the Secret.".to_owned()
+        (_, 0) => "Ready, but no namespace matches yet. Each one that does will get the Secret.".to_owned(),
+        (_, served) => {
+            let (namespaces, registries) = (count(served, "namespace"), status.registries.join(" and "));
+            format!("Ready. New pods in {namespaces} can pull from {registries} with Secret {secret}.")
         }
-        (Kind::RegistryCredential, served) => format!(
-            "Ready. New pods in {} can pull from {} with Secret {secret}.",
-            count(served, "namespace"),
-            status.registries.join(" and ")
-        ),
     }
 }

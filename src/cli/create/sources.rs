@@ -6,11 +6,11 @@ use serde_json::{Value, json};
 use crate::{
     cli::common::{access, values::object_name},
     gitlab::{BaseUrl, OwnerKind, OwnerRef},
-    util::text,
+    util::text::{self, free_label},
 };
 
 const GITLAB_COM: &str = "https://gitlab.com";
-/// Of a source's name, before the number that tells it from a namesake.
+/// The length of a source's name, before any number that makes it unique.
 const LONGEST_NAME: usize = 56;
 
 #[derive(clap::Args)]
@@ -80,7 +80,7 @@ impl SourceArgs {
         projects.chain(self.group.iter().map(|path| (OwnerKind::Group, text::trim(path))))
     }
 
-    /// A wrong guess would send the API token to another GitLab, so doubt is an error.
+    /// A wrong guess would send the API token to another GitLab, so an ambiguous path is an error.
     fn base(&self) -> anyhow::Result<BaseUrl> {
         if let Some(url) = &self.url {
             return Ok(BaseUrl::parse(url)?);
@@ -98,7 +98,7 @@ impl SourceArgs {
     }
 
     fn gitlab(&self, name: &str, owner: Option<(OwnerKind, &str)>) -> anyhow::Result<Value> {
-        // Only the issuer knows GitLab's address, which it takes to read a URL.
+        // The path stays as typed: parsing a project's URL takes GitLab's address, which only the issuer has.
         if let (Some(issuer), Some((kind, path))) = (&self.issuer, owner) {
             return Ok(
                 json!({"issuer": issuer, kind.to_string(): path, "dependencyProxy": self.dependency_proxy}),
@@ -117,13 +117,9 @@ impl SourceArgs {
     }
 }
 
-/// A DNS label like `text` that none of `items` has.
+/// A source's name that none of `items` has.
 fn free_name(text: &str, items: &[Value]) -> String {
-    let label = text.chars().map(|c| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' });
-    let label: String = label.take(LONGEST_NAME).collect();
-    let stem = Some(label.trim_matches('-')).filter(|stem| !stem.is_empty()).unwrap_or("source");
-    let mut names = [stem.to_owned()].into_iter().chain((2..).map(|number| format!("{stem}-{number}")));
-    names.find(|name| items.iter().all(|item| item["name"] != *name)).unwrap_or_default()
+    free_label(text, LONGEST_NAME, |name| items.iter().all(|item| item["name"] != name))
 }
 
 fn secret_and_registry(value: &str) -> Result<(String, Option<String>), String> {

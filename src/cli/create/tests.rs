@@ -1,8 +1,8 @@
 use clap::Parser;
 use serde_json::{Value, json};
 
-use super::manifest::{Manifest, SpecArgs};
-use crate::cli::common::resource::{Resource, Spec};
+use super::manifest::{NewResource, SpecArgs};
+use crate::cli::common::{AnyResource, AnySpec};
 
 #[derive(Parser)]
 struct Flags {
@@ -12,8 +12,8 @@ struct Flags {
 
 fn spec(flags: &str) -> anyhow::Result<Value> {
     let flags = Flags::try_parse_from(["create", "app"].into_iter().chain(flags.split(' ')))?;
-    let manifest = Manifest::new(&flags.spec, None, None)?;
-    assert!(!matches!(Resource::new(manifest.kind, manifest.resource.clone()).spec, Spec::Unreadable));
+    let manifest = NewResource::new(&flags.spec, None, None)?;
+    assert!(!matches!(AnyResource::new(manifest.kind, manifest.resource.clone()).spec, AnySpec::Unreadable));
     Ok(manifest.resource.data["spec"].clone())
 }
 
@@ -159,5 +159,5 @@ fn doubtful_flags_are_refused_with_the_cure() {
 fn a_private_key_stays_out_of_the_config_map() {
     let flags = Flags::parse_from(["create", "app", "--project", "team/app"]);
     let combined = b"-----BEGIN CERTIFICATE-----\n-----BEGIN EC PRIVATE KEY-----\n".to_vec();
-    assert!(Manifest::new(&flags.spec, None, Some(combined)).is_err());
+    assert!(NewResource::new(&flags.spec, None, Some(combined)).is_err());
 }

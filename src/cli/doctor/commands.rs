@@ -2,16 +2,16 @@
 
 use std::{collections::BTreeSet, path::Path};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::rights::Right;
+use super::rights::{self, Right};
 use crate::{
     api::{
         ResourceKey,
         names::{IGNORE, PULL_SECRET_KEY, PULL_SECRET_TYPE},
     },
-    cli::common::{connection::Connection, invocation, shell::quote, values::object_name},
-    diagnosis::{Affected, Step, Workload, Write},
+    cli::common::{Connection, invocation, shell::quote, values::object_name},
+    diagnosis::{Affected, CureStep, Diagnosis, SecretWrite, Workload},
 };
 
 /// More pods than this are selected by their labels.
@@ -34,20 +34,19 @@ pub struct Script {
 }
 
 impl Shell {
-    pub fn new(connection: &Connection, ca_file: Option<&Path>) -> Self {
-        let flags = connection.kubectl().trim_start_matches("kubectl").to_owned();
-        Self { flags, ca_file: ca_file.map(|path| path.to_string_lossy().into_owned()), ..Self::default() }
-    }
-
-    /// For a caller who lacks these rights.
-    pub fn without(self, lacking: BTreeSet<Right>) -> Self {
-        Self { lacking, ..self }
+    pub async fn new(connection: &Connection, ca_file: Option<&Path>, diagnosis: &Diagnosis) -> Self {
+        let ca_file = ca_file.map(|path| path.to_string_lossy().into_owned());
+        Self {
+            flags: connection.flags.clone(),
+            ca_file,
+            lacking: rights::lacking(connection, diagnosis).await,
+        }
     }
 
     pub fn script(&self, workload: &Workload, affected: &Affected) -> Script {
         let kubectl = self.kubectl(&workload.namespace);
-        let mut writer = Writer { shell: self, kubectl, workload, affected, script: Script::default() };
-        // Later steps build on earlier ones.
+        let mut writer = ScriptWriter { shell: self, kubectl, workload, affected, script: Script::default() };
+        // Stop at the first impossible step, since later ones build on it.
         if affected.steps.iter().try_for_each(|step| writer.step(step)).is_none() {
             writer.note("No Secret can have that name, so correct it in the manifest first.");
         }
@@ -59,7 +58,7 @@ impl Shell {
     }
 }
 
-struct Writer<'a> {
+struct ScriptWriter<'a> {
     shell: &'a Shell,
     kubectl: String,
     workload: &'a Workload,
@@ -67,36 +66,25 @@ struct Writer<'a> {
     script: Script,
 }
 
-impl Writer<'_> {
+impl ScriptWriter<'_> {
     /// `None` if the step's Secret has a name that none can have. A valid one needs no quotes, and
     /// cannot be taken for a flag.
-    fn step(&mut self, step: &Step) -> Option<()> {
-        let kubectl = self.kubectl.clone();
-        let right = Right::of(step, &self.workload.namespace);
-        if let Some(right) = right.filter(|right| self.shell.lacking.contains(right)) {
+    fn step(&mut self, step: &CureStep) -> Option<()> {
+        let (kubectl, namespace) = (self.kubectl.clone(), &self.workload.namespace);
+        let right = Right::of(step, namespace);
+        if let Some(Right { verb, resource, .. }) = right.filter(|right| self.shell.lacking.contains(right)) {
             self.note(&format!(
-                "You may not {} there, so pass this finding on to someone who may.",
-                right.describe()
+                "You may not {verb} {resource} there, so pass this finding on to someone who may."
             ));
-            // The others are worth passing on as they are, and concern the caller's own namespace.
-            if matches!(
-                step,
-                Step::ShowStatus(_)
-                    | Step::ShowOperator(_)
-                    | Step::Resume(_)
-                    | Step::Target(_)
-                    | Step::AcceptFrom(..)
-                    | Step::StopIgnoring { .. }
-            ) {
+            // A command for the namespace's own Secrets and pods is still shown, to be passed on as it is.
+            if !matches!((verb, resource), (_, "secrets") | ("delete", "pods")) {
                 return Some(());
             }
         }
-        let patch_resource = |key: &ResourceKey, kind: &str, patch: serde_json::Value| {
-            let (kubectl, patch) = (self.shell.kubectl(&key.namespace), single_quoted(&patch.to_string()));
-            format!(
-                "{kubectl} patch registrycredential {} --type {kind} \\\n    -p {patch}",
-                quote(&key.name)
-            )
+        let patch_resource = |key: &ResourceKey, kind: &str, patch: Value| {
+            let (kubectl, name, patch) =
+                (self.shell.kubectl(&key.namespace), quote(&key.name), single_quoted(patch));
+            format!("{kubectl} patch registrycredential {name} --type {kind} \\\n    -p {patch}")
         };
         let valid = |name: &str| object_name(name).ok();
         let config_of = |kubectl: &str, secret: &str| {
@@ -107,19 +95,19 @@ impl Writer<'_> {
         let from_stdin =
             format!("--type {PULL_SECRET_TYPE} \\\n    --from-file {PULL_SECRET_KEY}=/dev/stdin");
         let command = match step {
-            Step::StoreLogin { secret, server, write } => {
+            CureStep::StoreLogin { secret, server, write } => {
                 let flags = format!(
                     "--docker-server {} \\\n    --docker-username \"${{REGISTRY_USER:?}}\" --docker-password \"${{REGISTRY_PASSWORD:?}}\"",
                     quote(server)
                 );
                 self.store("docker-registry", &valid(secret)?, &flags, *write)
             }
-            Step::CopySecret { secret, from } => {
+            CureStep::CopySecret { secret, from } => {
                 let secret = valid(secret)?;
-                let create = self.store("generic", &secret, &from_stdin, Write::Create);
+                let create = self.store("generic", &secret, &from_stdin, SecretWrite::Create);
                 format!("{} |\n  {create}", config_of(&self.shell.kubectl(from), &secret))
             }
-            Step::Retype { secret, key } => {
+            CureStep::Retype { secret, key } => {
                 let mut patch = vec![json!({"op": "replace", "path": "/type", "value": PULL_SECRET_TYPE})];
                 if key != PULL_SECRET_KEY {
                     let path = format!("/data/{PULL_SECRET_KEY}");
@@ -127,83 +115,63 @@ impl Writer<'_> {
                 }
                 self.replace(&format!("secret {} --type json", valid(secret)?), &json!(patch))
             }
-            Step::AddKey { secret, like, key } => {
+            CureStep::AddKey { secret, like, key } => {
                 let secret = valid(secret)?;
-                let edit = format!(r#"s#"{}"[: ]*([^}}]*\}})#&,"{key}":\1#"#, like.replace('.', r"\."));
-                let patch = self.store("generic", &secret, &from_stdin, Write::Patch);
-                format!(
-                    "{} |\n  tr -d '\\r\\n\\t' | sed -E {} |\n  {patch}",
-                    config_of(&kubectl, &secret),
-                    single_quoted(&edit)
-                )
+                let edit = single_quoted(format!(
+                    r#"s#"{}"[: ]*([^}}]*\}})#&,"{key}":\1#"#,
+                    like.replace('.', r"\.")
+                ));
+                let patch = self.store("generic", &secret, &from_stdin, SecretWrite::Patch);
+                let config = config_of(&kubectl, &secret);
+                format!("{config} |\n  tr -d '\\r\\n\\t' | sed -E {edit} |\n  {patch}")
             }
-            Step::StoreFiles { secret, keys, write } => {
-                let files: Vec<String> =
-                    keys.iter().map(|key| format!("--from-file={}", quote(key))).collect();
-                let flags = if keys.is_empty() {
-                    r#"--from-file "${SECRET_DIR:?}""#.to_owned()
-                } else {
-                    files.join(" ")
-                };
-                self.store("generic", &valid(secret)?, &flags, *write)
+            CureStep::StoreFiles { secret, keys, write } => {
+                let files = keys.iter().map(|key| format!("--from-file={}", quote(key)));
+                let flags = files.reduce(|flags, file| format!("{flags} {file}"));
+                let flags = flags.as_deref().unwrap_or(r#"--from-file "${SECRET_DIR:?}""#);
+                self.store("generic", &valid(secret)?, flags, *write)
             }
-            Step::AddEmptyKey { secret, key } => {
-                format!(
-                    "{kubectl} patch secret {} -p {}",
-                    valid(secret)?,
-                    single_quoted(&json!({"data": {key: ""}}).to_string())
-                )
+            CureStep::AddEmptyKey { secret, key } => {
+                let patch = single_quoted(json!({"data": {key: ""}}));
+                format!("{kubectl} patch secret {} -p {patch}", valid(secret)?)
             }
-            Step::CreateRunner { secret, url } => {
-                let flag = |name: &str, value: &Option<String>| {
-                    value.iter().map(|it| format!(" --{name}={}", quote(it))).collect::<String>()
-                };
-                let rest = format!(
-                    "--project \"${{GITLAB_PROJECT:?}}\"{}{}",
-                    flag("url", url),
-                    flag("ca-file", &self.shell.ca_file)
-                );
-                format!(
-                    "{} --runner \\\n    {rest}",
-                    self.regcred("create", &valid(secret)?, &self.workload.namespace)
-                )
+            CureStep::CreateRunner { secret, url } => {
+                let given = [("url", url), ("ca-file", &self.shell.ca_file)].into_iter();
+                let flags =
+                    given.filter_map(|(name, value)| Some(format!(" --{name}={}", quote(value.as_ref()?))));
+                let (create, flags) =
+                    (self.regcred("create", &valid(secret)?, namespace), String::from_iter(flags));
+                format!("{create} --runner \\\n    --project \"${{GITLAB_PROJECT:?}}\"{flags}")
             }
-            Step::ShowStatus(resource) => self.regcred("status", &resource.name, &resource.namespace),
-            Step::ShowOperator(namespace) => {
+            CureStep::ShowStatus(resource) => self.regcred("status", &resource.name, &resource.namespace),
+            CureStep::ShowOperator(namespace) => {
                 format!("{} get deployments,pods", self.shell.kubectl(namespace))
             }
-            Step::Resume(key) => patch_resource(key, "merge", json!({"spec": {"suspend": false}})),
-            Step::Target(key) => {
+            CureStep::Resume(key) => patch_resource(key, "merge", json!({"spec": {"suspend": false}})),
+            CureStep::Target(key) => {
                 let path = "/spec/target/namespaces/names/-";
-                patch_resource(
-                    key,
-                    "json",
-                    json!([{"op": "add", "path": path, "value": self.workload.namespace}]),
-                )
+                patch_resource(key, "json", json!([{"op": "add", "path": path, "value": namespace}]))
             }
-            Step::AcceptFrom(annotation, homes) => format!(
-                "{kubectl} annotate --overwrite namespace {} {annotation}={}",
-                quote(&self.workload.namespace),
-                quote(&homes.join(","))
-            ),
-            Step::StopIgnoring { kind, name } => format!("{kubectl} label {kind} {} {IGNORE}-", valid(name)?),
-            Step::NameSecrets(names) | Step::NameOnlySecrets(names) => {
+            CureStep::AcceptFrom(annotation, homes) => {
+                let (namespace, homes) = (quote(namespace), quote(&homes.join(",")));
+                format!("{kubectl} annotate --overwrite namespace {namespace} {annotation}={homes}")
+            }
+            CureStep::StopIgnoring { kind, name } => {
+                format!("{kubectl} label {kind} {} {IGNORE}-", valid(name)?)
+            }
+            CureStep::NameSecrets { names, replace } => {
                 // The default, a strategic patch, adds to the list and cannot take from it.
-                let flag = if matches!(step, Step::NameOnlySecrets(_)) { " --type merge" } else { "" };
+                let flag = if *replace { " --type merge" } else { "" };
                 let names: Vec<_> = names.iter().map(|name| json!({"name": name})).collect();
                 self.name_secrets(json!({"spec": {"imagePullSecrets": names}}), flag);
                 return Some(());
             }
-            Step::SetImage { container, image } => {
-                self.change(format!(
-                    "{kubectl} set image {} {}={}",
-                    self.target(),
-                    quote(container),
-                    quote(image)
-                ));
+            CureStep::SetImage { container, image } => {
+                let (target, container, image) = (self.target(), quote(container), quote(image));
+                self.change(format!("{kubectl} set image {target} {container}={image}"));
                 return Some(());
             }
-            Step::ReplacePods => {
+            CureStep::ReplacePods => {
                 self.replace_pods();
                 return Some(());
             }
@@ -212,20 +180,20 @@ impl Writer<'_> {
         Some(())
     }
 
-    fn store(&self, kind: &str, secret: &str, flags: &str, write: Write) -> String {
+    fn store(&self, kind: &str, secret: &str, flags: &str, write: SecretWrite) -> String {
         let kubectl = &self.kubectl;
         let create = format!("{kubectl} create secret {kind} {secret} {flags}");
         let rendered = format!("{create} \\\n    --dry-run=client -o json |\n  {kubectl}");
         match write {
-            Write::Create => create,
-            Write::Patch => format!("{rendered} patch secret {secret} --patch-file /dev/stdin"),
+            SecretWrite::Create => create,
+            SecretWrite::Patch => format!("{rendered} patch secret {secret} --patch-file /dev/stdin"),
         }
     }
 
     /// For a change that the API server refuses to make in place. If the first half fails, the
     /// second gets no object and deletes nothing.
     fn replace(&self, object: &str, patch: &serde_json::Value) -> String {
-        let (kubectl, patch) = (&self.kubectl, single_quoted(&patch.to_string()));
+        let (kubectl, patch) = (&self.kubectl, single_quoted(patch));
         format!(
             "{kubectl} patch {object} --dry-run=client -o json \\\n    -p {patch} |\n  {kubectl} replace --force -f -"
         )
@@ -241,12 +209,8 @@ impl Writer<'_> {
             "CronJob" => json!({"spec": {"jobTemplate": template}}),
             _ => template,
         };
-        self.change(format!(
-            "{} patch {}{flag} \\\n    -p {}",
-            self.kubectl,
-            self.target(),
-            single_quoted(&patch.to_string())
-        ));
+        let (kubectl, target, patch) = (&self.kubectl, self.target(), single_quoted(patch));
+        self.change(format!("{kubectl} patch {target}{flag} \\\n    -p {patch}"));
     }
 
     /// Changes the workload, and clears away the stuck pods that it would not replace by itself.
@@ -261,11 +225,8 @@ impl Writer<'_> {
             "CronJob" => {
                 self.script.commands.push(command);
                 if !self.affected.jobs.is_empty() {
-                    self.script.commands.push(format!(
-                        "{} delete job {}",
-                        self.kubectl,
-                        words(&self.affected.jobs)
-                    ));
+                    let jobs = words(&self.affected.jobs);
+                    self.script.commands.push(format!("{} delete job {jobs}", self.kubectl));
                     self.note("The stuck runs are dropped; the next one gets the change.");
                 }
             }
@@ -285,10 +246,8 @@ impl Writer<'_> {
             format!("{kubectl} delete pod {}", words(pods))
         } else {
             let selector: Vec<String> = labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
-            format!(
-                "{kubectl} delete pod --field-selector status.phase=Pending -l {}",
-                quote(&selector.join(","))
-            )
+            let selector = quote(&selector.join(","));
+            format!("{kubectl} delete pod --field-selector status.phase=Pending -l {selector}")
         };
         self.script.commands.push(command);
         if matches!(self.workload.kind.as_str(), "Job" | "CronJob") {
@@ -301,13 +260,8 @@ impl Writer<'_> {
     }
 
     fn regcred(&self, command: &str, name: &str, namespace: &str) -> String {
-        format!(
-            "{} {command} {} -n {}{}",
-            invocation::program(),
-            quote(name),
-            quote(namespace),
-            self.shell.flags
-        )
+        let (program, flags) = (invocation::program(), &self.shell.flags);
+        format!("{program} {command} {} -n {}{flags}", quote(name), quote(namespace))
     }
 
     fn note(&mut self, note: &str) {
@@ -319,20 +273,18 @@ fn words<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
     names.into_iter().map(|name| quote(name)).collect::<Vec<_>>().join(" ")
 }
 
-/// For JSON and sed, which the general quoting would fill with backslashes.
-fn single_quoted(text: &str) -> String {
-    if text.contains(|c: char| c == '\'' || !c.is_ascii() || c.is_control()) {
-        quote(text)
-    } else {
-        format!("'{text}'")
-    }
+/// Quotes JSON or a sed script, which the general quoting would fill with backslashes.
+fn single_quoted(text: impl ToString) -> String {
+    let text = text.to_string();
+    let is_plain = !text.contains(|c: char| c == '\'' || !c.is_ascii() || c.is_control());
+    if is_plain { format!("'{text}'") } else { quote(&text) }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn script(kind: &str, pods: usize, step: Step) -> Script {
+    fn script(kind: &str, pods: usize, step: CureStep) -> Script {
         let workload = Workload { namespace: "shop".into(), kind: kind.into(), name: "web".into() };
         let affected = Affected {
             pods: (0..pods).map(|number| format!("web-{number}")).collect(),
@@ -346,7 +298,10 @@ mod tests {
     #[test]
     fn a_name_from_a_pod_stays_one_inert_word() {
         let name = "x'; echo $(echo ran) \u{1b}[2J`echo ran`\n";
-        let command = script("Deployment", 1, Step::NameSecrets(vec![name.into()])).commands.remove(0);
+        let command =
+            script("Deployment", 1, CureStep::NameSecrets { names: vec![name.into()], replace: false })
+                .commands
+                .remove(0);
         let program = format!("kubectl() {{ printf %s \"$6\"; }}\n{command}");
         let printed = std::process::Command::new("sh").args(["-c", &program]).output().unwrap().stdout;
         let patch: serde_json::Value = serde_json::from_slice(&printed).unwrap();
@@ -356,8 +311,11 @@ mod tests {
 
     #[test]
     fn no_command_is_offered_for_an_impossible_secret() {
-        let step =
-            Step::StoreLogin { secret: "--server=x".into(), server: "a.test".into(), write: Write::Create };
+        let step = CureStep::StoreLogin {
+            secret: "--server=x".into(),
+            server: "a.test".into(),
+            write: SecretWrite::Create,
+        };
         let script = script("Pod", 1, step);
         assert_eq!((script.commands.len(), script.notes.len()), (0, 1));
     }
@@ -365,11 +323,11 @@ mod tests {
     #[test]
     fn many_pods_are_selected_and_only_pending_ones() {
         assert_eq!(
-            script("Deployment", 2, Step::ReplacePods).commands,
+            script("Deployment", 2, CureStep::ReplacePods).commands,
             ["kubectl -n shop delete pod web-0 web-1"]
         );
         assert_eq!(
-            script("Deployment", 500, Step::ReplacePods).commands,
+            script("Deployment", 500, CureStep::ReplacePods).commands,
             ["kubectl -n shop delete pod --field-selector status.phase=Pending -l 'app=web'"]
         );
     }
@@ -377,7 +335,7 @@ mod tests {
     #[test]
     fn a_workload_that_cannot_be_patched_gets_words() {
         for kind in ["Job", "Rollout"] {
-            let script = script(kind, 1, Step::NameSecrets(vec!["a".into()]));
+            let script = script(kind, 1, CureStep::NameSecrets { names: vec!["a".into()], replace: false });
             assert_eq!((script.commands.len(), script.notes.len()), (0, 1));
         }
     }

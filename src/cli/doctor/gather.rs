@@ -1,39 +1,42 @@
 //! Reading the Secrets and ServiceAccounts that pods depend on. Any of it may be forbidden.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use futures::{StreamExt, stream};
 use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration,
-    core::v1::{self as core, Node, Secret, ServiceAccount},
+    core::v1::{Namespace, Node, Secret, ServiceAccount},
 };
-use kube::{ResourceExt, api::ListParams};
+use kube::ResourceExt;
 
 use super::{CONCURRENCY, installation::Installation, report::gap};
 use crate::{
-    api::{RegistryCredential, ResourceKey, names, runner::RunnerCredential},
+    api::{ResourceKey, names},
     cli::common::{
-        connection::{Connection, list},
-        liveness::OperatorArgs,
-        progress::Progress,
-        values::object_name,
+        Connection, OperatorArgs, ResourceKind, Spinner, bare_namespace, everything, resource,
+        values::object_name, with_fields,
     },
-    diagnosis::{Facts, Known, Lookup, Namespace, ObservedSecret, Obstacle, Subject, Symptom},
+    cluster::ApiError,
+    diagnosis::{ObservedCluster, ObservedNamespace, ObservedSecret, Obstacle, Subject, Symptom},
     registry::Image,
-    rules::labels::opts_out,
 };
 
-/// Each costs a search of all the cluster's Secrets.
+/// The most names of missing Secrets to look for in other namespaces. Each costs a search of all the cluster's Secrets.
 const MAX_NAMESAKES: usize = 32;
 
-/// Objects that are about to be applied, and so go before the cluster's.
-#[derive(Clone, Copy)]
-pub struct Overlay<'a> {
-    pub secrets: &'a BTreeMap<ResourceKey, ObservedSecret>,
-    pub accounts: &'a BTreeMap<ResourceKey, ServiceAccount>,
-    pub namespaces: &'a BTreeMap<String, core::Namespace>,
+/// Objects that `doctor -f` is about to see applied, and that therefore replace the cluster's.
+#[derive(Default)]
+pub struct Overlay {
+    pub secrets: BTreeMap<ResourceKey, ObservedSecret>,
+    pub accounts: BTreeMap<ResourceKey, ServiceAccount>,
+    pub namespaces: BTreeMap<String, Namespace>,
     /// The namespaces that are to get a RunnerCredential.
-    pub with_runners: &'a BTreeSet<String>,
+    pub with_runners: BTreeSet<String>,
+    /// There are RegistryCredentials, which select namespaces by label even if regcred is yet to be installed.
+    pub has_credentials: bool,
 }
 
 /// The facts, and what could not be read for them.
@@ -41,30 +44,30 @@ pub async fn facts(
     connection: &Connection,
     operator: &OperatorArgs,
     subjects: Vec<Subject>,
-    overlay: Option<Overlay<'_>>,
-    progress: &Progress,
-) -> (Facts, Vec<String>) {
+    overlay: &Overlay,
+    progress: &Spinner,
+) -> (ObservedCluster, Vec<String>) {
     let mut by_namespace: BTreeMap<String, Vec<Subject>> = BTreeMap::new();
     for subject in subjects {
         by_namespace.entry(subject.workload.namespace.clone()).or_default().push(subject);
     }
-    let (mut facts, mut gaps) = (Facts::default(), Vec::new());
+    let mut facts = ObservedCluster::default();
     if by_namespace.is_empty() {
-        return (facts, gaps);
+        return (facts, Vec::new());
     }
-    let (reader, total) = (&Reader::new(connection, operator, overlay).await, by_namespace.len());
+    let (reader, total) = (&ClusterReader::new(connection, operator, overlay).await, by_namespace.len());
     facts.has_hidden_resources = reader.has_hidden_resources;
-    let mut namespaces = stream::iter(by_namespace)
-        .map(|(name, mut subjects)| async move {
-            let mut gaps = Vec::new();
-            (reader.namespace(&name, &mut subjects, &mut gaps).await, name, subjects, gaps)
-        })
-        .buffered(CONCURRENCY);
+    let mut namespaces =
+        stream::iter(by_namespace)
+            .map(|(name, mut subjects)| async move {
+                (reader.namespace(&name, &mut subjects).await, name, subjects)
+            })
+            .buffered(CONCURRENCY);
     let mut missing = BTreeSet::new();
-    while let Some((namespace, name, subjects, more_gaps)) = namespaces.next().await {
+    while let Some((namespace, name, subjects)) = namespaces.next().await {
         progress.set(format!("Reading Secrets (namespace {} of {total})", facts.namespaces.len() + 1));
         let named = subjects.iter().flat_map(|subject| &subject.pull_secrets);
-        missing.extend(named.filter(|name| matches!(namespace.secret(name), Lookup::Absent)).cloned());
+        missing.extend(named.filter(|name| namespace.lacks(name)).cloned());
         // A copy elsewhere shows whether targeting this namespace would help.
         let coverage = subjects.iter().flat_map(|it| &it.containers).filter_map(|it| it.coverage.as_ref());
         let elsewhere = coverage
@@ -72,159 +75,135 @@ pub async fn facts(
         missing.extend(elsewhere.map(|it| it.secret.clone()));
         facts.namespaces.insert(name, namespace);
         facts.subjects.extend(subjects);
-        gaps.extend(more_gaps);
     }
-    // The budget of failed log-ins goes to the pods that are stuck now.
+    // Pods that are stuck now go first, since only a few log-ins may fail.
     facts.subjects.sort_by_key(|subject| !subject.fails_to_pull());
 
     for name in missing.into_iter().filter(|name| object_name(name).is_ok()).take(MAX_NAMESAKES) {
-        let namesakes = ListParams::default().fields(&format!("metadata.name={name}"));
-        match list(&connection.all::<Secret>(), &namesakes).await {
-            Ok(secrets) => {
-                let found = secrets.iter().map(|secret| {
-                    (secret.namespace().unwrap_or_default(), reader.installation.digest(secret))
-                });
-                facts.namesakes.insert(name, found.collect());
-            }
-            Err(error) => gaps.push(gap(&format!("Secrets named {name} in other namespaces"), &error)),
-        }
+        let observe = |it: &Secret| (it.namespace().unwrap_or_default(), reader.installation.observe(it));
+        let listed = connection.all().list(with_fields(&format!("metadata.name={name}"))).await;
+        let secrets = reader.or_gap(listed, &format!("Secrets named {name} in other namespaces"));
+        facts.namesakes.extend(secrets.map(|secrets| (name, secrets.iter().map(observe).collect())));
     }
-    read_node_images(connection, &mut facts, &mut gaps).await;
-    (facts, gaps)
+    reader.read_node_images(&mut facts).await;
+    (facts, reader.gaps.take())
 }
 
-async fn read_node_images(connection: &Connection, facts: &mut Facts, gaps: &mut Vec<String>) {
-    let is_refused = |subject: &&Subject| {
-        subject.containers.iter().flat_map(|it| &it.failure).any(|it| it.symptom == Symptom::NeverPulled)
-    };
-    let nodes = facts.subjects.iter().filter(is_refused).filter_map(|it| object_name(it.node.as_ref()?).ok());
-    for name in nodes.collect::<BTreeSet<_>>() {
-        match connection.all::<Node>().get_opt(&name).await {
-            Ok(node) => {
-                let images = node.and_then(|node| node.status?.images).into_iter().flatten();
-                let names = images.flat_map(|image| image.names).flatten();
-                facts.node_images.insert(name, names.filter_map(|name| Image::parse(&name).ok()).collect());
-            }
-            Err(error) => gaps.push(gap("The nodes' lists of images", &error)),
-        }
-    }
-}
-
-struct Reader<'a> {
+struct ClusterReader<'a> {
     connection: &'a Connection,
-    overlay: Option<Overlay<'a>>,
+    overlay: &'a Overlay,
     installation: Installation,
     is_installed: bool,
     has_hidden_resources: bool,
+    /// What could not be read.
+    gaps: RefCell<Vec<String>>,
 }
 
-impl<'a> Reader<'a> {
-    async fn new(connection: &'a Connection, operator: &OperatorArgs, overlay: Option<Overlay<'a>>) -> Self {
-        // Anyone may ask this, whereas a list is forbidden whether or not its kind exists.
-        let is_installed = connection.client.list_api_group_resources("regcred.dev/v1").await.is_ok();
+impl<'a> ClusterReader<'a> {
+    async fn new(connection: &'a Connection, operator: &OperatorArgs, overlay: &'a Overlay) -> Self {
+        let is_installed = connection.has_crds().await;
         let liveness = if is_installed { operator.liveness(connection).await.ok() } else { None };
-        let everything = ListParams::default();
-        let all = list(&connection.all::<RegistryCredential>(), &everything).await;
-        let has_hidden_resources = is_installed && all.is_err();
-        let mut resources = all.unwrap_or_default();
-        if has_hidden_resources {
-            let operators = liveness.as_ref().map_or(operator.namespace(), |it| &it.namespace);
-            for namespace in BTreeSet::from([&*connection.namespace, operators]) {
-                resources.extend(list(&connection.within(namespace), &everything).await.unwrap_or_default());
-            }
-        }
+        let operator_namespace = liveness.as_ref().map_or(operator.namespace(), |it| &it.namespace);
+        let (resources, are_all) = resource::visible_credentials(connection, operator_namespace).await;
         let webhooks = connection.all::<MutatingWebhookConfiguration>();
-        let webhook = !matches!(webhooks.get_metadata_opt(names::WEBHOOK_CONFIGURATION).await, Ok(None));
+        let webhook = !matches!(webhooks.get(names::WEBHOOK_CONFIGURATION).await, Ok(None));
         let installation = Installation::new(resources, webhook, liveness.as_ref());
-        Self { connection, overlay, installation, is_installed, has_hidden_resources }
+        let (has_hidden_resources, gaps) = (is_installed && !are_all, RefCell::default());
+        Self { connection, overlay, installation, is_installed, has_hidden_resources, gaps }
     }
 
-    async fn has_runner(&self, namespace: &str) -> bool {
-        let (runners, one) =
-            (self.connection.within::<RunnerCredential>(namespace), ListParams::default().limit(1));
-        self.overlay.is_some_and(|it| it.with_runners.contains(namespace))
-            || (self.is_installed
-                && runners.list_metadata(&one).await.is_ok_and(|found| !found.items.is_empty()))
+    /// Notes a failure to read these `objects`.
+    fn or_gap<T>(&self, read: Result<T, ApiError>, objects: &str) -> Option<T> {
+        read.map_err(|error| self.gaps.borrow_mut().push(gap(objects, &error))).ok()
     }
 
-    async fn namespace(&self, name: &str, subjects: &mut [Subject], gaps: &mut Vec<String>) -> Namespace {
-        let mut accounts: Known<ServiceAccount> = Known::new();
-        for account in subjects.iter().map(|subject| &subject.service_account).collect::<BTreeSet<_>>() {
-            if let Some(planned) =
-                self.overlay.and_then(|it| it.accounts.get(&ResourceKey::new(name, account)))
-            {
-                accounts.insert(account.clone(), Some(planned.clone()));
-                continue;
-            }
-            match self.connection.within(name).get_opt(account).await {
-                Ok(found) => drop(accounts.insert(account.clone(), found)),
-                Err(error) => gaps.push(gap(&format!("ServiceAccounts in namespace {name}"), &error)),
-            }
-        }
-        let mut object = core::Namespace::default();
-        if self.is_installed {
-            match self.connection.all().get_opt(name).await {
-                Ok(found) => object = found.unwrap_or_default(),
-                Err(error) => gaps.push(gap(&format!("The labels of namespace {name}"), &error)),
-            }
-        }
-        if let Some(planned) = self.overlay.and_then(|it| it.namespaces.get(name)) {
-            object.labels_mut().extend(planned.labels().clone());
-            object.annotations_mut().extend(planned.annotations().clone());
-        }
-        let pull_secrets = |account: &ServiceAccount| {
-            account.image_pull_secrets.iter().flatten().map(|secret| secret.name.clone()).collect()
+    async fn read_node_images(&self, facts: &mut ObservedCluster) {
+        let is_refused = |subject: &&Subject| {
+            subject.containers.iter().flat_map(|it| &it.failure).any(|it| it.symptom == Symptom::NeverPulled)
         };
-        let mut namespace = Namespace {
-            accounts: accounts
-                .iter()
-                .map(|(name, found)| (name.clone(), found.as_ref().map(pull_secrets)))
-                .collect(),
-            secrets: Known::new(),
-            opts_out: opts_out(object.labels()),
-            accepts_from: object.annotations().get(names::ACCEPT_FROM).cloned(),
-            accepts_any_from: object.annotations().get(names::ACCEPT_ANY_FROM).cloned(),
-            has_runner: self.has_runner(name).await,
-        };
+        let nodes =
+            facts.subjects.iter().filter(is_refused).filter_map(|it| object_name(it.node.as_ref()?).ok());
+        for name in nodes.collect::<BTreeSet<_>>() {
+            let node = self.connection.all::<Node>().get(&name).await;
+            let Some(node) = self.or_gap(node, "The nodes' lists of images") else { continue };
+            let images = node.and_then(|node| node.status?.images).into_iter().flatten();
+            let names = images.flat_map(|image| image.names).flatten();
+            facts.node_images.insert(name, names.filter_map(|name| Image::parse(&name).ok()).collect());
+        }
+    }
 
-        let api = self.connection.within::<Secret>(name);
-        let of_type = ListParams::default().fields(&format!("type={}", names::PULL_SECRET_TYPE));
-        let listed = list(&api, &of_type).await.unwrap_or_default();
+    /// Also notes in each subject what regcred would do for it.
+    async fn namespace(&self, name: &str, subjects: &mut [Subject]) -> ObservedNamespace {
+        let mut namespace =
+            ObservedNamespace { object: bare_namespace(name), ..ObservedNamespace::default() };
+        self.read_accounts(name, subjects, &mut namespace).await;
+        self.read_labels(name, &mut namespace).await;
+        self.read_secrets(name, subjects, &mut namespace).await;
+        let runners = ResourceKind::RunnerCredential.api(self.connection, Some(name));
+        namespace.has_runner = self.overlay.with_runners.contains(name)
+            || self.is_installed && runners.list(everything()).await.is_ok_and(|found| !found.is_empty());
+        for subject in subjects {
+            match namespace.accounts.contains_key(&subject.service_account) {
+                _ if subject.pod.is_some() => {}
+                true => self.installation.admit(subject, &namespace),
+                // The ServiceAccount could not be read, so its pods may get a Secret that we cannot know of.
+                false => subject.look_ahead = subject.names_own_secrets,
+            }
+            self.installation.cover(subject, &namespace);
+        }
         namespace
-            .secrets
-            .extend(listed.iter().map(|secret| (secret.name_any(), Some(self.installation.digest(secret)))));
-        let planned = self.overlay.iter().flat_map(|it| it.secrets.range(ResourceKey::new(name, "")..));
+    }
+
+    async fn read_accounts(&self, name: &str, subjects: &[Subject], into: &mut ObservedNamespace) {
+        for account in BTreeSet::from_iter(subjects.iter().map(|subject| &subject.service_account)) {
+            let found = match self.overlay.accounts.get(&ResourceKey::new(name, account)) {
+                Some(planned) => Ok(Some(planned.clone())),
+                None => self.connection.within(name).get(account).await,
+            };
+            let found = self.or_gap(found, &format!("ServiceAccounts in namespace {name}"));
+            into.accounts.extend(found.map(|found| (account.clone(), found)));
+        }
+    }
+
+    async fn read_labels(&self, name: &str, into: &mut ObservedNamespace) {
+        if self.is_installed || self.overlay.has_credentials {
+            match self
+                .or_gap(self.connection.all().get(name).await, &format!("The labels of namespace {name}"))
+            {
+                Some(Some(found)) => into.object = found,
+                found => into.is_new = found.is_some(),
+            }
+        }
+        into.object.metadata.managed_fields = None;
+        if let Some(planned) = self.overlay.namespaces.get(name) {
+            into.object.labels_mut().extend(planned.labels().clone());
+            into.object.annotations_mut().extend(planned.annotations().clone());
+            into.is_new = true;
+        }
+    }
+
+    /// All pull Secrets, and any other that a subject names.
+    async fn read_secrets(&self, name: &str, subjects: &[Subject], into: &mut ObservedNamespace) {
+        let api = self.connection.within::<Secret>(name);
+        let observe = |secret: Secret| self.installation.observe(&secret);
+        let listed = api.list(with_fields(&format!("type={}", names::PULL_SECRET_TYPE))).await;
+        into.secrets
+            .extend(listed.into_iter().flatten().map(|secret| (secret.name_any(), Some(observe(secret)))));
+        let planned = self.overlay.secrets.range(ResourceKey::new(name, "")..);
         for (key, secret) in planned.take_while(|(key, _)| *key.namespace == *name) {
-            // regcred puts its entries back into a Secret that it keeps.
-            let present = namespace.secrets.entry(key.name.to_string()).or_default();
+            // A Secret that regcred keeps is not replaced, since regcred would put its entries back.
+            let present = into.secrets.entry(key.name.to_string()).or_default();
             present.take_if(|present| present.owner.is_none());
             present.get_or_insert_with(|| secret.clone());
         }
         let wanted = subjects.iter().flat_map(|subject| {
-            let from_account = namespace.pull_secrets_of(&subject.service_account);
+            let from_account = into.pull_secrets_of(&subject.service_account);
             subject.pull_secrets.iter().chain(from_account).chain(subject.needed_secrets())
         });
-        for secret in
-            wanted.filter(|name| !namespace.secrets.contains_key(*name)).cloned().collect::<BTreeSet<_>>()
-        {
+        for secret in BTreeSet::from_iter(wanted.filter(|name| into.hides(name)).cloned()) {
             // A pod may name anything here, and the name would go into a URL.
-            let found = if object_name(&secret).is_ok() { api.get_opt(&secret).await } else { Ok(None) };
-            if let Ok(found) = found {
-                namespace.secrets.insert(secret, found.map(|secret| self.installation.digest(&secret)));
-            }
+            let found = if object_name(&secret).is_ok() { api.get(&secret).await } else { Ok(None) };
+            into.secrets.extend(found.map(|found| (secret, found.map(observe))));
         }
-
-        for subject in subjects.iter_mut().filter(|subject| subject.pod.is_none()) {
-            match accounts.get(&subject.service_account) {
-                Some(account) => self.installation.admit(subject, account.as_ref(), &namespace),
-                // Its pods may well get a Secret that we cannot know of.
-                None => subject.look_ahead = subject.names_own_secrets,
-            }
-        }
-        for subject in subjects {
-            let account = accounts.get(&subject.service_account).and_then(Option::as_ref);
-            self.installation.cover(subject, account, &object, &namespace);
-        }
-        namespace
     }
 }

@@ -2,21 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{self as core, Secret, ServiceAccount};
-use kube::ResourceExt;
+use k8s_openapi::api::core::v1::Secret;
 
-use super::resource::{KnownResource, KnownSource};
+use super::known_resource::{KnownResource, KnownSource};
 use crate::{
     api::{RegistryCredential, ResourceKey, human_duration, names},
-    cli::common::liveness::{Liveness, State},
-    diagnosis::{Coverage, Namespace, ObservedSecret, Obstacle, SecretOwner, Subject},
+    cli::common::{Liveness, OperatorState},
+    diagnosis::{Coverage, ObservedNamespace, ObservedSecret, Obstacle, SecretOwner, Subject},
     registry::{Image, ImageSet},
-    rules::{
-        injection::NewPod,
-        labels::opts_out,
-        objects::{CachedAccount, CachedNamespace},
-        secret::CachedSecret,
-    },
+    rules::{injection::NewPod, labels::opts_out, objects::CachedNamespace, secret::CachedSecret},
     source,
 };
 
@@ -39,10 +33,10 @@ impl Installation {
         let resources: BTreeMap<_, _> =
             resources.map(|it| (ResourceKey::of(&it), KnownResource::new(it, &operator_namespace))).collect();
         let evidence = operator.and_then(|operator| match (operator.state, operator.last_seen) {
-            (State::Running, _) => None,
-            (State::Down, Some(seen)) => Some(format!("It last renewed its Lease {} ago.", human_duration(operator.now - seen))),
-            (State::Down, None) => Some("It has never taken its Lease.".to_owned()),
-            (State::Unknown, _) => (resources.iter().find(|(_, it)| it.is_overdue(operator.now)))
+            (OperatorState::Running, _) => None,
+            (OperatorState::Down, Some(seen)) => Some(format!("It last renewed its Lease {} ago.", human_duration(operator.now - seen))),
+            (OperatorState::Down, None) => Some("It has never taken its Lease.".to_owned()),
+            (OperatorState::Unknown, _) => (resources.iter().find(|(_, it)| it.is_overdue(operator.now)))
                 .map(|(key, _)| format!("The next token of RegistryCredential {key} is overdue, and its status does not say why.")),
         });
         let down = evidence
@@ -51,18 +45,11 @@ impl Installation {
     }
 
     /// Notes at each container which resource is meant for its image.
-    pub fn cover(
-        &self,
-        subject: &mut Subject,
-        account: Option<&ServiceAccount>,
-        namespace: &core::Namespace,
-        facts: &Namespace,
-    ) {
-        // Seen without its label, so that a resource which only that keeps out can be told from the rest.
-        let place =
-            CachedNamespace { opts_out: false, ..CachedNamespace::new(namespace, &Default::default()) };
-        let (home, is_ignored) = (&subject.workload.namespace, opts_out(namespace.labels()));
-        let account = CachedAccount::from(account.unwrap_or(&ServiceAccount::default()));
+    pub fn cover(&self, subject: &mut Subject, namespace: &ObservedNamespace) {
+        let (home, account) = (&subject.workload.namespace, namespace.account(&subject.service_account));
+        // The opt-out is kept apart, to tell a resource that only it keeps out from one that does not target here.
+        let mut labelled = CachedNamespace::new(&namespace.object, &Default::default());
+        let is_ignored = std::mem::take(&mut labelled.opts_out);
         let of_resource = |image: &Image, key: &ResourceKey, resource: &KnownResource| {
             let (credential, spec) = (&resource.credential, &resource.credential.resource.spec);
             let is_idle = self.down.is_some() || spec.suspend;
@@ -70,30 +57,24 @@ impl Installation {
             let (source, whole_registry) = resource.source_for(image).or_else(unread)?;
             let secret = credential.resource.secret_name();
             let is_named = subject.pull_secrets.iter().any(|name| name == secret);
-            let obstacle =
-                resource.distance(home, &place, facts.contents_for(key), is_ignored).or_else(|| match () {
-                    () if is_named => self.stoppage(resource, source, home),
-                    () if account.opts_out => Some(Obstacle::AccountIgnored),
-                    () if !credential.targeting.selects_account(&subject.service_account, &account) => {
-                        Some(Obstacle::AccountNotSelected)
-                    }
-                    () => self
-                        .stoppage(resource, source, home)
-                        .or(opts_out(&subject.labels).then_some(Obstacle::PodIgnored)),
-                });
+            let of_namespace =
+                resource.namespace_obstacle(home, &labelled, namespace.contents_for(key), is_ignored);
+            let obstacle = of_namespace.or_else(|| match self.stoppage(resource, source, home) {
+                stoppage if is_named => stoppage,
+                _ if account.opts_out => Some(Obstacle::AccountIgnored),
+                _ if !credential.targeting.selects_account(&subject.service_account, &account) => {
+                    Some(Obstacle::AccountNotSelected)
+                }
+                stoppage => stoppage.or(opts_out(&subject.labels).then_some(Obstacle::PodIgnored)),
+            });
             let is_outside = matches!(obstacle, Some(Obstacle::NotTargeted { .. }));
-            // Any team may have a log-in for a whole registry, and that is nothing to the others.
+            // A tenant's log-in for a whole registry says nothing about another tenant's pods.
             let is_unrelated = is_outside && whole_registry && credential.targeting.is_tenant() && !is_named;
             let on_demand = credential.is_on_demand();
             let rank =
                 (is_outside, !on_demand || obstacle.is_some(), !is_named, whole_registry, obstacle.is_none());
-            let coverage = Coverage {
-                resource: key.clone(),
-                secret: secret.to_owned(),
-                whole_registry,
-                on_demand,
-                obstacle,
-            };
+            let (resource, secret) = (key.clone(), secret.to_owned());
+            let coverage = Coverage { resource, secret, whole_registry, on_demand, obstacle };
             (!is_unrelated).then_some((rank, coverage))
         };
         let of_image = |image: &str| {
@@ -105,7 +86,8 @@ impl Installation {
         subject.containers.iter_mut().zip(found).for_each(|(container, found)| container.coverage = found);
     }
 
-    /// Why a target gets no fresh credential from that source. What would outlast a restart comes first.
+    /// Why a target gets no fresh credential from that source. A failure that would outlast the operator's return, or
+    /// the end of a suspension, comes first.
     fn stoppage(&self, resource: &KnownResource, source: &KnownSource, namespace: &str) -> Option<Obstacle> {
         let idle =
             self.down.clone().or(resource.credential.resource.spec.suspend.then_some(Obstacle::Suspended));
@@ -117,22 +99,20 @@ impl Installation {
         }
     }
 
-    pub fn digest(&self, secret: &Secret) -> ObservedSecret {
+    pub fn observe(&self, secret: &Secret) -> ObservedSecret {
         let marks = Secret { metadata: secret.metadata.clone(), ..Secret::default() };
         let owner = CachedSecret::from(marks).owner.map(|resource| {
-            let found = self.resources.get(&resource);
-            SecretOwner {
-                resource,
-                rotates: found.is_none_or(|it| source::mints(&it.credential.resource.spec)),
-            }
+            let rotates =
+                self.resources.get(&resource).is_none_or(|it| source::mints(&it.credential.resource.spec));
+            SecretOwner { resource, rotates }
         });
         ObservedSecret::new(secret, owner)
     }
 
     /// Adds the pull Secrets that admission would give a new pod: the ServiceAccount's, then regcred's.
-    pub fn admit(&self, subject: &mut Subject, account: Option<&ServiceAccount>, namespace: &Namespace) {
+    pub fn admit(&self, subject: &mut Subject, namespace: &ObservedNamespace) {
         if !subject.names_own_secrets {
-            subject.pull_secrets = namespace.pull_secrets_of(&subject.service_account).to_vec();
+            subject.pull_secrets = namespace.pull_secrets_of(&subject.service_account).cloned().collect();
         }
         if !self.webhook || opts_out(&subject.labels) || subject.is_operator() {
             return;
@@ -141,18 +121,18 @@ impl Installation {
             operator_namespace: &self.operator_namespace,
             namespace: &subject.workload.namespace,
             account_name: &subject.service_account,
-            account: &CachedAccount::from(account.unwrap_or(&ServiceAccount::default())),
+            account: &namespace.account(&subject.service_account),
             images: &ImageSet::parse(subject.containers.iter().map(|container| &*container.image)),
         };
         for (name, secret) in namespace.existing_secrets() {
             let Some(owner) = &secret.owner else { continue };
             // A resource that cannot be read is taken to have the defaults.
-            let injects = self.resources.get(&owner.resource).map_or(
-                pod.may_get(name),
-                |KnownResource { credential, .. }| {
+            let injects = match self.resources.get(&owner.resource).map(|it| &it.credential) {
+                Some(credential) => {
                     credential.resource.secret_name() == name && pod.gets_secret_of(credential)
-                },
-            );
+                }
+                None => pod.may_get(name),
+            };
             if injects && !subject.pull_secrets.iter().any(|named| named == name) {
                 subject.pull_secrets.push(name.to_owned());
             }
@@ -182,14 +162,17 @@ mod tests {
             annotations.extend(kind.map(|kind| (names::OWNER_KIND, kind.to_owned())));
             let secret =
                 json!({"metadata": {"labels": {names::MANAGED: "true"}, "annotations": annotations}});
-            (name.to_owned(), Some(installation.digest(&from_value(secret).unwrap())))
+            (name.to_owned(), Some(installation.observe(&from_value(secret).unwrap())))
         });
         let template = json!({"spec": {"containers": [{"name": "main", "image": image}]}});
         let workload = Workload { namespace: namespace.into(), ..Workload::default() };
         let mut subject = Subject::of_template(workload, &from_value(template).unwrap());
         let account = from_value(json!({"metadata": account_metadata})).unwrap();
-        let namespace = Namespace { secrets: secrets.into(), ..Namespace::default() };
-        installation.admit(&mut subject, Some(&account), &namespace);
+        let accounts = [("default".to_owned(), Some(account))].into();
+        installation.admit(
+            &mut subject,
+            &ObservedNamespace { secrets: secrets.into(), accounts, ..ObservedNamespace::default() },
+        );
         subject.pull_secrets
     }
 

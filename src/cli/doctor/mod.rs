@@ -3,10 +3,10 @@
 mod commands;
 mod gather;
 mod installation;
+mod known_resource;
 mod manifests;
 mod owners;
 mod report;
-mod resource;
 mod rights;
 mod subjects;
 mod text;
@@ -15,22 +15,13 @@ use std::path::PathBuf;
 
 use futures::{StreamExt, stream};
 
-use self::{report::Report, text::Scope};
-use super::{
-    Outcome,
-    common::{
-        access,
-        connection::{Connection, ScopeArgs},
-        liveness::OperatorArgs,
-        output::{self, OutputArgs, Palette},
-        progress::Progress,
-        recipients::Recipients,
-        values,
-    },
+use self::{commands::Shell, report::DoctorReport};
+use super::common::{
+    Connection, Exit, OperatorArgs, OutputArgs, Recipients, ScopeArgs, Spinner, access, output, values,
 };
 use crate::{
-    diagnosis::{self, Answers, Diagnosis, Facts},
-    net::Client,
+    diagnosis::{self, Answers, Diagnosis, ObservedCluster},
+    net::{Client, Net},
     registry::{ProbeTarget, Prober},
 };
 
@@ -76,45 +67,36 @@ pub struct Args {
     operator: OperatorArgs,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<Outcome> {
+pub async fn run(args: Args) -> anyhow::Result<Exit> {
     let net = access::local_net(args.allow_http, access::read_ca_file(args.ca_file.as_deref())?)?;
-    let connection;
-    let (report, scope) = match &args.filename {
-        Some(path) => (manifests::run(&args, path, net).await?, Scope::Manifests),
+    let (report, connection) = match &args.filename {
+        Some(path) => (manifests::run(&args, path, net).await?, None),
         None => {
-            connection = args.scope.connect().await?;
-            let scope = if connection.all_namespaces {
-                Scope::Cluster
-            } else {
-                Scope::Namespace(&connection.namespace)
-            };
-            (examine_cluster(&args, &connection, &net.client(None)?).await?, scope)
+            let connection = args.scope.connect().await?;
+            (examine_cluster(&args, &connection, net).await?, Some(connection))
         }
     };
+    let suggest_workloads = args.pod.is_none() && !args.workloads && connection.is_some();
     match args.output.format {
         Some(format) => format.print(&report)?,
-        None => {
-            let hint = args.pod.is_none() && !args.workloads && scope != Scope::Manifests;
-            output::print(text::render(&report, scope, hint, Palette::stdout()))?;
-        }
+        None => output::print(text::render(&report, connection.as_ref(), suggest_workloads))?,
     }
-    Ok(if report.findings.is_empty() { Outcome::Fine } else { Outcome::Trouble })
+    Ok(if report.findings.is_empty() { Exit::Fine } else { Exit::Trouble })
 }
 
-async fn examine_cluster(args: &Args, connection: &Connection, client: &Client) -> anyhow::Result<Report> {
-    let progress = Progress::start("Reading pods");
+async fn examine_cluster(args: &Args, connection: &Connection, net: Net) -> anyhow::Result<DoctorReport> {
+    let progress = Spinner::start("Reading pods");
     let found = subjects::find(connection, args.pod.as_deref(), args.workloads).await?;
-    let (facts, gaps) = gather::facts(connection, &args.operator, found.subjects, None, &progress).await;
-    let mut diagnosis = consult(&facts, client, &progress).await;
-    let lacking = rights::lacking(connection, &diagnosis).await;
-
+    let (facts, gaps) =
+        gather::facts(connection, &args.operator, found.subjects, &Default::default(), &progress).await;
+    let mut diagnosis = consult(&facts, &net.client(None)?, &progress).await;
     diagnosis.unchecked.extend(found.gaps.into_iter().chain(gaps));
-    let shell = commands::Shell::new(connection, args.ca_file.as_deref()).without(lacking);
-    Ok(Report::new(diagnosis, found.checked, &shell))
+    let shell = Shell::new(connection, args.ca_file.as_deref(), &diagnosis).await;
+    Ok(DoctorReport::new(diagnosis, found.checked, &shell))
 }
 
 /// Runs the rules and answers their questions, until they have no more.
-async fn consult(facts: &Facts, client: &Client, progress: &Progress) -> Diagnosis {
+async fn consult(facts: &ObservedCluster, client: &Client, progress: &Spinner) -> Diagnosis {
     let (prober, mut answers) = (&Prober::new(), Answers::default());
     loop {
         let diagnosis = diagnosis::diagnose(facts, &mut answers);

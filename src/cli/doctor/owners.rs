@@ -8,11 +8,12 @@ use k8s_openapi::api::{
     batch::v1::Job,
     core::v1::{Pod, ReplicationController},
 };
-use kube::{ResourceExt, api::ObjectMeta};
+use kube::api::{DynamicObject, ObjectMeta};
 
 use super::CONCURRENCY;
 use crate::{
-    cli::common::{connection::Connection, values::object_name},
+    api::ResourceKey,
+    cli::common::{Connection, ObjectApi, values::object_name},
     diagnosis::Workload,
 };
 
@@ -23,23 +24,16 @@ impl Owners {
     pub async fn read<'a>(connection: &Connection, pods: impl Iterator<Item = &'a Pod>) -> Self {
         let controllers: BTreeSet<Workload> = pods.filter_map(|pod| controller(&pod.metadata)).collect();
         let owners = stream::iter(controllers).map(async |it| {
-            let (namespace, name) = (&it.namespace, &object_name(&it.name).ok()?);
-            let metadata = match it.kind.as_str() {
-                "ReplicaSet" => {
-                    connection.within::<ReplicaSet>(namespace).get_metadata(name).await.ok()?.metadata
-                }
+            let api: ObjectApi<DynamicObject> = match it.kind.as_str() {
+                "ReplicaSet" => ObjectApi::of::<ReplicaSet>(connection, Some(&it.namespace)),
                 "ReplicationController" => {
-                    connection
-                        .within::<ReplicationController>(namespace)
-                        .get_metadata(name)
-                        .await
-                        .ok()?
-                        .metadata
+                    ObjectApi::of::<ReplicationController>(connection, Some(&it.namespace))
                 }
-                "Job" => connection.within::<Job>(namespace).get_metadata(name).await.ok()?.metadata,
+                "Job" => ObjectApi::of::<Job>(connection, Some(&it.namespace)),
                 _ => return None,
             };
-            Some((it.clone(), controller(&metadata).unwrap_or(it)))
+            let object = api.get(&object_name(&it.name).ok()?).await.ok()??;
+            Some((it.clone(), controller(&object.metadata).unwrap_or(it)))
         });
         Self(owners.buffer_unordered(CONCURRENCY).filter_map(async |it| it).collect().await)
     }
@@ -49,16 +43,7 @@ impl Owners {
     }
 }
 
-/// The Job that made the pod.
-pub fn job(pod: &Pod) -> Option<String> {
-    pod.owner_references().iter().find(|owner| owner.kind == "Job").map(|owner| owner.name.clone())
-}
-
 fn controller(metadata: &ObjectMeta) -> Option<Workload> {
     let owner = metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true))?;
-    Some(Workload {
-        namespace: metadata.namespace.clone()?,
-        kind: owner.kind.clone(),
-        name: owner.name.clone(),
-    })
+    Some(Workload::new(&owner.kind, &ResourceKey::new(metadata.namespace.as_ref()?, &owner.name)))
 }

@@ -7,41 +7,42 @@ use serde::Serialize;
 use super::commands::Shell;
 use crate::{
     api::Reason,
-    cli::common::error::{describe_kube, has_code},
-    diagnosis::{self, Diagnosis, Severity},
+    cli::common::describe_api,
+    cluster::ApiError,
+    diagnosis::{AffectedContainer, Diagnosis, Finding, Urgency, without_password},
     util::text::clean,
 };
 
 const MAX_SENTENCE: usize = 600;
 
 #[derive(Serialize)]
-pub struct Report {
-    pub findings: Vec<Finding>,
+pub struct DoctorReport {
+    pub findings: Vec<FindingReport>,
     pub unchecked: Vec<String>,
-    pub checked: Checked,
+    pub checked: DoctorTotals,
 }
 
 #[derive(Default, Serialize)]
-pub struct Checked {
+pub struct DoctorTotals {
     pub pods: usize,
     pub workloads: usize,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Finding {
+pub struct FindingReport {
     pub cause: Reason,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub underlying_cause: Option<Reason>,
-    pub severity: Severity,
+    pub severity: Urgency,
     pub summary: String,
-    pub workloads: Vec<Workload>,
+    pub workloads: Vec<WorkloadReport>,
     pub evidence: Vec<String>,
-    pub cure: Cure,
+    pub cure: CureReport,
 }
 
 #[derive(Serialize)]
-pub struct Workload {
+pub struct WorkloadReport {
     pub namespace: String,
     pub kind: String,
     pub name: String,
@@ -49,55 +50,48 @@ pub struct Workload {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub file: Option<String>,
     pub pods: Vec<String>,
-    pub containers: Vec<Container>,
+    pub containers: Vec<AffectedContainer>,
 }
 
 #[derive(Serialize)]
-pub struct Container {
-    pub name: String,
-    pub image: String,
-    pub init: bool,
-}
-
-#[derive(Serialize)]
-pub struct Cure {
+pub struct CureReport {
     pub advice: String,
     pub commands: Vec<String>,
 }
 
-impl Report {
-    pub fn new(diagnosis: Diagnosis, checked: Checked, shell: &Shell) -> Self {
+impl DoctorReport {
+    pub fn new(diagnosis: Diagnosis, checked: DoctorTotals, shell: &Shell) -> Self {
         Self {
-            findings: diagnosis.findings.into_iter().map(|finding| Finding::new(finding, shell)).collect(),
+            findings: diagnosis
+                .findings
+                .into_iter()
+                .map(|finding| FindingReport::new(finding, shell))
+                .collect(),
             unchecked: diagnosis.unchecked.iter().map(|gap| tidy(gap)).collect(),
             checked,
         }
     }
 }
 
-impl Finding {
-    fn new(finding: diagnosis::Finding, shell: &Shell) -> Self {
-        let mut cure = Cure { advice: tidy(&finding.advice), commands: Vec::new() };
+impl FindingReport {
+    fn new(finding: Finding, shell: &Shell) -> Self {
+        let mut cure = CureReport { advice: tidy(&finding.advice), commands: Vec::new() };
         let (mut workloads, mut said) = (Vec::new(), HashSet::new());
-        for (workload, affected) in finding.workloads {
+        for (workload, mut affected) in finding.workloads {
             let script = shell.script(&workload, &affected);
             // Workloads that share a Secret share the command that mends it.
             cure.commands.extend(script.commands.into_iter().filter(|command| said.insert(command.clone())));
             for note in script.notes.into_iter().filter(|note| said.insert(note.clone())) {
                 cure.advice = format!("{} {note}", cure.advice);
             }
-            let containers = affected.containers.into_iter().map(|(name, image, init)| Container {
-                name,
-                image: tidy(diagnosis::without_password(&image)),
-                init,
-            });
-            workloads.push(Workload {
+            affected.containers.iter_mut().for_each(|it| it.image = tidy(without_password(&it.image)));
+            workloads.push(WorkloadReport {
                 namespace: workload.namespace,
                 kind: tidy(&workload.kind),
                 name: tidy(&workload.name),
                 file: None,
                 pods: affected.pods.into_iter().collect(),
-                containers: containers.collect(),
+                containers: affected.containers,
             });
         }
         Self {
@@ -113,12 +107,9 @@ impl Finding {
 }
 
 /// A line for `unchecked`, about objects that could not be read.
-pub fn gap(objects: &str, error: &kube::Error) -> String {
-    if has_code(error, 403) {
-        format!("{objects}: you may not read them.")
-    } else {
-        format!("{objects}: {}.", describe_kube(error))
-    }
+pub fn gap(objects: &str, error: &ApiError) -> String {
+    let why = if error.code == Some(403) { "you may not read them".to_owned() } else { describe_api(error) };
+    format!("{objects}: {why}.")
 }
 
 fn tidy(text: &str) -> String {

@@ -3,69 +3,59 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{StreamExt, stream};
-use k8s_openapi::api::authorization::v1::{
-    ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
-};
+use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
+use serde_json::json;
 
 use super::CONCURRENCY;
 use crate::{
-    cli::common::connection::{Connection, post_params},
-    diagnosis::{Diagnosis, Step, Write},
+    cli::common::Connection,
+    diagnosis::{CureStep, Diagnosis, SecretWrite},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Right {
-    verb: &'static str,
-    resource: &'static str,
+    pub verb: &'static str,
+    pub resource: &'static str,
     /// Empty for all.
     namespace: String,
 }
 
 impl Right {
-    /// What a step takes when it is for a workload in `home`.
-    pub fn of(step: &Step, home: &str) -> Option<Self> {
+    /// The right that a step takes, for a workload in the namespace `home`.
+    pub fn of(step: &CureStep, home: &str) -> Option<Self> {
         let (verb, resource, namespace) = match step {
-            Step::ShowStatus(key) => ("list", "registrycredentials", &*key.namespace),
-            Step::Resume(key) | Step::Target(key) => ("patch", "registrycredentials", &*key.namespace),
-            Step::ShowOperator(namespace) => ("list", "pods", namespace.as_str()),
-            Step::AcceptFrom(..) | Step::StopIgnoring { kind: "namespace", .. } => {
+            CureStep::ShowStatus(key) => ("list", "registrycredentials", &*key.namespace),
+            CureStep::Resume(key) | CureStep::Target(key) => {
+                ("patch", "registrycredentials", &*key.namespace)
+            }
+            CureStep::ShowOperator(namespace) => ("list", "pods", namespace.as_str()),
+            CureStep::AcceptFrom(..) | CureStep::StopIgnoring { kind: "namespace", .. } => {
                 ("patch", "namespaces", home)
             }
-            Step::StopIgnoring { .. } => ("patch", "serviceaccounts", home),
-            Step::StoreLogin { write: Write::Create, .. }
-            | Step::StoreFiles { write: Write::Create, .. }
-            | Step::CopySecret { .. }
-            | Step::Retype { .. }
-            | Step::CreateRunner { .. } => ("create", "secrets", home),
-            Step::StoreLogin { .. }
-            | Step::StoreFiles { .. }
-            | Step::AddKey { .. }
-            | Step::AddEmptyKey { .. } => ("patch", "secrets", home),
-            Step::ReplacePods => ("delete", "pods", home),
-            // Whoever looks into a workload can change its manifest, if not the cluster.
-            Step::NameSecrets(_) | Step::NameOnlySecrets(_) | Step::SetImage { .. } => return None,
+            CureStep::StopIgnoring { .. } => ("patch", "serviceaccounts", home),
+            CureStep::StoreLogin { write: SecretWrite::Create, .. }
+            | CureStep::StoreFiles { write: SecretWrite::Create, .. }
+            | CureStep::CopySecret { .. }
+            | CureStep::Retype { .. }
+            | CureStep::CreateRunner { .. } => ("create", "secrets", home),
+            CureStep::StoreLogin { .. }
+            | CureStep::StoreFiles { .. }
+            | CureStep::AddKey { .. }
+            | CureStep::AddEmptyKey { .. } => ("patch", "secrets", home),
+            CureStep::ReplacePods => ("delete", "pods", home),
+            // These change a workload, which its owner can do in the manifest even without rights in the cluster.
+            CureStep::NameSecrets { .. } | CureStep::SetImage { .. } => return None,
         };
         Some(Self { verb, resource, namespace: namespace.to_owned() })
     }
 
-    /// Completes "You may not".
-    pub fn describe(&self) -> String {
-        format!("{} {}", self.verb, self.resource)
-    }
-
-    /// If the cluster does not say, the command is shown.
+    /// A right counts as held if the cluster does not answer, so that its command is still shown.
     async fn is_held(&self, connection: &Connection) -> bool {
-        let attributes = ResourceAttributes {
-            verb: Some(self.verb.into()),
-            group: (self.resource == "registrycredentials").then(|| "regcred.dev".into()),
-            resource: Some(self.resource.into()),
-            namespace: Some(self.namespace.clone()),
-            ..Default::default()
-        };
-        let spec =
-            SelfSubjectAccessReviewSpec { resource_attributes: Some(attributes), ..Default::default() };
-        let review = SelfSubjectAccessReview { spec, ..Default::default() };
-        let answer = connection.all().create(&post_params(), &review).await;
+        let Self { verb, resource, namespace } = self;
+        let group = if *resource == "registrycredentials" { "regcred.dev" } else { "" };
+        let attributes = json!({"verb": verb, "group": group, "resource": resource, "namespace": namespace});
+        let review = json!({"metadata": {}, "spec": {"resourceAttributes": attributes}});
+        let answer = connection.all::<SelfSubjectAccessReview>().create(&review, false).await;
         answer.ok().and_then(|review| review.status).is_none_or(|status| status.allowed)
     }
 }
@@ -79,14 +69,12 @@ pub async fn lacking(connection: &Connection, diagnosis: &Diagnosis) -> BTreeSet
         }
     }
     let mut lacking = BTreeSet::new();
-    // One question settles all namespaces for an administrator.
+    // Each right is first asked for in all namespaces, which spares an administrator a request for each.
     for (everywhere, rights) in wanted {
         if !everywhere.is_held(connection).await {
-            let answers =
-                stream::iter(rights).map(async |right| (!right.is_held(connection).await).then_some(right));
-            lacking.extend(
-                answers.buffer_unordered(CONCURRENCY).collect::<Vec<_>>().await.into_iter().flatten(),
-            );
+            let answers = stream::iter(rights).map(async |it| (!it.is_held(connection).await).then_some(it));
+            let answers: Vec<_> = answers.buffer_unordered(CONCURRENCY).collect().await;
+            lacking.extend(answers.into_iter().flatten());
         }
     }
     lacking

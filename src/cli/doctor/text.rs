@@ -2,72 +2,42 @@
 
 use std::collections::BTreeSet;
 
-use super::report::{Finding, Report};
+use super::report::{DoctorReport, FindingReport};
 use crate::{
-    cli::common::{
-        output::{Palette, Style, count, inert},
-        page::{Page, shortened},
-    },
-    diagnosis::Severity,
+    cli::common::{Connection, Palette, Style, TextPage, count, inert, shortened},
+    diagnosis::Urgency,
 };
 
-/// Of any one list; `-o json` has the rest.
+/// The most items that are shown of any one list. `-o json` has them all.
 const MAX_ITEMS: usize = 4;
 const MAX_COMMANDS: usize = 8;
 
-/// What was looked at.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Scope<'a> {
-    Namespace(&'a str),
-    Cluster,
-    Manifests,
-}
-
-/// `suggest_workloads` adds a word on what `--workloads` would check.
-pub fn render(report: &Report, scope: Scope, suggest_workloads: bool, palette: Palette) -> String {
-    let mut page = Page { text: String::new(), palette };
+/// `place` is `None` for manifests. `suggest_workloads` adds a word on `--workloads`.
+pub fn render(report: &DoctorReport, place: Option<&Connection>, suggest_workloads: bool) -> String {
+    let mut page = TextPage { text: String::new(), palette: Palette::stdout() };
     report.findings.iter().for_each(|finding| page.finding(finding));
-    if !report.unchecked.is_empty() {
-        page.line(palette.paint(Style::Strong, "Not checked"));
-        for gap in shortened(report.unchecked.clone(), 2 * MAX_ITEMS) {
-            page.wrapped("  - ", 4, &gap);
-        }
-        page.line("");
-    }
-
-    let mut seen = count(report.checked.pods, "pod");
-    if report.checked.workloads > 0 {
-        seen = format!("{seen} and {}", count(report.checked.workloads, "workload"));
-    }
-    let seen = match scope {
-        Scope::Namespace(name) => format!("{seen} in namespace {name}"),
-        Scope::Cluster => format!("{seen} in all namespaces"),
-        Scope::Manifests => format!("{} in the manifests", count(report.checked.workloads, "workload")),
+    let (pods, workloads) = (count(report.checked.pods, "pod"), count(report.checked.workloads, "workload"));
+    let seen = if report.checked.workloads > 0 { format!("{pods} and {workloads}") } else { pods };
+    let (seen, widen) = match place.map(Connection::scope) {
+        Some(Some(name)) => (format!("{seen} in namespace {name}"), " For every namespace, add -A."),
+        Some(None) => (format!("{seen} in all namespaces"), ""),
+        None => (format!("{workloads} in the manifests"), ""),
     };
-    let verdict = match report.findings.len() {
-        0 if report.unchecked.is_empty() => palette.paint(Style::Good, "No findings"),
-        0 => "No findings in what could be checked".to_owned(),
-        number => count(number, "finding"),
-    };
-    page.line(format!("{verdict}. Looked at {seen}."));
+    page.conclude(report.findings.len(), &report.unchecked, 2 * MAX_ITEMS, &seen);
+    let has_cure = |it: &FindingReport| it.severity == Urgency::Failing && !it.cure.commands.is_empty();
     if report.findings.is_empty() && suggest_workloads {
-        let widen = if scope != Scope::Cluster { " For every namespace, add -A." } else { "" };
         page.line(format!("To find what would fail on another node, add --workloads.{widen}"));
-    } else if report
-        .findings
-        .iter()
-        .any(|it| it.severity == Severity::Failing && !it.cure.commands.is_empty())
-    {
+    } else if report.findings.iter().any(has_cure) {
         page.line("Once the cause is gone, stuck pods start by themselves within five minutes.");
     }
     page.text
 }
 
-impl Page {
-    fn finding(&mut self, finding: &Finding) {
+impl TextPage {
+    fn finding(&mut self, finding: &FindingReport) {
         let (style, state) = match finding.severity {
-            Severity::Failing => (Style::Bad, "FAILING"),
-            Severity::AtRisk => (Style::Warning, "AT RISK"),
+            Urgency::Failing => (Style::Bad, "FAILING"),
+            Urgency::AtRisk => (Style::Warning, "AT RISK"),
         };
         let workloads = finding.workloads.iter().map(|it| {
             let pods = if it.kind == "Pod" || it.pods.is_empty() {

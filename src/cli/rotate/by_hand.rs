@@ -3,12 +3,12 @@
 
 use crate::{
     api::{SourceId, SourceSpec},
-    cli::common::{repeats::Remark, resource::Resource},
+    cli::common::{AnyResource, Remark},
     source::{self, SourceKind},
 };
 
 /// For each source of `resource` that mints, or `only` that one. `cluster` is absent if its id cannot be read.
-pub fn advice(resource: &Resource, only: Option<&str>, cluster: Option<&str>) -> Vec<Remark> {
+pub fn advice(resource: &AnyResource, only: Option<&str>, cluster: Option<&str>) -> Vec<Remark> {
     let of_source = |spec: SourceSpec| {
         let source = source::of(&spec).filter(|source| source.kind() != SourceKind::Copied)?;
         let (id, cure) = (SourceId::new(&resource.key(), spec.name), source.how_to_revoke());
@@ -23,8 +23,7 @@ pub fn advice(resource: &Resource, only: Option<&str>, cluster: Option<&str>) ->
         let text = format!("older tokens of {id} may still work. {what_to_do}");
         Some(Remark { kind: cure.to_owned(), subject: name.unwrap_or_else(|| id.to_string()), text })
     };
-    let specs = resource.source_specs().into_iter();
-    specs.filter(|spec| only.is_none() || spec.name == only).filter_map(of_source).collect()
+    resource.source_specs(only).into_iter().filter_map(of_source).collect()
 }
 
 #[cfg(test)]

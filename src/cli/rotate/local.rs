@@ -5,27 +5,19 @@ use std::{
     io::{self, IsTerminal},
 };
 
-use anyhow::{Context, bail};
+use anyhow::{Context, ensure};
+use chrono::{DateTime, Utc};
 use futures::{StreamExt, stream};
 
 use crate::{
     api::{Failure, SourceId, SourceSpec},
     cli::common::{
-        access::{self, AccessArgs, LiveInputs},
-        connection::Connection,
-        error,
-        output::{self, count},
-        progress::Progress,
-        repeats::{Remark, condense},
-        resource::Resource,
-        values,
+        AccessArgs, AnyResource, Connection, Origins, REVOCATIONS_AT_ONCE, Remark, Spinner, access,
+        cluster_id, condense, count, error, output, revoke_by_name, values,
     },
-    cluster::id::default_id,
-    registry::RegistryKey,
-    source::{self, OpenRequest, Opened, SourceKind},
+    source,
 };
 
-const AT_ONCE: usize = 4;
 const PRICE: &str = "That deletes the current tokens too, so pulls fail until the operator is back";
 
 #[derive(clap::Args)]
@@ -35,7 +27,7 @@ pub struct LocalArgs {
     pub from_here: bool,
     /// The operator's --cluster-id, if it was given one [default: the UID of kube-system]
     #[arg(long, value_name = "ID", value_parser = values::cluster_id, help_heading = access::HEADING)]
-    cluster_id: Option<String>,
+    pub cluster_id: Option<String>,
     #[command(flatten)]
     access: AccessArgs,
 }
@@ -52,38 +44,26 @@ impl LocalArgs {
         output::confirm(&format!("Revoke from this machine? {PRICE}."))
     }
 
-    pub async fn cluster_id(&self, connection: &Connection) -> anyhow::Result<String> {
-        match &self.cluster_id {
-            Some(id) => Ok(id.clone()),
-            None => default_id(&connection.client)
-                .await
-                .context("cannot read the cluster's id; give --cluster-id"),
-        }
-    }
-
     /// Returns the resources whose tokens may still work.
     pub async fn revoke<'a>(
         &self,
         connection: &Connection,
         operator_namespace: &str,
-        resources: &'a [Resource],
+        resources: &'a [AnyResource],
         only: Option<&str>,
-    ) -> anyhow::Result<Vec<&'a Resource>> {
-        let net = &self.access.net()?;
-        let cluster = &self.cluster_id(connection).await?;
-        let progress = Progress::start("Revoking");
-        let sources = resources.iter().flat_map(|resource| {
-            let chosen =
-                resource.source_specs().into_iter().filter(|spec| only.is_none() || spec.name == only);
-            chosen.map(move |spec| (resource, spec))
-        });
+    ) -> anyhow::Result<Vec<&'a AnyResource>> {
+        let origins = &Origins::for_clean_up(connection, operator_namespace, self.access.net()?);
+        let (cluster, now) =
+            (&cluster_id(connection, self.cluster_id.as_deref()).await?, connection.now().await?);
+        let progress = Spinner::start("Revoking");
+        let sources =
+            resources.iter().flat_map(|it| it.source_specs(only).into_iter().map(move |spec| (it, spec)));
         let results = stream::iter(sources).map(async |(resource, spec)| {
             let id = SourceId::new(&resource.key(), spec.name);
             progress.set(format!("Revoking the tokens of {id}"));
-            let inputs = LiveInputs { connection, namespace: resource.namespace(), operator_namespace, net };
-            (revoke_source(resource, &spec, &id, cluster, inputs).await, id)
+            (revoke_source(origins, cluster, resource, &spec, now).await, id)
         });
-        let results: Vec<_> = results.buffered(AT_ONCE).collect().await;
+        let results: Vec<_> = results.buffered(REVOCATIONS_AT_ONCE).collect().await;
         drop(progress);
 
         let (mut done, mut failed, mut unrevoked) = (Vec::new(), Vec::new(), BTreeSet::new());
@@ -108,38 +88,28 @@ impl LocalArgs {
     }
 }
 
-/// Returns the kind of result, and the result in words. Tokens are found by their name, which needs no state.
+/// Returns the kind of result, and the result in words.
 async fn revoke_source(
-    resource: &Resource,
-    spec: &SourceSpec<'_>,
-    id: &SourceId,
+    origins: &Origins,
     cluster: &str,
-    mut inputs: LiveInputs<'_>,
+    resource: &AnyResource,
+    spec: &SourceSpec<'_>,
+    now: DateTime<Utc>,
 ) -> anyhow::Result<(&'static str, String)> {
+    let (id, expires_at) = (&SourceId::new(&resource.key(), spec.name), resource.expiry(spec.name));
     let source = source::of(spec).context("its spec cannot be read")?;
-    let own = resource.status.sources.iter().find(|it| Some(&*it.name) == spec.name);
-    let expires_at = own.map_or(resource.status.expires_at, |own| own.expires_at);
-    if source.kind() != SourceKind::Revocable {
-        let note = source::cannot_revoke(source, expires_at).unwrap_or_default();
+    if let Some(note) = source::cannot_revoke(source, expires_at) {
         return Ok((source.how_to_revoke(), format!("{id}: {note}")));
     }
-    let registries: Vec<_> = spec.registries.iter().filter_map(|key| RegistryKey::parse(key).ok()).collect();
-    let request = OpenRequest { ignores_grants: true, ..OpenRequest::new(cluster, id, spec, &registries) };
-    let Opened::Provider(provider) = source.open(request, &mut inputs).await? else {
-        bail!("it mints no tokens")
-    };
+    let provider = origins.provider(cluster, id, spec).await?;
     let location = provider.resolve(None).await?.location;
     let (revoker, location) = provider.revoker().zip(location).context("its tokens cannot be listed")?;
-    let (name, mut revoked) = (location.token_name(id), 0);
-    let listing = revoker.list(&location, Some(&name)).await.map_err(|error| error.failure)?;
-    for token in listing.named(&name) {
-        revoker.revoke(&location, &token.id).await.map_err(|error| error.failure)?;
-        revoked += 1;
-    }
-    if revoked == 0 && expires_at > Some(inputs.connection.now().await?) {
-        bail!(
-            "{location} has none named \"{name}\". Unless they were revoked already, give the operator's --cluster-id"
-        );
-    }
+    let revoked =
+        revoke_by_name(&*revoker, &location, id, &BTreeSet::new()).await.map_err(|it| it.failure)?;
+    ensure!(
+        revoked > 0 || expires_at <= Some(now),
+        "{location} has none named \"{}\". Unless they were revoked already, give the operator's --cluster-id",
+        location.token_name(id)
+    );
     Ok(("revoked", format!("Revoked {} of {id} in {location}.", count(revoked, "token"))))
 }

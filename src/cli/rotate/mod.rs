@@ -5,28 +5,17 @@ mod local;
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use chrono::{DateTime, SecondsFormat, Utc};
 use serde_json::json;
 
-use super::{
-    Outcome,
-    common::{
-        connection::{Connection, ScopeArgs},
-        error,
-        liveness::State,
-        output::{self, count},
-        readiness::Readiness,
-        repeats::{Remark, condense},
-        resource::{self, Kind, Name, Resource, Spec},
-        wait::{Step, WaitArgs, Waited},
-    },
+use super::common::{
+    AnyResource, AnySpec, Connection, Exit, OperatorState, Readiness, Remark, ResourceKind, ResourceName,
+    ScopeArgs, WaitArgs, WaitStatus, cluster_id, condense, count, describe_api, output, parse_reason,
+    resource,
 };
 use crate::{
-    api::{
-        ConditionStatus, ConditionType, Reason, RotateRequest, SourceSpec, human_duration, names,
-        status::CredentialStatus,
-    },
+    api::{ConditionStatus, ConditionType, Reason, RotateRequest, SourceSpec, human_duration, names},
     source::{self, CredentialSource},
 };
 
@@ -45,7 +34,7 @@ If whoever took the token can still read the Secret, they can take the new one a
 pub struct Args {
     /// The RegistryCredential
     #[arg(required_unless_present = "all", conflicts_with_all = ["all", "all_namespaces"])]
-    name: Option<Name>,
+    name: Option<ResourceName>,
     /// Every RegistryCredential in the namespace, or with -A in the cluster
     #[arg(long)]
     all: bool,
@@ -63,7 +52,7 @@ pub struct Args {
     scope: ScopeArgs,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<Outcome> {
+pub async fn run(args: Args) -> anyhow::Result<Exit> {
     let connection = args.scope.connect().await?;
     let resources = resource::list(&connection).await?;
     let chosen = match &args.name {
@@ -72,7 +61,9 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
             let named = resource::named(&resources, name, &connection)?;
             named.into_iter().take(1).collect()
         }
-        None => resources.iter().filter(|one| one.kind == Kind::RegistryCredential).collect::<Vec<_>>(),
+        None => {
+            resources.iter().filter(|one| one.kind == ResourceKind::RegistryCredential).collect::<Vec<_>>()
+        }
     };
     if chosen.is_empty() {
         bail!(
@@ -83,18 +74,18 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
     let source = args.source.as_deref();
     chosen.iter().try_for_each(|resource| resource.require_source(source))?;
     let operator = args.wait.look_for_operator(&connection).await?;
-    if args.local.from_here && operator.state == State::Running {
+    if args.local.from_here && operator.state == OperatorState::Running {
         bail!("the operator is running, and replaces each token before it revokes it; leave --from-here out");
     }
 
     let (asked, mut failed) = ask_all(&connection, &args, chosen, operator.now).await;
     let is_stranded =
-        args.revoke && !asked.is_empty() && (operator.state == State::Down || args.local.from_here);
+        args.revoke && !asked.is_empty() && (operator.state == OperatorState::Down || args.local.from_here);
     let mut unfinished = Vec::new();
     if is_stranded && (args.local.from_here || !args.wait.no_wait) {
         if args.local.is_wanted()? {
             unfinished =
-                args.local.revoke(&connection, args.wait.operator_namespace(), &asked, source).await?;
+                args.local.revoke(&connection, args.wait.operator.namespace(), &asked, source).await?;
         } else {
             output::error(
                 "nothing is revoked yet. The request stands, and the operator acts on it when it is back",
@@ -108,11 +99,11 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
         failed.extend(follow(&connection, &args, &asked).await?);
     }
 
-    let (unrotated, remarks): (Vec<&Resource>, Vec<Remark>) = failed.into_iter().unzip();
+    let (unrotated, remarks): (Vec<&AnyResource>, Vec<Remark>) = failed.into_iter().unzip();
     condense(remarks).iter().for_each(output::error);
     unfinished.extend(unrotated);
     if args.revoke && !unfinished.is_empty() {
-        let cluster = args.local.cluster_id(&connection).await.ok();
+        let cluster = cluster_id(&connection, args.local.cluster_id.as_deref()).await.ok();
         let advice =
             unfinished.iter().flat_map(|resource| by_hand::advice(resource, source, cluster.as_deref()));
         condense(advice).iter().for_each(output::warn);
@@ -120,13 +111,13 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
     if args.revoke && !asked.is_empty() {
         output::say(BEYOND_RECALL)?;
     }
-    Ok(if unfinished.is_empty() { Outcome::Fine } else { Outcome::Trouble })
+    Ok(if unfinished.is_empty() { Exit::Fine } else { Exit::Trouble })
 }
 
 /// A resource that was not rotated, and why.
-type Failed<'a> = (&'a Resource, Remark);
+type Failed<'a> = (&'a AnyResource, Remark);
 
-fn remark(resource: &Resource, kind: &str, text: String) -> Remark {
+fn remark(resource: &AnyResource, kind: &str, text: String) -> Remark {
     Remark { kind: kind.to_owned(), subject: resource.key().to_string(), text }
 }
 
@@ -134,10 +125,11 @@ fn remark(resource: &Resource, kind: &str, text: String) -> Remark {
 async fn ask_all<'a>(
     connection: &Connection,
     args: &Args,
-    chosen: Vec<&'a Resource>,
+    chosen: Vec<&'a AnyResource>,
     now: DateTime<Utc>,
-) -> (Vec<Resource>, Vec<Failed<'a>>) {
+) -> (Vec<AnyResource>, Vec<Failed<'a>>) {
     let wanted = RotateRequest { revokes: args.revoke, source: args.source.as_deref() };
+    let annotating = |value: String| json!({"metadata": {"annotations": {names::ROTATE: value}}});
     let (mut asked, mut failed, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
     for resource in chosen {
         match obstacle(resource, wanted) {
@@ -148,9 +140,12 @@ async fn ask_all<'a>(
             Some(why) => {
                 failed.push((resource, remark(resource, &why, format!("cannot rotate {resource}: {why}"))))
             }
-            None => match ask(connection, resource, wanted, now).await {
+            None => match resource.merge(connection, annotating(request(resource, wanted, now))).await {
                 Ok(resource) => asked.push(resource),
-                Err(why) => failed.push((resource, remark(resource, "refused", error::describe(&why)))),
+                Err(why) => {
+                    let text = format!("cannot rotate {resource}: {}", describe_api(&why));
+                    failed.push((resource, remark(resource, "refused", text)));
+                }
             },
         }
     }
@@ -162,17 +157,15 @@ async fn ask_all<'a>(
 async fn follow<'a>(
     connection: &Connection,
     args: &Args,
-    asked: &'a [Resource],
+    asked: &'a [AnyResource],
 ) -> anyhow::Result<Vec<Failed<'a>>> {
     let (mut done, mut failed) = (Vec::new(), Vec::new());
-    for (before, Waited { resource, failure }) in
-        asked.iter().zip(args.wait.until(connection, asked, judge).await?)
-    {
+    for (before, (resource, failure)) in asked.iter().zip(args.wait.until(connection, asked, judge).await?) {
         let Some(why) = failure else {
             // What a revocation achieves depends on the kinds of source.
             let kinds: BTreeSet<&str> =
                 resource.sources(None).into_iter().map(CredentialSource::how_to_revoke).collect();
-            let suspension = is_suspended(&resource).then_some("suspended");
+            let suspension = resource.is_suspended().then_some("suspended");
             let kind: String = kinds.into_iter().chain(suspension).filter(|_| args.revoke).collect();
             done.push(remark(before, &kind, success(before, &resource, connection.now().await?)));
             continue;
@@ -189,7 +182,7 @@ async fn follow<'a>(
 }
 
 /// Why the operator would not act on a request.
-fn obstacle(resource: &Resource, wanted: RotateRequest) -> Option<String> {
+fn obstacle(resource: &AnyResource, wanted: RotateRequest) -> Option<String> {
     if let Some(secret) = resource.copied_secret(wanted.source) {
         return Some(format!(
             "it copies the Secret \"{secret}\" and mints nothing; change the password at the registry and in \
@@ -198,32 +191,18 @@ fn obstacle(resource: &Resource, wanted: RotateRequest) -> Option<String> {
     }
     let obstacle = match &resource.spec {
         _ if resource.is_deleted() => "it is being deleted",
-        Spec::Runner(_) => "a runner's token is not rotated; delete its Secret to have it replaced",
-        _ if is_suspended(resource) && !wanted.revokes => {
+        AnySpec::Runner(_) => "a runner's token is not rotated; delete its Secret to have it replaced",
+        _ if resource.is_suspended() && !wanted.revokes => {
             "it is suspended; set spec.suspend to false first, or end its tokens with --revoke"
         }
-        Spec::Registry(_) | Spec::Issuer(_) | Spec::Unreadable => return None,
+        AnySpec::Registry(_) | AnySpec::Issuer(_) | AnySpec::Unreadable => return None,
     };
     Some(obstacle.to_owned())
 }
 
-fn is_suspended(resource: &Resource) -> bool {
-    matches!(&resource.spec, Spec::Registry(spec) if spec.suspend)
-}
-
-async fn ask(
-    connection: &Connection,
-    resource: &Resource,
-    wanted: RotateRequest<'_>,
-    now: DateTime<Utc>,
-) -> anyhow::Result<Resource> {
-    let patch = json!({"metadata": {"annotations": {names::ROTATE: request(resource, wanted, now)}}});
-    resource.merge(connection, patch).await.with_context(|| format!("cannot rotate {resource}"))
-}
-
 /// The annotation's new value. It replaces the old one, so it also asks for whatever the operator has not
 /// acted on yet.
-fn request(resource: &Resource, mut wanted: RotateRequest, now: DateTime<Utc>) -> String {
+fn request(resource: &AnyResource, mut wanted: RotateRequest, now: DateTime<Utc>) -> String {
     let pending =
         resource.rotate_request().filter(|old| resource.status.last_handled_rotate.as_deref() != Some(old));
     if let Some(pending) = pending.map(RotateRequest::parse) {
@@ -233,26 +212,28 @@ fn request(resource: &Resource, mut wanted: RotateRequest, now: DateTime<Utc>) -
     wanted.value(&now.to_rfc3339_opts(SecondsFormat::Micros, true))
 }
 
-fn judge(asked: &Resource, latest: &Resource, now: DateTime<Utc>) -> Step {
+fn judge(asked: &AnyResource, latest: &AnyResource, now: DateTime<Utc>) -> WaitStatus {
     let status = &latest.status;
     if latest.rotate_request() != asked.rotate_request()
         && status.last_handled_rotate.as_deref() != asked.rotate_request()
     {
-        return Step::Failed(format!("something else changed the annotation {} meanwhile", names::ROTATE));
+        return WaitStatus::Failed(format!(
+            "something else changed the annotation {} meanwhile",
+            names::ROTATE
+        ));
     }
     let handled = status.last_handled_rotate.as_deref() == asked.rotate_request();
     // Nothing is minted while it is suspended, so there is only a revocation to wait for.
-    if is_suspended(latest) {
+    if latest.is_suspended() {
         let unanswered = (!handled).then(|| "the operator has not acted on the request yet".to_owned());
-        return unrevoked(latest).or(unanswered).map_or(Step::Done, Step::Waiting);
+        return unrevoked(latest).or(unanswered).map_or(WaitStatus::Done, WaitStatus::Waiting);
     }
-    // Of one source, only its own line in status counts.
+    // If one source was named, only its own item of `status.sources` counts.
     let named = asked.rotate_request().and_then(|request| RotateRequest::parse(request).source);
     let own = named.and_then(|name| status.sources.iter().find(|source| source.name == name));
     let failed = match own {
-        Some(own) => Some((&own.reason, &own.message)).filter(|(reason, _)| {
-            ![Reason::Succeeded, Reason::Shadowed].iter().any(|fine| fine.to_string() == **reason)
-        }),
+        Some(own) if matches!(parse_reason(&own.reason), Reason::Succeeded | Reason::Shadowed) => None,
+        Some(own) => Some((&own.reason, &own.message)),
         None => ConditionType::Issued
             .find(&status.conditions)
             .filter(|issued| issued.status == ConditionStatus::False)
@@ -260,62 +241,44 @@ fn judge(asked: &Resource, latest: &Resource, now: DateTime<Utc>) -> Step {
     };
     let readiness = Readiness::of(latest, now);
     match failed {
-        Some((reason, message)) => {
-            let (why, reason) =
-                (format!("{reason}: {message}"), serde_json::from_value::<Reason>(json!(reason)));
-            if handled && reason.is_ok_and(Reason::is_terminal) {
-                Step::Failed(why)
-            } else {
-                Step::Waiting(why)
-            }
+        Some((reason, why)) if handled && parse_reason(reason).is_terminal() => {
+            WaitStatus::Failed(format!("{reason}: {why}"))
         }
-        None if !handled => Step::Waiting("no new token has been delivered yet".to_owned()),
-        None => unrevoked(latest).map_or_else(|| own.map_or(readiness.into(), |_| Step::Done), Step::Waiting),
+        Some((reason, why)) => WaitStatus::Waiting(format!("{reason}: {why}")),
+        None if !handled => WaitStatus::Waiting("no new token has been delivered yet".to_owned()),
+        None => unrevoked(latest)
+            .map_or_else(|| own.map_or(readiness.into(), |_| WaitStatus::Done), WaitStatus::Waiting),
     }
 }
 
 /// What keeps a revocation from being complete.
-fn unrevoked(resource: &Resource) -> Option<String> {
+fn unrevoked(resource: &AnyResource) -> Option<String> {
     resource.rotate_request().filter(|request| RotateRequest::parse(request).revokes)?;
     let mut problems = resource.status.problems.iter();
     let problem = problems.find(|problem| problem.is_about_a_token())?;
     Some(problem.message.clone())
 }
 
-fn success(before: &Resource, resource: &Resource, now: DateTime<Utc>) -> String {
-    let status = &resource.status;
-    let request = RotateRequest::parse(status.last_handled_rotate.as_deref().unwrap_or_default());
-    let expiry = |status: &CredentialStatus| {
-        let own = status.sources.iter().find(|source| Some(&*source.name) == request.source);
-        own.map_or(status.expires_at, |own| own.expires_at)
+fn success(before: &AnyResource, resource: &AnyResource, now: DateTime<Utc>) -> String {
+    let request = RotateRequest::parse(resource.status.last_handled_rotate.as_deref().unwrap_or_default());
+    let life = resource
+        .expiry(request.source)
+        .map(|expiry| format!(" and expires in {}", human_duration(expiry - now)));
+    let note = |spec: SourceSpec| {
+        Some(match (source::cannot_revoke(source::of(&spec)?, before.expiry(spec.name)), spec.name) {
+            (None, _) if resource.is_suspended() => {
+                " Its tokens are revoked, so pulls fail until then.".into()
+            }
+            (None, _) => " The older ones are revoked.".to_owned(),
+            (Some(note), None) => format!(" {note}"),
+            (Some(note), Some(name)) => format!("\nSource {name}: {note}"),
+        })
     };
-    let life = expiry(status).map(|expiry| format!(" and expires in {}", human_duration(expiry - now)));
-    let older = request.revokes.then(|| {
-        let note = |spec: SourceSpec| {
-            let own = before.status.sources.iter().find(|source| Some(&*source.name) == spec.name);
-            let note = source::cannot_revoke(
-                source::of(&spec)?,
-                own.map_or(before.status.expires_at, |it| it.expires_at),
-            );
-            Some(match (note, spec.name) {
-                (None, _) if is_suspended(resource) => {
-                    " Its tokens are revoked, so pulls fail until then.".to_owned()
-                }
-                (None, _) => " The older ones are revoked.".to_owned(),
-                (Some(note), None) => format!(" {note}"),
-                (Some(note), Some(name)) => format!("\nSource {name}: {note}"),
-            })
-        };
-        let asked = resource
-            .source_specs()
-            .into_iter()
-            .filter(|it| request.source.is_none() || it.name == request.source);
-        let (named, general): (BTreeSet<_>, BTreeSet<_>) =
-            asked.filter_map(note).partition(|it| it.starts_with('\n'));
-        general.into_iter().chain(named).collect::<String>()
-    });
-    let older = older.unwrap_or_default();
-    if is_suspended(resource) {
+    let notes =
+        resource.source_specs(request.source).into_iter().filter(|_| request.revokes).filter_map(note);
+    let (named, general): (BTreeSet<_>, BTreeSet<_>) = notes.partition(|it| it.starts_with('\n'));
+    let older: String = general.into_iter().chain(named).collect();
+    if resource.is_suspended() {
         return format!("{resource} is suspended, and gets no new token until spec.suspend is false.{older}");
     }
     let namespaces = count(resource.served(), "namespace");
@@ -327,7 +290,7 @@ mod tests {
     use super::*;
     use crate::cli::common::readiness::tests::{condition, noon, resource};
 
-    fn asked_for(request: &str, status: serde_json::Value) -> Resource {
+    fn asked_for(request: &str, status: serde_json::Value) -> AnyResource {
         let mut resource = resource(status);
         resource.metadata.annotations = Some([(names::ROTATE.to_owned(), request.to_owned())].into());
         resource
@@ -361,9 +324,9 @@ mod tests {
             let status =
                 json!({"lastHandledRotate": handled, "conditions": conditions, "problems": problems});
             let mut latest = asked_for("revoke:1", status);
-            let Spec::Registry(spec) = &mut latest.spec else { unreachable!() };
+            let AnySpec::Registry(spec) = &mut latest.spec else { unreachable!() };
             spec.suspend = true;
-            judge(&asked_for("revoke:1", json!({})), &latest, noon()) == Step::Done
+            judge(&asked_for("revoke:1", json!({})), &latest, noon()) == WaitStatus::Done
         };
         let left = json!([{"object": "DeployToken 7", "reason": "Unreachable", "message": "why"}]);
         assert!(is_done("revoke:1", json!([])));
@@ -379,9 +342,9 @@ mod tests {
                 json!({"observedGeneration": 2, "lastHandledRotate": handled, "conditions": conditions});
             judge(&asked_for("1", json!({})), &asked_for("1", status), noon())
         };
-        assert_eq!(step("1", "True", "Succeeded"), Step::Done);
-        assert!(matches!(step("0", "True", "Succeeded"), Step::Waiting(_)));
-        assert_eq!(step("1", "False", "Unreachable"), Step::Waiting("Unreachable: why".into()));
-        assert_eq!(step("1", "False", "Forbidden"), Step::Failed("Forbidden: why".into()));
+        assert_eq!(step("1", "True", "Succeeded"), WaitStatus::Done);
+        assert!(matches!(step("0", "True", "Succeeded"), WaitStatus::Waiting(_)));
+        assert_eq!(step("1", "False", "Unreachable"), WaitStatus::Waiting("Unreachable: why".into()));
+        assert_eq!(step("1", "False", "Forbidden"), WaitStatus::Failed("Forbidden: why".into()));
     }
 }

@@ -1,6 +1,5 @@
 //! `regcred status`
 
-mod api_tokens;
 mod delivered;
 mod report;
 #[cfg(test)]
@@ -9,16 +8,11 @@ mod text;
 
 use std::collections::BTreeSet;
 
-use super::{
-    Outcome,
-    common::{
-        connection::ScopeArgs,
-        liveness::{OperatorArgs, State},
-        output::{self, OutputArgs, Palette},
-        resource::{self, Kind, Name, Resource},
-    },
+use self::report::{StatusItem, StatusReport};
+use super::common::{
+    AnyResource, Exit, OperatorArgs, OperatorState, OutputArgs, Palette, ResourceKind, ResourceName,
+    ScopeArgs, invocation, output, resource,
 };
-use report::{Item, Report};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -29,7 +23,7 @@ use report::{Item, Report};
 Exits 0 if all is well, 1 if something is not ready or the operator is down, 2 if it could not look.")]
 pub struct Args {
     /// One credential or issuer, to show in full
-    name: Option<Name>,
+    name: Option<ResourceName>,
     /// Exit with 1 also for a problem of a ready credential, such as an API token that expires soon
     #[arg(long)]
     fail_on_warnings: bool,
@@ -41,17 +35,17 @@ pub struct Args {
     operator: OperatorArgs,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<Outcome> {
+pub async fn run(args: Args) -> anyhow::Result<Exit> {
     let connection = args.scope.connect().await?;
     let (mut resources, issuers) =
         (resource::list(&connection).await?, resource::issuers(&connection).await?);
     let used: BTreeSet<&str> =
         resources.iter().flat_map(|it| it.sources(None)).filter_map(|it| it.issuer()).collect();
-    let is_wanted = |issuer: &Resource| match &args.name {
+    let is_wanted = |issuer: &AnyResource| match &args.name {
         Some(name) => !resources.iter().any(|resource| name.means(resource)),
         None => connection.all_namespaces || used.contains(issuer.name()),
     };
-    let issuers: Vec<Resource> = issuers.into_iter().filter(is_wanted).collect();
+    let issuers: Vec<AnyResource> = issuers.into_iter().filter(is_wanted).collect();
     resources.extend(issuers);
     let shown = match &args.name {
         Some(name) => resource::named(&resources, name, &connection)?,
@@ -59,19 +53,21 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
     };
     let operator = args.operator.liveness(&connection).await?;
     let now = operator.now;
-    let (issuers, items) =
-        shown.into_iter().map(|one| Item::new(one, now)).partition(|item| item.kind == Kind::RegistryIssuer);
+    let (issuers, items) = shown
+        .into_iter()
+        .map(|one| StatusItem::new(one, now))
+        .partition(|item| item.kind == ResourceKind::RegistryIssuer);
     let is_one_namespace = args.name.is_none() && !connection.all_namespaces;
     let delivered =
         if is_one_namespace { delivered::find(&connection, &resources).await } else { Vec::new() };
-    let report = Report { operator, items, issuers, delivered };
+    let report = StatusReport { operator, items, issuers, delivered };
 
     match args.output.format {
         Some(format) => format.print(&report)?,
         None if report.all().next().is_none() && report.delivered.is_empty() => output::note(format!(
             "No credentials in {}. To make one, see: {} create --help",
             connection.place(),
-            super::invocation::program()
+            invocation::program()
         )),
         None if args.name.is_some() => output::print(text::in_full(&report, Palette::stdout())?)?,
         None => output::print(text::overview(&report, connection.all_namespaces, Palette::stdout())?)?,
@@ -79,7 +75,7 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
     if let Some(complaint) = report.operator.complaint(&connection) {
         output::warn(complaint);
     }
-    let passes = |item: &Item| item.ready && (item.problems.is_empty() || !args.fail_on_warnings);
-    let fine = report.operator.state != State::Down && report.all().all(passes);
-    Ok(if fine { Outcome::Fine } else { Outcome::Trouble })
+    let passes = |item: &StatusItem| item.ready && (item.problems.is_empty() || !args.fail_on_warnings);
+    let fine = report.operator.state != OperatorState::Down && report.all().all(passes);
+    Ok(if fine { Exit::Fine } else { Exit::Trouble })
 }

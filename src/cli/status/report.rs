@@ -1,45 +1,37 @@
 //! What `status` found. Its serialized form is the documented output of `-o`.
 
-use chrono::{DateTime, TimeDelta, Utc};
+use chrono::{DateTime, Utc};
 use serde::Serialize;
 
 use super::delivered::Delivered;
 use crate::{
     api::{
-        Condition, ConditionStatus, ConditionType, Reason, SourceSpec, human_duration,
+        ConditionStatus, ConditionType, Reason, human_duration,
         status::{NamespaceCounts, Problem, SourceStatus},
     },
-    cli::common::{
-        liveness::Liveness,
-        readiness::Readiness,
-        resource::{Kind, Resource, Spec},
-    },
-    source::{self, gitlab::describe},
+    cli::common::{AnyResource, Liveness, Readiness, ResourceKind, overdue_by},
 };
 
-/// A working operator has rotated, or said why it cannot, well within this.
-const OVERDUE: TimeDelta = TimeDelta::minutes(1);
-
 #[derive(Serialize)]
-pub struct Report {
+pub struct StatusReport {
     pub operator: Liveness,
-    pub items: Vec<Item>,
-    /// Apart, since a reader of `items` may count on each having a namespace.
-    pub issuers: Vec<Item>,
+    pub items: Vec<StatusItem>,
+    /// Issuers have a list of their own, since a reader of `items` may count on each having a namespace.
+    pub issuers: Vec<StatusItem>,
     /// For one namespace, the Secrets that it gets from others.
     pub delivered: Vec<Delivered>,
 }
 
-impl Report {
-    pub fn all(&self) -> impl Iterator<Item = &Item> {
+impl StatusReport {
+    pub fn all(&self) -> impl Iterator<Item = &StatusItem> {
         self.items.iter().chain(&self.issuers)
     }
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Item {
-    pub kind: Kind,
+pub struct StatusItem {
+    pub kind: ResourceKind,
     pub namespace: String,
     pub name: String,
     pub ready: bool,
@@ -59,29 +51,21 @@ pub struct Item {
     pub resources: Option<i64>,
     /// All that is wrong, each thing once.
     pub problems: Vec<Problem>,
+    /// For the text, which shows more.
     #[serde(skip)]
-    pub title: String,
-    /// Where its credentials come from, a line for each source.
-    #[serde(skip)]
-    pub origins: Vec<(Option<String>, String)>,
-    #[serde(skip)]
-    pub conditions: Vec<Condition>,
+    pub resource: AnyResource,
 }
 
-impl Item {
-    pub fn new(resource: &Resource, now: DateTime<Utc>) -> Self {
-        let status = &resource.status;
+impl StatusItem {
+    pub fn new(resource: &AnyResource, now: DateTime<Utc>) -> Self {
+        let (status, is_issuer) = (&resource.status, resource.kind == ResourceKind::RegistryIssuer);
         let readiness = Readiness::of(resource, now);
         Self {
             kind: resource.kind,
             namespace: resource.namespace().to_owned(),
             name: resource.name().to_owned(),
-            secret_name: if resource.kind == Kind::RegistryIssuer {
-                String::new()
-            } else {
-                resource.secret_name().to_owned()
-            },
-            suspended: is_suspended(resource),
+            secret_name: if is_issuer { String::new() } else { resource.secret_name().to_owned() },
+            suspended: resource.is_suspended(),
             username: status.username.clone(),
             registries: status.registries.clone(),
             namespaces: status.namespaces,
@@ -91,34 +75,15 @@ impl Item {
             problems: problems(resource, &readiness, now),
             ready: readiness.ready,
             reason: readiness.reason,
-            title: resource.to_string(),
-            origins: origins(resource),
+
             sources: status.sources.clone(),
             resources: resource.users,
-            conditions: status.conditions.clone(),
+            resource: resource.clone(),
         }
     }
 }
 
-fn origins(resource: &Resource) -> Vec<(Option<String>, String)> {
-    let origin = |spec: SourceSpec| Some((spec.name.map(str::to_owned), source::of(&spec)?.describe()));
-    let sources: Vec<_> = resource.source_specs().into_iter().filter_map(origin).collect();
-    let only = match &resource.spec {
-        _ if !sources.is_empty() => return sources,
-        Spec::Runner(spec) => {
-            describe(&spec.gitlab.url, spec.gitlab.project.as_ref(), spec.gitlab.group.as_ref())
-        }
-        Spec::Issuer(spec) => spec.gitlab.url.clone(),
-        _ => "unknown to this version of regcred".to_owned(),
-    };
-    vec![(None, only)]
-}
-
-fn is_suspended(resource: &Resource) -> bool {
-    matches!(&resource.spec, Spec::Registry(spec) if spec.suspend)
-}
-
-fn problems(resource: &Resource, readiness: &Readiness, now: DateTime<Utc>) -> Vec<Problem> {
+fn problems(resource: &AnyResource, readiness: &Readiness, now: DateTime<Utc>) -> Vec<Problem> {
     let status = &resource.status;
     let own = |reason: &str, message: &str| Problem {
         object: resource.to_string(),
@@ -128,7 +93,7 @@ fn problems(resource: &Resource, readiness: &Readiness, now: DateTime<Utc>) -> V
     let mut found: Vec<Problem> = Vec::new();
     if !readiness.ready {
         found.push(own(&readiness.reason, &readiness.message));
-    } else if is_suspended(resource) {
+    } else if resource.is_suspended() {
         let end = status
             .expires_at
             .map(|expiry| format!(", and its token ends in {}", human_duration(expiry - now)));
@@ -150,17 +115,9 @@ fn problems(resource: &Resource, readiness: &Readiness, now: DateTime<Utc>) -> V
             found.push(own(&source.reason, &message));
         }
     }
-    // This is how a caller who may not read the Lease learns of a dead operator.
-    let issuing =
-        ConditionType::Issued.find(&status.conditions).is_some_and(|c| c.status == ConditionStatus::True);
-    if let Some(due) =
-        status.next_rotation_at.filter(|due| readiness.ready && issuing && now - *due > OVERDUE)
-    {
-        let late = human_duration(now - due);
-        found.push(own(
-            "RotationOverdue",
-            &format!("the next token is {late} late; is the operator running?"),
-        ));
+    if let Some(late) = overdue_by(status, now).filter(|_| readiness.ready) {
+        let message = format!("the next token is {} late; is the operator running?", human_duration(late));
+        found.push(own("RotationOverdue", &message));
     }
     // A condition that only quotes an object's problem adds nothing to it.
     found.retain(|summary| !status.problems.iter().any(|problem| summary.message.contains(&problem.message)));

@@ -1,16 +1,15 @@
 use serde_json::{Value, json};
 
 use super::{
-    report::{Item, Report},
+    report::{StatusItem, StatusReport},
     text,
 };
 use crate::cli::common::{
-    liveness::{Liveness, State},
-    output::Palette,
+    Liveness, OperatorState, Palette,
     readiness::tests::{condition, noon, resource},
 };
 
-fn report(conditions: &[Value], next_rotation: &str, problems: Value) -> Report {
+fn report(conditions: &[Value], next_rotation: &str, problems: Value) -> StatusReport {
     let status = json!({
         "observedGeneration": 2,
         "registries": ["registry.gitlab.com/team/app"],
@@ -20,12 +19,13 @@ fn report(conditions: &[Value], next_rotation: &str, problems: Value) -> Report 
         "conditions": conditions,
         "problems": problems,
     });
-    let operator = Liveness { state: State::Unknown, namespace: "ops".into(), last_seen: None, now: noon() };
-    Report {
+    let operator =
+        Liveness { state: OperatorState::Unknown, namespace: "ops".into(), last_seen: None, now: noon() };
+    StatusReport {
         issuers: Vec::new(),
         delivered: Vec::new(),
         operator,
-        items: vec![Item::new(&resource(status), noon())],
+        items: vec![StatusItem::new(&resource(status), noon())],
     }
 }
 

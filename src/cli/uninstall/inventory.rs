@@ -11,20 +11,16 @@ use k8s_openapi::api::{
     coordination::v1::Lease,
     core::v1::{Namespace, Secret, ServiceAccount},
 };
-use kube::{
-    Api, Resource as _, ResourceExt,
-    api::{ApiResource, DynamicObject, ListParams},
-};
+use kube::ResourceExt;
+use serde_json::Value;
 
 use crate::{
     api::{ResourceKey, SourceId, names},
     cli::common::{
-        access,
-        connection::{self, Connection},
-        liveness::{self, Liveness},
-        progress::Progress,
-        resource::{self, Kind, Resource, Spec},
+        AnyResource, AnySpec, Connection, Liveness, ObjectApi, OperatorState, ResourceKind, Spinner,
+        everything, labelled, resource,
     },
+    cluster::ApiError,
     registry::{RegistryKey, docker_config::RawConfig},
     rotation::state::{BadState, RotationState, STATE_KEY, state_owner},
     rules::{
@@ -34,22 +30,24 @@ use crate::{
         retention::Parting,
         runner_secret::RunnerSecret,
         secret::{CachedSecret, SecretContent},
-        targeting::ProtectedNamespaces,
     },
 };
 
 /// The resource that something belongs to. It may be gone.
-pub type Owner = (Kind, ResourceKey);
+pub type OwnerKey = (ResourceKind, ResourceKey);
+
+/// An object's kind and namespace, and its name.
+pub type OwnObject = (ObjectApi<Value>, &'static str);
 
 pub struct Inventory {
-    pub resources: Vec<Resource>,
-    /// They go last, since tokens are revoked with their API tokens.
-    pub issuers: Vec<Resource>,
-    pub copies: Vec<Copy>,
+    pub resources: Vec<AnyResource>,
+    /// They are deleted last, since tokens are revoked with their API tokens.
+    pub issuers: Vec<AnyResource>,
+    pub copies: Vec<DeliveredCopy>,
     pub runner_secrets: Vec<RunnerSecret>,
     pub accounts: Vec<(ResourceKey, CachedAccount)>,
-    pub records: BTreeMap<SourceId, Record>,
-    /// What the operator made for itself. A running one would only make it again, so then it is none.
+    pub records: BTreeMap<SourceId, StateSecret>,
+    /// What the operator made for itself.
     pub own: Vec<OwnObject>,
     pub operator_namespace: String,
     namespaces: BTreeMap<String, CachedNamespace>,
@@ -58,7 +56,7 @@ pub struct Inventory {
 }
 
 /// A pull Secret.
-pub struct Copy {
+pub struct DeliveredCopy {
     pub key: ResourceKey,
     pub owner: ResourceKey,
     pub facts: CachedSecret,
@@ -66,16 +64,10 @@ pub struct Copy {
 }
 
 /// A state Secret.
-pub struct Record {
+pub struct StateSecret {
     pub state: Result<RotationState, BadState>,
     /// The ids of other clusters whose tokens it lists, as after a restore from their backup.
     pub other_clusters: BTreeSet<String>,
-}
-
-pub struct OwnObject {
-    pub kind: String,
-    pub name: String,
-    pub api: Api<DynamicObject>,
 }
 
 impl Inventory {
@@ -85,57 +77,44 @@ impl Inventory {
         cluster_id: &str,
         keep_secrets: bool,
     ) -> anyhow::Result<Self> {
-        let _progress = Progress::start("Looking for what the operator made");
+        let _progress = Spinner::start("Looking for what the operator made");
         let resources = resource::list_in(connection, None).await?.unwrap_or_default();
-        let labelled = |label| ListParams::default().labels(&format!("{label}=true"));
-        let managed = connection::list(&connection.all::<Secret>(), &labelled(names::MANAGED)).await;
-        let managed = managed.context("cannot list Secrets")?;
-        let states = connection::list(&connection.within(&operator.namespace), &labelled(names::STATE)).await;
-        let mut states: Vec<Secret> = states.context("cannot list the operator's state")?;
-        // A state Secret comes after its backup, whose name is longer, and so wins.
+        let managed =
+            connection.all::<Secret>().list(labelled(names::MANAGED)).await.context("cannot list Secrets")?;
+        let states = connection.within::<Secret>(&operator.namespace).list(labelled(names::STATE)).await;
+        let mut states = states.context("cannot list the operator's state")?;
+        // A state Secret comes after its backup, whose name is longer, and so replaces it in `records`.
         states.sort_by_key(|secret| Reverse(secret.name_any().len()));
-        let accounts = connection::list(&connection.all::<ServiceAccount>(), &ListParams::default()).await;
+        let accounts = connection.all::<ServiceAccount>().list(everything()).await;
         let accounts = accounts.context("cannot list ServiceAccounts")?;
         let marked = accounts.iter().filter(|account| account.annotations().contains_key(names::ADDED));
-        let namespaces = connection::list(&connection.all::<Namespace>(), &ListParams::default()).await;
-        let (namespaces, protected) =
-            (namespaces.context("cannot list Namespaces")?, ProtectedNamespaces::default());
+        let namespaces =
+            connection.all::<Namespace>().list(everything()).await.context("cannot list Namespaces")?;
+        let namespaces =
+            namespaces.iter().map(|it| (it.name_any(), CachedNamespace::new(it, &Default::default())));
         let issuers = resource::issuers(connection).await?;
         let issuer_specs = issuers.iter().filter_map(|issuer| match &issuer.spec {
-            Spec::Issuer(spec) => Some(&**spec),
+            AnySpec::Issuer(spec) => Some(&**spec),
             _ => None,
         });
         Ok(Self {
             resources,
-            namespaces: namespaces
-                .iter()
-                .map(|it| (it.name_any(), CachedNamespace::new(it, &protected)))
-                .collect(),
+            namespaces: namespaces.collect(),
             reserved: ReservedNames::new(issuer_specs),
             issuers,
             runner_secrets: managed.iter().cloned().filter_map(RunnerSecret::of).collect(),
-            copies: managed.into_iter().filter_map(Copy::of).collect(),
+            copies: managed.into_iter().filter_map(DeliveredCopy::of).collect(),
             accounts: marked.map(|account| (ResourceKey::of(account), account.into())).collect(),
-            records: states.into_iter().filter_map(|secret| Record::of(secret, cluster_id)).collect(),
-            own: match operator.state {
-                liveness::State::Running => Vec::new(),
-                _ => own_objects(connection, &operator.namespace)
-                    .await
-                    .context("cannot look for the operator's own objects")?,
-            },
+            records: states.into_iter().filter_map(|secret| StateSecret::of(secret, cluster_id)).collect(),
+            own: own_objects(connection, operator)
+                .await
+                .context("cannot look for the operator's own objects")?,
             operator_namespace: operator.namespace.clone(),
             keep_secrets,
         })
     }
 
-    /// Adds resources that went without a finalizer: their specs still say how to clean up after them.
-    pub fn including(mut self, deleted: Vec<Resource>) -> Self {
-        let vanished: Vec<Resource> = deleted.into_iter().filter(|resource| !self.has(resource)).collect();
-        self.resources.extend(vanished);
-        self
-    }
-
-    pub fn has(&self, resource: &Resource) -> bool {
+    pub fn has(&self, resource: &AnyResource) -> bool {
         self.resources.iter().any(|known| known.metadata.uid == resource.metadata.uid)
     }
 
@@ -149,8 +128,8 @@ impl Inventory {
             && self.own.is_empty()
     }
 
-    pub fn resource(&self, kind: Kind, key: &ResourceKey) -> Option<&Resource> {
-        let is_it = |resource: &&Resource| {
+    pub fn resource(&self, kind: ResourceKind, key: &ResourceKey) -> Option<&AnyResource> {
+        let is_it = |resource: &&AnyResource| {
             resource.kind == kind && resource.name() == &*key.name && resource.namespace() == &*key.namespace
         };
         self.resources.iter().find(is_it)
@@ -160,23 +139,30 @@ impl Inventory {
         self.records.get(source)?.state.as_ref().ok()
     }
 
-    /// Those of all its sources.
+    /// The states of all the resource's sources.
     fn states(&self, resource: &ResourceKey) -> impl Iterator<Item = &RotationState> {
         let records = self.records.range(SourceId::new(resource, None)..);
         records.take_while(move |(id, _)| id.resource == *resource).flat_map(|(_, record)| &record.state)
     }
 
     /// Whether its Secrets stay, by `--keep-secrets` or by its own `deletionPolicy`.
-    pub fn retains(&self, kind: Kind, key: &ResourceKey) -> bool {
+    pub fn retains(&self, kind: ResourceKind, key: &ResourceKey) -> bool {
         let recorded = || match kind {
-            Kind::RegistryCredential => self.states(key).any(|state| state.retain),
-            Kind::RegistryIssuer => false,
-            Kind::RunnerCredential => {
+            ResourceKind::RegistryCredential => self.states(key).any(|state| state.retain),
+            ResourceKind::RegistryIssuer => false,
+            ResourceKind::RunnerCredential => {
                 let secrets = self.runner_secrets.iter().filter(|secret| secret.owner == *key);
                 secrets.filter_map(RunnerSecret::record).any(|record| record.retain)
             }
         };
-        self.keep_secrets || self.resource(kind, key).map_or_else(recorded, Resource::retains)
+        self.keep_secrets || self.resource(kind, key).map_or_else(recorded, AnyResource::retains)
+    }
+
+    /// The runners' Secrets that stay, or those that go.
+    pub fn runner_secrets(&self, retained: bool) -> impl Iterator<Item = &RunnerSecret> {
+        self.runner_secrets
+            .iter()
+            .filter(move |it| self.retains(ResourceKind::RunnerCredential, &it.owner) == retained)
     }
 
     /// Whether a credential in the resource's state has that key.
@@ -190,18 +176,14 @@ impl Inventory {
     pub fn delivered_users(&self, owner: &ResourceKey) -> BTreeSet<String> {
         let copies = self.copies.iter().filter(|copy| copy.owner == *owner);
         let configs = copies.filter_map(|copy| copy.content.data.get(names::PULL_SECRET_KEY));
-        let users = |config: RawConfig| -> Vec<String> {
-            config
-                .entries()
-                .filter_map(|(_, entry)| Some(entry.get("username")?.as_str()?.to_owned()))
-                .collect()
-        };
-        configs.filter_map(|config| RawConfig::parse(config).ok()).flat_map(users).collect()
+        let configs: Vec<_> = configs.filter_map(|config| RawConfig::parse(config).ok()).collect();
+        let entries = configs.iter().flat_map(RawConfig::entries);
+        entries.filter_map(|(_, entry)| Some(entry.get("username")?.as_str()?.to_owned())).collect()
     }
 
     /// The user names of the tokens that stay because a Secret that stays holds them.
     pub fn spared_users(&self, owner: &ResourceKey) -> BTreeSet<String> {
-        if !self.retains(Kind::RegistryCredential, owner) {
+        if !self.retains(ResourceKind::RegistryCredential, owner) {
             return BTreeSet::new();
         }
         let current = self.states(owner).filter_map(|state| state.current.as_ref()?.handle.as_ref());
@@ -209,13 +191,13 @@ impl Inventory {
         self.delivered_users(owner).into_iter().chain(current).collect()
     }
 
-    pub fn parting(&self, Copy { key, owner, facts, .. }: &Copy) -> Parting {
+    pub fn parting(&self, DeliveredCopy { key, owner, facts, .. }: &DeliveredCopy) -> Parting {
         let namespace = self.namespaces.get(&*key.namespace);
         let accepts = namespace.map_or(Accepts::Nothing, |it| {
             it.accepts(&key.namespace, &owner.namespace, &self.operator_namespace)
         });
         let is_input = *key.namespace == *self.operator_namespace && self.reserved.contains(&key.name);
-        Parting::of(facts, self.retains(Kind::RegistryCredential, owner), accepts, is_input)
+        Parting::of(facts, self.retains(ResourceKind::RegistryCredential, owner), accepts, is_input)
     }
 
     /// The pull Secrets that stay, and whose references therefore stay too.
@@ -225,45 +207,42 @@ impl Inventory {
     }
 }
 
-impl Copy {
+impl DeliveredCopy {
     pub fn of(secret: Secret) -> Option<Self> {
         let (key, (facts, content)) = (ResourceKey::of(&secret), CachedSecret::with_content(secret));
         Some(Self { key, owner: facts.owner.clone()?, facts, content })
     }
 }
 
-impl Record {
+impl StateSecret {
     fn of(secret: Secret, cluster_id: &str) -> Option<(SourceId, Self)> {
         let owner =
             state_owner(&ResourceKey::parse(secret.annotations().get(names::OWNER)?)?, &secret.name_any())?;
-        let bytes = access::secret_value(secret, STATE_KEY).unwrap_or_default();
+        let bytes = secret.data.and_then(|mut data| data.remove(STATE_KEY)).unwrap_or_default().0;
         let mut other_clusters = RotationState::clusters_in(&bytes);
         other_clusters.remove(cluster_id);
         Some((owner, Self { state: RotationState::parse(&bytes, cluster_id), other_clusters }))
     }
 }
 
-async fn own_objects(connection: &Connection, namespace: &str) -> kube::Result<Vec<OwnObject>> {
-    let client = || connection.client.clone();
-    let mut own = Vec::new();
-    let webhooks =
-        connection.all::<MutatingWebhookConfiguration>().get_opt(names::WEBHOOK_CONFIGURATION).await?;
-    // The manifests' one names a Service. One with a URL was registered by an operator outside the cluster.
-    if webhooks.and_then(|found| found.webhooks).iter().flatten().any(|hook| hook.client_config.url.is_some())
-    {
-        own.push(OwnObject {
-            kind: MutatingWebhookConfiguration::kind(&()).into(),
-            name: names::WEBHOOK_CONFIGURATION.into(),
-            api: Api::all_with(client(), &ApiResource::erase::<MutatingWebhookConfiguration>(&())),
-        });
-    }
-    for (resource, name) in [
-        (ApiResource::erase::<Secret>(&()), names::WEBHOOK_SECRET),
-        (ApiResource::erase::<Lease>(&()), names::LEASE),
-    ] {
-        let api: Api<DynamicObject> = Api::namespaced_with(client(), namespace, &resource);
-        if api.get_metadata_opt(name).await?.is_some() {
-            own.push(OwnObject { kind: resource.kind, name: name.into(), api });
+/// None while the operator is running, since it would only make them again.
+async fn own_objects(connection: &Connection, operator: &Liveness) -> Result<Vec<OwnObject>, ApiError> {
+    let (mut own, home) = (Vec::new(), Some(&*operator.namespace));
+    let candidates: [OwnObject; 3] = [
+        (ObjectApi::of::<MutatingWebhookConfiguration>(connection, None), names::WEBHOOK_CONFIGURATION),
+        (ObjectApi::of::<Secret>(connection, home), names::WEBHOOK_SECRET),
+        (ObjectApi::of::<Lease>(connection, home), names::LEASE),
+    ];
+    for (api, name) in candidates.into_iter().filter(|_| operator.state != OperatorState::Running) {
+        // The chart's webhooks name a Service. Those with a URL were registered by an operator outside the cluster.
+        let is_registered =
+            |hooks: &Vec<Value>| hooks.iter().any(|hook| hook["clientConfig"]["url"].is_string());
+        let is_own = |object: Value| {
+            api.kind != "MutatingWebhookConfiguration"
+                || object["webhooks"].as_array().is_some_and(is_registered)
+        };
+        if api.get(name).await?.is_some_and(is_own) {
+            own.push((api, name));
         }
     }
     Ok(own)

@@ -6,13 +6,10 @@ use chrono::{DateTime, Utc};
 
 use super::inventory::Inventory;
 use crate::{
-    api::human_duration,
-    cli::common::{
-        output::count,
-        repeats::{Remark, condense, some_of},
-        resource::Kind,
-    },
+    api::{ResourceKey, human_duration},
+    cli::common::{FEW, Remark, ResourceKind, condense, count, some_of},
     rotation::state::{RotationState, TokenHandle},
+    rules::runner_secret::RunnerSecret,
 };
 
 pub const MOST_NAMES: usize = 8;
@@ -22,26 +19,22 @@ struct Lines(Vec<String>);
 
 impl Lines {
     /// Counts and names the things, if there are any.
-    fn add(&mut self, noun: &str, fate: &str, names: impl IntoIterator<Item = impl ToString>) {
+    fn add(&mut self, noun: &str, outcome: &str, names: impl IntoIterator<Item = impl ToString>) {
         let names: Vec<String> = names.into_iter().map(|name| name.to_string()).collect();
-        let (shown, hidden) = names.split_at(names.len().min(MOST_NAMES));
-        let more = if hidden.is_empty() { String::new() } else { format!(" and {} more", hidden.len()) };
         if !names.is_empty() {
-            self.0.push(format!("{}{fate}: {}{more}", count(names.len(), noun), shown.join(", ")));
+            self.0.push(format!("{}{outcome}: {}", count(names.len(), noun), some_of(names, MOST_NAMES)));
         }
     }
 }
 
 pub fn describe(inventory: &Inventory, server: &str, skip_gitlab: bool, now: DateTime<Utc>) -> String {
+    let providers = match skip_gitlab {
+        true => "At the providers, unless a running operator removes them, it leaves:",
+        false => "From the providers:",
+    };
     let sections = [
         (format!("From the cluster at {server}, this removes:"), in_cluster(inventory)),
-        match skip_gitlab {
-            true => (
-                "At the providers, unless a running operator removes them, it leaves:".into(),
-                at_providers(inventory),
-            ),
-            false => ("From the providers:".into(), at_providers(inventory)),
-        },
+        (providers.into(), at_providers(inventory)),
         ("It leaves:".into(), left(inventory, now)),
     ];
     let mut text = String::new();
@@ -56,7 +49,7 @@ pub fn describe(inventory: &Inventory, server: &str, skip_gitlab: bool, now: Dat
 
 fn in_cluster(inventory: &Inventory) -> Vec<String> {
     let mut lines = Lines::default();
-    for kind in Kind::NAMESPACED {
+    for kind in ResourceKind::NAMESPACED {
         let resources = inventory.resources.iter().filter(|resource| resource.kind == kind);
         lines.add(&kind.to_string(), "", resources.map(|resource| resource.key()));
     }
@@ -67,11 +60,12 @@ fn in_cluster(inventory: &Inventory) -> Vec<String> {
     let adopted = going().filter(|copy| copy.facts.adopted).map(|copy| &copy.key);
     lines.add("adoption", ", by giving the adopted Secret its own entries back", adopted);
     lines.add("runner Secret", "", runner_secrets(inventory, false));
-    let accounts = inventory.accounts.iter();
-    let accounts = accounts.filter(|(key, facts)| super::release::loses_a_name(key, facts, &kept));
+    let accounts = inventory.accounts.iter().filter(|(key, account)| {
+        account.added.iter().any(|name| !kept.contains(&ResourceKey::new(&key.namespace, name)))
+    });
     lines.add("reference", " in the imagePullSecrets of ServiceAccounts", accounts.map(|(key, _)| key));
     let states = (!inventory.records.is_empty()).then(|| count(inventory.records.len(), "state Secret"));
-    let own = inventory.own.iter().map(|object| format!("{} {}", object.kind, object.name));
+    let own = inventory.own.iter().map(|(api, name)| format!("{} {name}", api.kind));
     let own: Vec<String> = states.into_iter().chain(own).collect();
     lines.0.extend((!own.is_empty()).then(|| format!("the operator's own objects: {}", own.join(", "))));
     lines.0
@@ -94,14 +88,15 @@ fn at_providers(inventory: &Inventory) -> Vec<String> {
     tokens.into_iter().for_each(|(noun, tokens)| lines.add(noun, "", tokens));
     lines.add("runner", "", runners(inventory, false));
     let unrecorded: Vec<_> = super::revoke::unrecorded(inventory).map(|(resource, _)| resource).collect();
-    lines.0.extend((!unrecorded.is_empty()).then(|| format!("the tokens of {}", some_of(unrecorded))));
+    lines.0.extend((!unrecorded.is_empty()).then(|| format!("the tokens of {}", some_of(unrecorded, FEW))));
     lines.0
 }
 
 fn left(inventory: &Inventory, now: DateTime<Utc>) -> Vec<String> {
     let mut lines = Lines::default();
     lines.add("pull Secret", ", no longer renewed", inventory.kept_copies());
-    let registries = inventory.resources.iter().filter(|resource| resource.kind == Kind::RegistryCredential);
+    let registries =
+        inventory.resources.iter().filter(|resource| resource.kind == ResourceKind::RegistryCredential);
     let kept = registries.filter(|resource| inventory.retains(resource.kind, &resource.key()));
     let expiries = kept
         .filter_map(|one| Some(format!("{} in {}", one.key(), human_duration(one.status.expires_at? - now))));
@@ -113,10 +108,8 @@ fn left(inventory: &Inventory, now: DateTime<Utc>) -> Vec<String> {
     for (owner, record) in &inventory.records {
         let remark = |kind: String, text| Remark { kind, subject: owner.to_string(), text };
         if let Err(fault) = &record.state {
-            remarks.push(remark(
-                fault.to_string(),
-                format!("any tokens that only the state of {owner} tells of, since {fault}"),
-            ));
+            let text = format!("any tokens that only the state of {owner} tells of, since {fault}");
+            remarks.push(remark(fault.to_string(), text));
         }
         remarks.extend(record.other_clusters.iter().map(|cluster| {
             let text = format!("the tokens that cluster {cluster} made for {owner}; if that is this one, give it in --cluster-id");
@@ -129,8 +122,10 @@ fn left(inventory: &Inventory, now: DateTime<Utc>) -> Vec<String> {
 
 /// The current token of each expiring source, with the life that it has left.
 fn irrevocable(inventory: &Inventory, now: DateTime<Utc>) -> impl Iterator<Item = String> {
-    let going =
-        inventory.records.keys().filter(|id| !inventory.retains(Kind::RegistryCredential, &id.resource));
+    let going = inventory
+        .records
+        .keys()
+        .filter(|id| !inventory.retains(ResourceKind::RegistryCredential, &id.resource));
     going.filter_map(move |id| {
         let token = inventory.state(id)?.current.as_ref().filter(|it| it.handle.is_none())?;
         let expiry = token.expires_at.filter(|expiry| *expiry > now)?;
@@ -139,15 +134,10 @@ fn irrevocable(inventory: &Inventory, now: DateTime<Utc>) -> impl Iterator<Item 
 }
 
 fn runners(inventory: &Inventory, retained: bool) -> impl Iterator<Item = String> {
-    let secrets = inventory.runner_secrets.iter();
-    let secrets =
-        secrets.filter(move |secret| inventory.retains(Kind::RunnerCredential, &secret.owner) == retained);
-    secrets.filter_map(|secret| secret.record()).map(|record| format!("#{} in {}", record.id, record.scope))
+    let records = inventory.runner_secrets(retained).filter_map(RunnerSecret::record);
+    records.map(|record| format!("#{} in {}", record.id, record.scope))
 }
 
 fn runner_secrets(inventory: &Inventory, retained: bool) -> impl Iterator<Item = String> {
-    let secrets = inventory.runner_secrets.iter();
-    let secrets =
-        secrets.filter(move |secret| inventory.retains(Kind::RunnerCredential, &secret.owner) == retained);
-    secrets.map(|secret| format!("{}/{}", secret.owner.namespace, secret.name()))
+    inventory.runner_secrets(retained).map(|secret| format!("{}/{}", secret.owner.namespace, secret.name()))
 }

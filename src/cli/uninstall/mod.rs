@@ -14,29 +14,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 
-use super::{
-    Outcome,
-    common::{
-        access::{self, AccessArgs},
-        connection::{self, ClusterArgs, Connection},
-        error,
-        liveness::{Liveness, State},
-        output::{self, count},
-        progress::Progress,
-        repeats::condense,
-        resource::Resource,
-        values,
-        wait::{self, Step},
-    },
+use self::{
+    inventory::Inventory,
+    revoke::{Cleaner, Unrevoked},
 };
-use crate::{
-    api::names,
-    cluster::{FINALIZER_DEADLINE, id::default_id},
+use super::common::{
+    AccessArgs, AnyResource, ClusterArgs, Connection, Exit, Liveness, OperatorState, Origins, Spinner,
+    WaitStatus, access, cluster_id, condense, connection, count, error, output, values, wait,
 };
-use inventory::Inventory;
-use revoke::Cleaner;
+use crate::{api::names, cluster::FINALIZER_DEADLINE};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -68,34 +56,36 @@ pub struct Args {
     cluster: ClusterArgs,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<Outcome> {
+pub async fn run(args: Args) -> anyhow::Result<Exit> {
     let net = args.access.net()?;
     let connection = args.cluster.connect().await?;
     let operator = find_operator(&connection, &args.operator_namespace).await?;
-    let cluster_id = match &args.cluster_id {
-        Some(id) => id.clone(),
-        None => default_id(&connection.client).await.context("cannot read the cluster's id")?,
-    };
-    let take_stock = async || Inventory::take(&connection, &operator, &cluster_id, args.keep_secrets).await;
+    let id_was_given = args.cluster_id.is_some();
+    let cluster_id = &cluster_id(&connection, args.cluster_id.as_deref()).await?;
+    let origins = &Origins::for_clean_up(&connection, &operator.namespace, net);
+    let take_stock = async || Inventory::take(&connection, &operator, cluster_id, args.keep_secrets).await;
     let shown = take_stock().await?;
     if shown.is_empty() {
         output::say(format!("There is nothing to remove in the cluster at {}.", connection.server))?;
-        return say_what_stays(&connection, &operator).map(|()| Outcome::Fine);
+        return say_what_stays(&connection, &operator).map(|()| Exit::Fine);
     }
     output::say(listing::describe(&shown, &connection.server, args.skip_gitlab, operator.now))?;
     if !args.skip_gitlab {
-        saved_entries::warnings(&connection, &shown, &net).await.iter().for_each(output::warn);
+        saved_entries::warnings(origins, &shown).await.iter().for_each(output::warn);
     }
     if !args.yes && !confirmed()? {
         output::note("Nothing was changed.");
-        return Ok(Outcome::Trouble);
+        return Ok(Exit::Trouble);
     }
 
     let mut unfinished = release::delete_resources(&connection, &shown.resources, args.keep_secrets).await?;
-    if operator.state == State::Running {
+    if operator.state == OperatorState::Running {
         unfinished = wait_for_operator(&connection, unfinished).await?;
     }
-    let left = take_stock().await?.including(unfinished);
+    let mut left = take_stock().await?;
+    // Some went without a finalizer. Their specs still say how to clean up after them.
+    unfinished.retain(|resource| !left.has(resource));
+    left.resources.extend(unfinished);
     if let Some(new) = left.resources.iter().find(|resource| !shown.has(resource)) {
         bail!(
             "{new} has appeared meanwhile. If Argo CD or Flux applies it, remove it from Git first; then run \
@@ -103,23 +93,17 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
         );
     }
 
-    let progress = Progress::start("Cleaning up at the providers");
-    let cleaner = Cleaner {
-        connection: &connection,
-        net,
-        cluster_id: &cluster_id,
-        operator_namespace: &operator.namespace,
-        id_was_given: args.cluster_id.is_some(),
-    };
-    let misses = if args.skip_gitlab { Vec::new() } else { cleaner.clear(&left, &progress).await };
-    let to_retry: Vec<_> = misses.iter().filter(|miss| miss.worth_retrying).map(|miss| &miss.owner).collect();
+    let progress = Spinner::start("Cleaning up at the providers");
+    let cleaner = Cleaner { connection: &connection, origins, inventory: &left, cluster_id, id_was_given };
+    let leftovers = if args.skip_gitlab { Vec::new() } else { cleaner.clear(&progress).await };
+    let to_retry: Vec<_> = leftovers.iter().filter(|it| it.worth_retrying).map(|it| &it.owner).collect();
     let mut failures = release::release_copies(&connection, &left, &to_retry, &progress).await;
     if failures.is_empty() {
         failures = release::drop_records(&connection, &left, &to_retry).await;
     }
     drop(progress);
 
-    condense(misses.iter().map(revoke::Miss::remark)).iter().for_each(output::warn);
+    condense(leftovers.iter().map(Unrevoked::remark)).iter().for_each(output::warn);
     failures.iter().take(listing::MOST_NAMES).for_each(|failure| output::warn(error::describe(failure)));
     if !failures.is_empty() {
         bail!("could not remove {}; mend that and run this again", count(failures.len(), "object"));
@@ -130,13 +114,17 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
              be called, or with --skip-gitlab to leave it there"
         );
     }
-    output::say(if misses.is_empty() { "Done." } else { "Done in the cluster, but not at the providers." })?;
+    output::say(if leftovers.is_empty() {
+        "Done."
+    } else {
+        "Done in the cluster, but not at the providers."
+    })?;
     say_what_stays(&connection, &operator)?;
-    Ok(if misses.is_empty() { Outcome::Fine } else { Outcome::Trouble })
+    Ok(if leftovers.is_empty() { Exit::Fine } else { Exit::Trouble })
 }
 
-/// State Secrets say where API tokens are sent, so they are believed only in a namespace that the
-/// user has named. A Lease elsewhere, which anyone might have made, only stops us.
+/// Makes sure that the operator is in `namespace`. State Secrets say where API tokens are sent, so they are trusted
+/// only in a namespace that the user has named. A Lease elsewhere, which anyone might have made, stops the command.
 async fn find_operator(connection: &Connection, namespace: &str) -> anyhow::Result<Liveness> {
     let operator = Liveness::read(connection, namespace).await?;
     let Some(all) = Liveness::search(connection).await? else {
@@ -144,9 +132,9 @@ async fn find_operator(connection: &Connection, namespace: &str) -> anyhow::Resu
             "you may not list Leases in all namespaces; uninstalling takes a cluster administrator's rights"
         )
     };
-    let running = all.iter().find(|other| other.state == State::Running);
+    let running = all.iter().find(|other| other.state == OperatorState::Running);
     let likelier = running.or(all.first().filter(|_| operator.last_seen.is_none()));
-    match likelier.filter(|other| operator.state != State::Running && other.namespace != namespace) {
+    match likelier.filter(|other| operator.state != OperatorState::Running && other.namespace != namespace) {
         Some(Liveness { namespace: other, .. }) => bail!(
             "the operator seems to be in {other}, not in {namespace}. If that is so, add --operator-namespace \
              {other}; if not, delete the Lease {} there",
@@ -164,22 +152,24 @@ fn confirmed() -> anyhow::Result<bool> {
 }
 
 /// Returns the resources that the operator may not have cleaned up after.
-async fn wait_for_operator(connection: &Connection, deleted: Vec<Resource>) -> anyhow::Result<Vec<Resource>> {
-    // Past its patience the operator drops a finalizer with the work undone, so we stop just short.
+async fn wait_for_operator(
+    connection: &Connection,
+    deleted: Vec<AnyResource>,
+) -> anyhow::Result<Vec<AnyResource>> {
+    // After this deadline the operator drops a finalizer with the work undone, so take over just before it.
     let patience = FINALIZER_DEADLINE.to_std()?.saturating_sub(Duration::from_secs(5));
     let started = Instant::now();
-    let judge = |_: &Resource, latest: Option<&Resource>, _| match latest {
-        Some(resource) if release::has_our_finalizer(resource) => Step::Waiting("cleaning up".to_owned()),
-        _ => Step::Done,
+    let judge = |_: &AnyResource, latest: Option<&AnyResource>, _| match latest {
+        Some(resource) if release::has_our_finalizer(resource) => {
+            WaitStatus::Waiting("cleaning up".to_owned())
+        }
+        _ => WaitStatus::Done,
     };
     let waited = wait::poll(connection, &deleted, patience, judge).await?;
-    let unfinished: Vec<Resource> =
-        waited.into_iter().filter_map(|one| one.failure.map(|_| one.resource)).collect();
+    let unfinished = Vec::from_iter(waited.into_iter().filter_map(|(it, failure)| failure.and(Some(it))));
     if !unfinished.is_empty() {
-        output::note(format!(
-            "The operator has not finished after {}s; taking over.",
-            started.elapsed().as_secs()
-        ));
+        let seconds = started.elapsed().as_secs();
+        output::note(format!("The operator has not finished after {seconds}s; taking over."));
     }
     Ok(unfinished)
 }
@@ -193,7 +183,7 @@ fn say_what_stays(connection: &Connection, operator: &Liveness) -> anyhow::Resul
          and stay. Revoke those if nothing else uses them.",
         connection.helm()
     ))?;
-    if operator.state == State::Running {
+    if operator.state == OperatorState::Running {
         output::say(
             "The operator is running, so its Lease and webhook certificate stay. Once it is gone, delete its \
              namespace or run this again.",

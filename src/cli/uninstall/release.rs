@@ -1,219 +1,175 @@
 //! Taking away what is in the cluster, with the writes that the operator itself would make.
 
-use std::{cell::Cell, collections::BTreeSet};
+use std::cell::Cell;
 
 use anyhow::Context;
 use futures::{FutureExt, StreamExt, TryStreamExt, future::LocalBoxFuture, stream};
 use k8s_openapi::api::core::v1::{Secret, ServiceAccount};
-use kube::api::{DeleteParams, Patch, Preconditions};
+use kube::{ResourceExt, api::Patch};
+use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use super::inventory::{Copy, Inventory, Owner};
+use super::inventory::{DeliveredCopy, Inventory, OwnerKey};
 use crate::{
     api::{ResourceKey, names},
-    cli::common::{
-        connection::{self, CONCURRENCY, Connection},
-        error::has_code,
-        progress::Progress,
-        resource::{Kind, Resource},
-    },
+    cli::common::{AnyResource, Connection, ObjectApi, ResourceKind, Spinner, connection::CONCURRENCY},
+    cluster::{ApiError, has_finalizer, ignore_not_found},
     rotation::state::state_names,
     rules::{
         account_edit::release_account,
         objects::CachedAccount,
         runner_secret::RunnerSecret,
-        secret_patch::{Release, release_secret},
+        secret_patch::{Release, SecretJson, release_secret},
     },
 };
 
 const ATTEMPTS: usize = 5;
 
-type Write<'a> = LocalBoxFuture<'a, anyhow::Result<()>>;
+type PendingWrite<'a> = LocalBoxFuture<'a, anyhow::Result<()>>;
 
 /// Returns the resources as they were when they were deleted.
 pub async fn delete_resources(
     connection: &Connection,
-    resources: &[Resource],
+    resources: &[AnyResource],
     keep_secrets: bool,
-) -> anyhow::Result<Vec<Resource>> {
+) -> anyhow::Result<Vec<AnyResource>> {
     let deletions = resources.iter().map(async |resource| {
         let mut resource = resource.clone();
         let mut deletion = async || {
             if keep_secrets {
                 resource = resource.merge(connection, json!({"spec": {"deletionPolicy": "Retain"}})).await?;
             }
-            resource.api(connection).delete(resource.name(), &DeleteParams::default()).await.map(drop)
+            resource.api(connection).delete(resource.name(), None).await
         };
-        unless_gone(deletion().await).with_context(|| format!("cannot delete {resource}"))?;
+        ignore_not_found(deletion().await).with_context(|| format!("cannot delete {resource}"))?;
         Ok(resource)
     });
     stream::iter(deletions).buffered(CONCURRENCY).try_collect().await
 }
 
-/// References go before Secrets, so that no ServiceAccount names one that is missing.
+/// Releases ServiceAccounts and Secrets. References go first, so that no ServiceAccount names one that is missing.
 pub async fn release_copies(
     connection: &Connection,
     inventory: &Inventory,
-    to_retry: &[&Owner],
-    progress: &Progress,
+    to_retry: &[&OwnerKey],
+    progress: &Spinner,
 ) -> Vec<anyhow::Error> {
     let kept = inventory.kept_copies();
-    let accounts = inventory.accounts.iter();
-    let accounts = accounts
-        .map(|(key, _)| write(format!("ServiceAccount {key}"), let_go_account(connection, key, &kept)));
-    let mut failures = all(accounts.collect(), Some(progress)).await;
+    let accounts = inventory.accounts.iter().map(|(key, _)| {
+        update(connection.within(&key.namespace), key.clone(), |account: ServiceAccount| {
+            let stays = |name: &str| kept.contains(&ResourceKey::new(&key.namespace, name));
+            release_account(&CachedAccount::from(&account), stays)
+                .map(|it| Release::Patch(SecretJson(json!(it))))
+        })
+    });
+    let failures = all(accounts.collect(), Some(progress)).await;
     if !failures.is_empty() {
         return failures;
     }
-    let copies = inventory
-        .copies
-        .iter()
-        .map(|copy| write(format!("Secret {}", copy.key), let_go_copy(connection, &copy.key, inventory)));
-    // A runner's Secret is also the record of that runner.
+    let copies = inventory.copies.iter().map(|copy| {
+        update(connection.within(&copy.key.namespace), copy.key.clone(), |secret| {
+            let copy = DeliveredCopy::of(secret)?;
+            Some(release_secret(&copy.facts, &copy.content, inventory.parting(&copy)))
+        })
+    });
+    // A runner's Secret is also the record of that runner, which a later run needs if this one could not delete it.
     let runners = inventory.runner_secrets.iter();
     let runners =
-        runners.filter(|secret| !to_retry.contains(&&(Kind::RunnerCredential, secret.owner.clone())));
+        runners.filter(|secret| !to_retry.contains(&&(ResourceKind::RunnerCredential, secret.owner.clone())));
     let runners = runners.map(|secret| {
-        let retain = inventory.retains(Kind::RunnerCredential, &secret.owner);
-        let what = format!("Secret {}/{}", secret.owner.namespace, secret.name());
-        write(what, let_go_runner_secret(connection, secret, retain))
+        let retain = inventory.retains(ResourceKind::RunnerCredential, &secret.owner);
+        let key = ResourceKey::new(&secret.owner.namespace, secret.name());
+        update(connection.within(&key.namespace), key, move |secret| {
+            match RunnerSecret::of(secret)?.unmarking() {
+                Patch::Merge(patch) if retain => Some(Release::Patch(SecretJson(patch))),
+                _ => (!retain).then_some(Release::Delete),
+            }
+        })
     });
-    failures.extend(all(copies.chain(runners).collect(), Some(progress)).await);
-    failures
+    all(copies.chain(runners).collect(), Some(progress)).await
 }
 
 /// Deletes the state and lifts the finalizers, but for what a later run has to finish.
 pub async fn drop_records(
     connection: &Connection,
     inventory: &Inventory,
-    to_retry: &[&Owner],
+    to_retry: &[&OwnerKey],
 ) -> Vec<anyhow::Error> {
     let is_finished = |kind, key| !to_retry.contains(&&(kind, key));
+    let secrets = &connection.within::<Secret>(&inventory.operator_namespace);
     let owners = inventory
         .records
         .keys()
-        .filter(|&owner| is_finished(Kind::RegistryCredential, owner.resource.clone()));
-    let secrets = owners.flat_map(|owner| state_names(owner).map(|name| (owner, name)));
-    let states = secrets.map(|(owner, name)| {
-        write(format!("the state of {owner}"), async move {
-            let api = connection.within::<Secret>(&inventory.operator_namespace);
-            api.delete(&name, &DeleteParams::default()).await.map(drop)
-        })
+        .filter(|it| is_finished(ResourceKind::RegistryCredential, it.resource.clone()));
+    let states = owners.flat_map(|owner| {
+        let delete = |name: String| {
+            write(format!("the state of {owner}"), async move { secrets.delete(&name, None).await })
+        };
+        state_names(owner).map(delete)
     });
     let failures = all(states.collect(), None).await;
     if !failures.is_empty() {
         return failures;
     }
     let resources = inventory.resources.iter().filter(|resource| is_finished(resource.kind, resource.key()));
-    let finalizers =
-        resources.map(|resource| write(resource.to_string(), lift_finalizer(connection, resource)));
-    // The Lease is how a later run finds the operator's namespace.
-    let own = inventory.own.iter().filter(|_| to_retry.is_empty()).map(|object| {
-        let deletion = async { object.api.delete(&object.name, &DeleteParams::default()).await.map(drop) };
-        write(format!("{} {}", object.kind, object.name), deletion)
-    });
-    let issuers = inventory.issuers.iter().filter(|_| to_retry.is_empty()).map(|issuer| {
-        let deletion =
-            async { issuer.api(connection).delete(issuer.name(), &DeleteParams::default()).await.map(drop) };
-        write(issuer.to_string(), deletion)
-    });
-    all(finalizers.chain(own).chain(issuers).collect(), None).await
+    let mut writes = Vec::from_iter(resources.map(|it| lift_finalizer(connection, it)));
+    // A later run needs the issuers' API tokens, and the Lease to find the operator's namespace.
+    if to_retry.is_empty() {
+        for (api, name) in &inventory.own {
+            writes.push(write(format!("{} {name}", api.kind), api.delete(name, None)));
+        }
+        for issuer in &inventory.issuers {
+            writes.push(write(issuer.to_string(), async {
+                issuer.api(connection).delete(issuer.name(), None).await
+            }));
+        }
+    }
+    all(writes, None).await
 }
 
-pub fn has_our_finalizer(resource: &Resource) -> bool {
+pub fn has_our_finalizer(resource: &AnyResource) -> bool {
     resource.metadata.finalizers.iter().flatten().any(|finalizer| finalizer == names::FINALIZER)
 }
 
-/// Whether regcred added a name to the ServiceAccount whose Secret does not stay.
-pub fn loses_a_name(key: &ResourceKey, account: &CachedAccount, kept: &BTreeSet<&ResourceKey>) -> bool {
-    account.added.iter().any(|name| !kept.contains(&ResourceKey::new(&key.namespace, name)))
-}
-
-async fn let_go_account(
-    connection: &Connection,
-    key: &ResourceKey,
-    kept: &BTreeSet<&ResourceKey>,
-) -> kube::Result<()> {
-    let api = connection.within::<ServiceAccount>(&key.namespace);
-    despite_conflicts(async || {
-        let account = CachedAccount::from(&api.get(&key.name).await?);
-        let patch = release_account(&account, |name| kept.contains(&ResourceKey::new(&key.namespace, name)));
-        let Some(patch) = patch else { return Ok(()) };
-        api.patch(&key.name, &connection::patch_params(), &Patch::Merge(patch)).await.map(drop)
-    })
-    .await
-}
-
-async fn let_go_copy(connection: &Connection, key: &ResourceKey, inventory: &Inventory) -> kube::Result<()> {
-    let api = connection.within::<Secret>(&key.namespace);
-    despite_conflicts(async || {
-        let Some(copy) = Copy::of(api.get(&key.name).await?) else { return Ok(()) };
-        match release_secret(&copy.facts, &copy.content, inventory.parting(&copy)) {
-            Release::Delete => {
-                api.delete(&key.name, &if_unchanged(Some(copy.facts.version.into()))).await.map(drop)
-            }
-            Release::Patch(body) => {
-                api.patch(&key.name, &connection::patch_params(), &Patch::Merge(body)).await.map(drop)
+/// Reads the object afresh and makes the change that `release` decides on. After a conflict it starts again.
+fn update<'a, K: kube::Resource + DeserializeOwned + 'a>(
+    api: ObjectApi<K>,
+    key: ResourceKey,
+    release: impl Fn(K) -> Option<Release> + 'a,
+) -> PendingWrite<'a> {
+    write(format!("{} {key}", api.kind), async move {
+        let mut result = Ok(());
+        for _ in 0..ATTEMPTS {
+            let Some(object) = api.get(&key.name).await? else { return Ok(()) };
+            result = match (object.meta().resource_version.clone(), release(object)) {
+                (version, Some(Release::Delete)) => api.delete(&key.name, version).await,
+                (_, Some(Release::Patch(SecretJson(patch)))) => api.merge(&key.name, patch).await.map(drop),
+                (_, None) => Ok(()),
+            };
+            if !result.as_ref().is_err_and(ApiError::is_conflict) {
+                break;
             }
         }
+        result
     })
-    .await
 }
 
-async fn let_go_runner_secret(
-    connection: &Connection,
-    secret: &RunnerSecret,
-    retain: bool,
-) -> kube::Result<()> {
-    let (api, name) = (connection.within::<Secret>(&secret.owner.namespace), secret.name());
-    despite_conflicts(async || match RunnerSecret::of(api.get(name).await?) {
-        Some(secret) if retain => {
-            api.patch(name, &connection::patch_params(), &secret.unmarking()).await.map(drop)
-        }
-        Some(secret) => api.delete(name, &if_unchanged(secret.version())).await.map(drop),
-        None => Ok(()),
+fn lift_finalizer<'a>(connection: &Connection, resource: &'a AnyResource) -> PendingWrite<'a> {
+    update(resource.api(connection), resource.key(), |latest| {
+        let others = Vec::from_iter(latest.finalizers().iter().filter(|name| *name != names::FINALIZER));
+        let patch = json!({"metadata": {"resourceVersion": latest.resource_version(), "finalizers": others}});
+        (latest.uid() == resource.metadata.uid && has_finalizer(&latest))
+            .then_some(Release::Patch(SecretJson(patch)))
     })
-    .await
 }
 
-async fn lift_finalizer(connection: &Connection, resource: &Resource) -> kube::Result<()> {
-    despite_conflicts(async || {
-        let Some(latest) = resource.reread(connection).await?.filter(has_our_finalizer) else {
-            return Ok(());
-        };
-        let others: Vec<_> =
-            latest.metadata.finalizers.iter().flatten().filter(|name| *name != names::FINALIZER).collect();
-        let patch =
-            json!({"metadata": {"resourceVersion": latest.metadata.resource_version, "finalizers": others}});
-        latest.merge(connection, patch).await.map(drop)
-    })
-    .await
-}
-
-fn if_unchanged(resource_version: Option<String>) -> DeleteParams {
-    DeleteParams::default().preconditions(Preconditions { resource_version, uid: None })
-}
-
-async fn despite_conflicts(read_and_write: impl AsyncFn() -> kube::Result<()>) -> kube::Result<()> {
-    for _ in 1..ATTEMPTS {
-        match read_and_write().await {
-            Err(error) if has_code(&error, 409) => {}
-            result => return result,
-        }
-    }
-    read_and_write().await
-}
-
-fn unless_gone(result: kube::Result<()>) -> kube::Result<()> {
-    result.or_else(|error| if has_code(&error, 404) { Ok(()) } else { Err(error) })
-}
-
-fn write<'a>(what: String, call: impl Future<Output = kube::Result<()>> + 'a) -> Write<'a> {
-    async move { unless_gone(call.await).with_context(|| format!("cannot release {what}")) }.boxed_local()
+fn write<'a>(what: String, call: impl Future<Output = Result<(), ApiError>> + 'a) -> PendingWrite<'a> {
+    async move { ignore_not_found(call.await).with_context(|| format!("cannot release {what}")) }
+        .boxed_local()
 }
 
 /// Makes every write, whatever becomes of the others, and returns the failures.
-async fn all(writes: Vec<Write<'_>>, progress: Option<&Progress>) -> Vec<anyhow::Error> {
+async fn all(writes: Vec<PendingWrite<'_>>, progress: Option<&Spinner>) -> Vec<anyhow::Error> {
     let (total, done) = (writes.len(), Cell::new(0));
     let results = stream::iter(writes).buffer_unordered(CONCURRENCY).inspect(|_| {
         done.set(done.get() + 1);

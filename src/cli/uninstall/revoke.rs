@@ -6,64 +6,49 @@ use anyhow::{Context, bail};
 use futures::{StreamExt, stream};
 
 use super::{
-    inventory::{Inventory, Owner},
+    inventory::{Inventory, OwnerKey},
     release::has_our_finalizer,
 };
 use crate::{
-    api::{Failure, Reason, SourceId, runner::RunnerCredential},
+    api::{Failure, Reason, ResourceKey, SourceId, runner::RunnerCredential},
     cli::common::{
-        access::LiveInputs,
-        connection::Connection,
-        error::{self, has_code},
-        progress::Progress,
-        repeats::Remark,
-        resource::{Kind, Resource},
+        AnyResource, Connection, Origins, REVOCATIONS_AT_ONCE, Remark, ResourceKind, Spinner, error,
+        revoke_by_name,
     },
-    gitlab::{Destination, GitLab, runner_removal::RunnerRemoval},
-    net::Net,
-    registry::RegistryKey,
+    gitlab::{Destination, GitLab, runner_record::IssuedToken, runner_removal::RunnerRemoval},
     rotation::state::RotationState,
     rules::runner_secret::RunnerSecret,
-    source::{
-        self, Inputs, OpenRequest, Opened, Provider, Retry, RevokeError, Revoker, Revokers, SourceKind,
-        TokenLocation,
-    },
+    source::{self, Inputs, Provider, Retry, RevokeError, Revoker, Revokers, SourceKind},
 };
-
-const AT_ONCE: usize = 4;
 
 pub struct Cleaner<'a> {
     pub connection: &'a Connection,
-    pub net: Net,
+    pub origins: &'a Origins,
+    pub inventory: &'a Inventory,
     pub cluster_id: &'a str,
-    pub operator_namespace: &'a str,
     pub id_was_given: bool,
 }
 
 /// Something that may be left at a provider.
-pub struct Miss {
-    pub owner: Owner,
+pub struct Unrevoked {
+    pub owner: OwnerKey,
     message: String,
     reason: Option<Reason>,
     /// False once the API token is gone or dead, as when its namespace was deleted.
     pub worth_retrying: bool,
 }
 
-impl Miss {
-    fn new(owner: Owner, what: String, error: &anyhow::Error) -> Self {
-        let lost =
-            |failure: &Failure| matches!(failure.reason, Reason::SecretNotFound | Reason::ApiTokenRejected);
-        let is_dead = |error: &RevokeError| matches!(error.retry, Retry::WithNewToken | Retry::Never);
-        let hopeless = error.downcast_ref().is_some_and(lost)
-            || error.downcast_ref().is_some_and(is_dead)
-            || error.downcast_ref().is_some_and(|e| has_code(e, 404));
+impl Unrevoked {
+    fn new(kind: ResourceKind, key: &ResourceKey, what: String, error: anyhow::Error) -> Self {
+        let (failure, refusal) = (error.downcast_ref::<Failure>(), error.downcast_ref::<RevokeError>());
+        let is_hopeless = failure
+            .is_some_and(|it| matches!(it.reason, Reason::SecretNotFound | Reason::ApiTokenRejected))
+            || refusal.is_some_and(|it| matches!(it.retry, Retry::WithNewToken | Retry::Never));
         Self {
-            owner,
-            message: format!("{what} may be left: {}", error::describe(error)),
-            reason: (error.downcast_ref::<Failure>())
-                .or(error.downcast_ref().map(|it: &RevokeError| &it.failure))
-                .map(|failure| failure.reason),
-            worth_retrying: !hopeless,
+            owner: (kind, key.clone()),
+            message: format!("{what} may be left: {}", error::describe(&error)),
+            reason: failure.or(refusal.map(|it| &it.failure)).map(|failure| failure.reason),
+            worth_retrying: !is_hopeless,
         }
     }
 
@@ -74,81 +59,78 @@ impl Miss {
 }
 
 /// The sources that had tokens and whose state is lost, as when the operator's namespace was deleted.
-pub fn unrecorded(inventory: &Inventory) -> impl Iterator<Item = (&Resource, SourceId)> {
-    let minted = |it: &&Resource| it.status.expires_at.is_some() && !inventory.retains(it.kind, &it.key());
+pub fn unrecorded(inventory: &Inventory) -> impl Iterator<Item = (&AnyResource, SourceId)> {
+    let minted = |it: &&AnyResource| it.status.expires_at.is_some() && !inventory.retains(it.kind, &it.key());
     let sources = inventory.resources.iter().filter(minted).flat_map(|resource| {
         let is_revocable = |spec: &_| source::of(spec).is_some_and(|it| it.kind() == SourceKind::Revocable);
-        let specs = resource.source_specs().into_iter().filter(is_revocable);
+        let specs = resource.source_specs(None).into_iter().filter(is_revocable);
         specs.map(move |spec| (resource, SourceId::new(&resource.key(), spec.name)))
     });
     sources.filter(|(_, id)| inventory.state(id).is_none())
 }
 
+/// The runners to delete, each with its token if a Secret still has it. Only a resource that still has our finalizer is
+/// given: any other was removed by force, and its Secrets are all that is left of it.
+fn runners(
+    inventory: &Inventory,
+) -> impl Iterator<Item = (ResourceKey, Option<&AnyResource>, Option<IssuedToken>)> {
+    let kind = ResourceKind::RunnerCredential;
+    let resources = inventory.resources.iter().filter(move |it| it.kind == kind && has_our_finalizer(it));
+    let of_resources = resources.filter(move |it| !inventory.retains(kind, &it.key())).map(|resource| {
+        let secrets = inventory.runner_secrets.iter().filter(|secret| secret.owner == resource.key());
+        let newest = secrets.filter_map(RunnerSecret::token).max_by_key(|issued| issued.record.issued_at);
+        (resource.key(), Some(resource), newest)
+    });
+    let is_orphan =
+        move |it: &&RunnerSecret| !inventory.resource(kind, &it.owner).is_some_and(has_our_finalizer);
+    of_resources.chain(
+        inventory.runner_secrets(false).filter(is_orphan).map(|it| (it.owner.clone(), None, it.token())),
+    )
+}
+
 impl Cleaner<'_> {
-    pub async fn clear(&self, inventory: &Inventory, progress: &Progress) -> Vec<Miss> {
-        let miss = |id: &SourceId, error| {
-            Miss::new((Kind::RegistryCredential, id.resource.clone()), format!("the tokens of {id}"), &error)
+    pub async fn clear(&self, progress: &Spinner) -> Vec<Unrevoked> {
+        let inventory = self.inventory;
+        let leftover = |id: &SourceId, error| {
+            let what = format!("the tokens of {id}");
+            Unrevoked::new(ResourceKind::RegistryCredential, &id.resource, what, error)
         };
         let recorded = stream::iter(inventory.records.keys()).map(async |id| {
             progress.set(format!("Revoking the tokens of {id}"));
-            Some(miss(id, self.clear_recorded(inventory, id, inventory.state(id)?).await.err()?))
+            Some(leftover(id, self.clear_recorded(id, inventory.state(id)?).await.err()?))
         });
         let lost = stream::iter(unrecorded(inventory)).then(async |(resource, id)| {
-            Some(miss(&id, self.clear_unrecorded(inventory, resource, &id).await.err()?))
+            Some(leftover(&id, self.clear_unrecorded(resource, &id).await.err()?))
         });
-        let runners = inventory.resources.iter().filter(|resource| resource.kind == Kind::RunnerCredential);
-        let runners =
-            runners.filter(|one| has_our_finalizer(one) && !inventory.retains(one.kind, &one.key()));
-        let runners = stream::iter(runners).map(async |resource| {
-            progress.set(format!("Deleting the runner of {}", resource.key()));
-            let error = self.clear_runner(inventory, resource).await.err()?;
-            Some(Miss::new(
-                (resource.kind, resource.key()),
-                format!("the runner of {}", resource.key()),
-                &error,
-            ))
+        let runners = stream::iter(runners(inventory)).map(async |(key, resource, issued)| {
+            progress.set(format!("Deleting the runner of {key}"));
+            let error = self.clear_runner(&key, resource, issued).await.err()?;
+            Some(Unrevoked::new(ResourceKind::RunnerCredential, &key, format!("the runner of {key}"), error))
         });
-        let secrets = inventory.runner_secrets.iter().filter(|secret| {
-            let (kind, key) = (Kind::RunnerCredential, &secret.owner);
-            !inventory.resource(kind, key).is_some_and(has_our_finalizer) && !inventory.retains(kind, key)
-        });
-        let orphans = stream::iter(secrets).then(async |secret| {
-            let error = self.clear_orphan(secret).await.err()?;
-            let key = secret.owner.clone();
-            Some(Miss::new((Kind::RunnerCredential, key.clone()), format!("the runner of {key}"), &error))
-        });
-        let all = recorded.buffered(AT_ONCE).chain(lost).chain(runners.buffered(AT_ONCE)).chain(orphans);
-        all.filter_map(async |miss| miss).collect().await
+        let all =
+            recorded.buffered(REVOCATIONS_AT_ONCE).chain(lost).chain(runners.buffered(REVOCATIONS_AT_ONCE));
+        all.filter_map(async |leftover| leftover).collect().await
     }
 
-    async fn clear_recorded(
-        &self,
-        inventory: &Inventory,
-        id: &SourceId,
-        state: &RotationState,
-    ) -> anyhow::Result<()> {
+    async fn clear_recorded(&self, id: &SourceId, state: &RotationState) -> anyhow::Result<()> {
         let (key, mut revokers) = (&id.resource, Revokers::default());
-        if let Some(resource) = inventory.resource(Kind::RegistryCredential, key) {
-            revokers
-                .set_current(self.provider(resource, id).await.ok().and_then(|provider| provider.revoker()));
+        if let Some(resource) = self.inventory.resource(ResourceKind::RegistryCredential, key) {
+            revokers.set_current(self.provider(resource, id).await.ok().and_then(|it| it.revoker()));
         }
-        let (spared, mut seen, mut result) = (&inventory.spared_users(key), BTreeSet::new(), Ok(()));
+        let (spared, mut seen, mut result) = (&self.inventory.spared_users(key), BTreeSet::new(), Ok(()));
         for location in state.all_locations().filter(|location| seen.insert(location.place())) {
-            let sweep =
-                |revoker: Arc<dyn Revoker>| async move { sweep(&*revoker, location, id, spared).await };
-            let swept = revokers.call(location, &mut self.inputs(&key.namespace), sweep).await;
+            let sweep = |revoker: Arc<dyn Revoker>| async move {
+                revoke_by_name(&*revoker, location, id, spared).await.map(drop)
+            };
+            let swept = revokers.call(location, &mut self.origins.inputs(&key.namespace), sweep).await;
             result = result.and(swept.with_context(|| format!("{} in {location}", location.token_name(id))));
         }
         result
     }
 
-    /// The default id proves nothing by itself, since a cloned cluster has its original's.
-    async fn clear_unrecorded(
-        &self,
-        inventory: &Inventory,
-        resource: &Resource,
-        id: &SourceId,
-    ) -> anyhow::Result<()> {
+    /// Finds the tokens by their name. The default cluster id in that name proves nothing, since a cloned cluster has
+    /// its original's, so one of the tokens must also be in a Secret here.
+    async fn clear_unrecorded(&self, resource: &AnyResource, id: &SourceId) -> anyhow::Result<()> {
         let provider = self.provider(resource, id).await?;
         let scope = provider.resolve(None).await?;
         let Some((revoker, location)) = provider.revoker().zip(scope.location) else { return Ok(()) };
@@ -156,91 +138,42 @@ impl Cleaner<'_> {
         let listing = revoker.list(&location, Some(&name)).await?;
         let found: BTreeSet<String> =
             listing.named(&name).map(|token| location.username(&token.id)).collect();
-        if !self.id_was_given
-            && !found.is_empty()
-            && found.is_disjoint(&inventory.delivered_users(&id.resource))
-        {
-            bail!(
-                "nothing here shows that they are this cluster's; if they are, add --cluster-id {}",
-                self.cluster_id
-            );
+        let (cluster, delivered) = (self.cluster_id, self.inventory.delivered_users(&id.resource));
+        if !self.id_was_given && !found.is_empty() && found.is_disjoint(&delivered) {
+            bail!("nothing here shows that they are this cluster's; if they are, add --cluster-id {cluster}");
         }
-        Ok(sweep(&*revoker, &location, id, &BTreeSet::new()).await?)
+        Ok(revoke_by_name(&*revoker, &location, id, &BTreeSet::new()).await.map(drop)?)
     }
 
-    async fn provider(&self, resource: &Resource, id: &SourceId) -> anyhow::Result<Arc<dyn Provider>> {
-        let spec = resource.source_specs().into_iter().find(|spec| spec.name == id.name.as_deref());
-        let (source, spec) =
-            spec.as_ref().and_then(source::of).zip(spec).context("its spec cannot be read")?;
-        let registries: Vec<_> =
-            spec.registries.iter().filter_map(|key| RegistryKey::parse(key).ok()).collect();
-        let request =
-            OpenRequest { ignores_grants: true, ..OpenRequest::new(self.cluster_id, id, &spec, &registries) };
-        match source.open(request, &mut self.inputs(resource.namespace())).await? {
-            Opened::Provider(provider) => Ok(provider),
-            Opened::Logins(_) => bail!("its source mints no tokens"),
+    async fn provider(&self, resource: &AnyResource, id: &SourceId) -> anyhow::Result<Arc<dyn Provider>> {
+        let spec = resource.source_specs(None).into_iter().find(|spec| spec.name == id.name.as_deref());
+        self.origins.provider(self.cluster_id, id, &spec.context("its spec cannot be read")?).await
+    }
+
+    async fn clear_runner(
+        &self,
+        key: &ResourceKey,
+        resource: Option<&AnyResource>,
+        issued: Option<IssuedToken>,
+    ) -> anyhow::Result<()> {
+        let mut inputs = self.origins.inputs(&key.namespace);
+        let (mut http, mut api, mut whole) = (inputs.client(None).await?, None, None);
+        if resource.is_some() {
+            // Read again for its status, which lists every place where it has had a runner.
+            let found = self.connection.within::<RunnerCredential>(&key.namespace).get(&key.name).await;
+            let failure = Failure::new(Reason::NotFound, "its RunnerCredential is gone");
+            let found = found.context("cannot read where it is")?;
+            let found = found.ok_or(RevokeError { failure, retry: Retry::Never })?;
+            let spec = &whole.insert(found).spec;
+            http = inputs.client(spec.ca_bundle_ref.as_ref()).await?;
+            // Without an API token, the runner's own token still removes it.
+            let token = inputs.token(&spec.gitlab.api_token_secret_ref).await.ok();
+            let destination = Destination::of_runner(&spec.gitlab).ok();
+            api =
+                destination.zip(token).map(|(to, token)| GitLab::new(http.clone(), to.base().clone(), token));
         }
+        let (cluster, api, issued) = (self.cluster_id, api.as_ref(), issued.as_ref());
+        let removal = RunnerRemoval { cluster, resource: key, http: &http, api, issued };
+        Ok(removal.clear_all(whole.as_ref()).await?)
     }
-
-    async fn clear_runner(&self, inventory: &Inventory, resource: &Resource) -> anyhow::Result<()> {
-        let api = self.connection.within::<RunnerCredential>(resource.namespace());
-        let whole = api.get(resource.name()).await.context("cannot read where it is")?;
-        let (spec, mut inputs) = (&whole.spec, self.inputs(resource.namespace()));
-        let http = inputs.client(spec.ca_bundle_ref.as_ref()).await?;
-        // Without an API token, the runner's own token still removes it.
-        let token = inputs.token(&spec.gitlab.api_token_secret_ref).await.ok();
-        let gitlab = Destination::of_runner(&spec.gitlab)
-            .ok()
-            .zip(token)
-            .map(|(to, token)| GitLab::new(http.clone(), to.base().clone(), token));
-        let key = resource.key();
-        let secrets = inventory.runner_secrets.iter().filter(|secret| secret.owner == key);
-        let issued = secrets.filter_map(RunnerSecret::token).max_by_key(|issued| issued.record.issued_at);
-        let removal = RunnerRemoval {
-            cluster: self.cluster_id,
-            resource: &key,
-            http: &http,
-            api: gitlab.as_ref(),
-            issued: issued.as_ref(),
-        };
-        Ok(removal.clear_all(Some(&whole)).await?)
-    }
-
-    /// For a Secret whose resource was removed by force.
-    async fn clear_orphan(&self, secret: &RunnerSecret) -> anyhow::Result<()> {
-        let (http, issued) = (&self.net.client(None)?, secret.token());
-        let removal = RunnerRemoval {
-            cluster: self.cluster_id,
-            resource: &secret.owner,
-            http,
-            api: None,
-            issued: issued.as_ref(),
-        };
-        Ok(removal.clear_all(None).await?)
-    }
-
-    fn inputs<'a>(&'a self, namespace: &'a str) -> LiveInputs<'a> {
-        LiveInputs {
-            connection: self.connection,
-            namespace,
-            operator_namespace: self.operator_namespace,
-            net: &self.net,
-        }
-    }
-}
-
-/// Revokes by name, which also finds a token whose minting was never recorded. `spared` holds user names.
-async fn sweep(
-    revoker: &dyn Revoker,
-    location: &TokenLocation,
-    id: &SourceId,
-    spared: &BTreeSet<String>,
-) -> Result<(), RevokeError> {
-    let name = location.token_name(id);
-    for token in revoker.list(location, Some(&name)).await?.named(&name) {
-        if !spared.contains(&location.username(&token.id)) {
-            revoker.revoke(location, &token.id).await?;
-        }
-    }
-    Ok(())
 }

@@ -8,6 +8,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::own(works_beside_a_running_operator),
         Scenario::own(takes_over_from_an_operator_that_has_just_died).full_only(),
         Scenario::own(sends_no_token_astray_and_spares_other_clusters),
+        Scenario::own(no_command_stumbles_on_an_unreadable_time).needs([Program::Kubectl]),
     ]
 }
 
@@ -269,4 +270,50 @@ async fn takes_over_from_an_operator_that_has_just_died(w: World) -> Result<()> 
     removed.is_gone_from_the_cluster(&w).await?;
     removed.is_gone_from_gitlab(&w)?;
     retained.still_works(&w).await
+}
+
+/// Whoever can write an object can set the times in its `managedFields`, also to one that k8s-openapi cannot parse.
+async fn no_command_stumbles_on_an_unreadable_time(w: World) -> Result<()> {
+    const TIME: &str = "9999-12-31T23:59:59Z";
+    let operator = w.start_operator().await?;
+    let (shop, project) = (w.namespace("shop").await?, w.project("app"));
+    let resource = w.credential(&shop, "app", &project, json!({})).await?;
+    resource.ready().await?;
+    operator.stop().await?;
+    let pod = w.run_pod(&shop, "web", &w.push_image(&project).await?, None, json!({})).await?;
+
+    let kubectl = |line: &str| w.command(Program::Kubectl).args(["-n", &shop]).args(line.split(' '));
+    let manager = json!({
+        "manager": "team", "operation": "Update", "time": TIME, "fieldsType": "FieldsV1",
+        "fieldsV1": {"f:metadata": {"f:labels": {"f:team": {}}}},
+    });
+    for (object, version) in [
+        ("registrycredential/app", "regcred.dev/v1"),
+        ("secret/app", "v1"),
+        ("serviceaccount/default", "v1"),
+        ("pod/web", "v1"),
+    ] {
+        let managers = [merged(manager.clone(), json!({"apiVersion": version}))];
+        let patch = json!({"metadata": {"managedFields": managers}});
+        kubectl(&format!("patch {object} --type merge -p {patch}")).run().await?;
+        let stored = kubectl(&format!("get {object} --show-managed-fields -o json")).run().await?;
+        ensure!(stored.contains(TIME), "{object} did not keep the time");
+    }
+
+    // Each command has to show that it read the object, and did not just pass over it.
+    expect(regcred(&w, "status -A"), 1, &["the operator is not running", &project.prefix]).await?;
+    expect(calling_gitlab(&w, "audit -A"), 0, &["deploy token (regcred)", "pod/web"]).await?;
+    for line in [format!("doctor web -n {shop}"), "doctor -A".to_owned()] {
+        let output = calling_gitlab(&w, &line).args(["-o", "json"]).output().await?;
+        let report: Value = serde_json::from_str(&output.stdout).context(output.stderr)?;
+        ensure!(report["checked"]["pods"] == 1 && report["unchecked"] == json!([]), "{report:#}");
+    }
+    expect(calling_gitlab(&w, "uninstall --yes"), 0, &["1 pull Secret", "1 reference", "Done."]).await?;
+    ensure!(!resource.exists().await? && !w.object("Secret", &shop, "app").exists().await?);
+    ensure!(w.gitlab().live_tokens(&project.path).is_empty(), "a token is left");
+    ensure!(!kubectl("get serviceaccount/default -o json").run().await?.contains("imagePullSecrets"));
+
+    // The testbed cannot parse such objects either.
+    kubectl("delete pod/web serviceaccount/default").run().await?;
+    pod.gone().await
 }

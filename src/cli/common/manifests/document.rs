@@ -10,7 +10,7 @@ use serde::{
 use serde_json::{Map, Value};
 use serde_saphyr::{Error, Spanned, options::DuplicateKeyPolicy};
 
-/// The largest input stays below this, unless its aliases multiply it.
+/// The largest allowed input has fewer YAML nodes than this, unless aliases multiply them.
 const MOST_NODES: usize = 2_000_000;
 
 /// The objects of one document: itself if it has a `kind`, or the items of a list.

@@ -2,7 +2,7 @@
 
 mod document;
 mod objects;
-mod schema;
+pub mod schema;
 
 use std::{
     ffi::OsStr,
@@ -13,22 +13,14 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, ensure};
-use k8s_openapi::{
-    ByteString,
-    api::core::v1::{ConfigMap, Namespace, Secret},
-};
+use k8s_openapi::{ByteString, api::core::v1::Secret};
 use serde::Deserialize;
 use serde_json::Value;
 
-pub use self::objects::Objects;
+pub use self::objects::ManifestObjects;
 use super::values;
 use crate::{
-    api::{
-        RegistryCredential, ResourceKey,
-        credential::RegistryCredentialSpec,
-        issuer::{RegistryIssuer, RegistryIssuerSpec},
-        runner::{RunnerCredential, RunnerCredentialSpec},
-    },
+    api::ResourceKey,
     util::text::{clean, decode},
 };
 
@@ -47,7 +39,7 @@ pub struct Manifest {
 pub enum Depth {
     /// As `kubectl apply -f` does.
     Folder,
-    /// But for hidden ones, such as `.git`, and links.
+    /// All but links and hidden ones, such as `.git`.
     Subfolders,
 }
 
@@ -142,31 +134,6 @@ impl Manifest {
         let plain = secret.string_data.take().into_iter().flatten();
         secret.data.get_or_insert_default().extend(plain.map(|(key, text)| (key, ByteString(text.into()))));
         Ok(secret)
-    }
-
-    pub fn config_map(&self) -> anyhow::Result<ConfigMap> {
-        ConfigMap::deserialize(&self.object).map_err(|_| anyhow!(BAD_DATA))
-    }
-
-    pub fn namespace(&self) -> anyhow::Result<Namespace> {
-        Namespace::deserialize(&self.object).map_err(|_| anyhow!("a label or annotation is not text"))
-    }
-
-    pub fn credential_spec(&self) -> anyhow::Result<RegistryCredentialSpec> {
-        let spec: RegistryCredentialSpec = schema::spec::<RegistryCredential, _>(&self.object["spec"])?;
-        ensure!(
-            spec.source.is_some() == spec.sources.is_empty(),
-            "set exactly one of spec.source and spec.sources"
-        );
-        Ok(spec)
-    }
-
-    pub fn runner_spec(&self) -> anyhow::Result<RunnerCredentialSpec> {
-        schema::spec::<RunnerCredential, _>(&self.object["spec"])
-    }
-
-    pub fn issuer_spec(&self) -> anyhow::Result<RegistryIssuerSpec> {
-        schema::spec::<RegistryIssuer, _>(&self.object["spec"])
     }
 }
 

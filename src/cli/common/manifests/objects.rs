@@ -3,16 +3,20 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, ensure};
-use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
+use serde::Deserialize;
 
-use super::Manifest;
+use super::{BAD_DATA, Manifest, schema::spec_of};
 use crate::{
-    api::{CaBundleKind, ResourceKey, credential::RegistryCredentialSpec, issuer::RegistryIssuer},
+    api::{
+        CaBundleKind, RegistryCredential, ResourceKey, credential::RegistryCredentialSpec,
+        issuer::RegistryIssuer,
+    },
     util::data::Data,
 };
 
 #[derive(Default)]
-pub struct Objects {
+pub struct ManifestObjects {
     pub resources: Vec<(ResourceKey, RegistryCredentialSpec)>,
     pub issuers: BTreeMap<String, RegistryIssuer>,
     /// An issuer's grants go by their labels.
@@ -21,7 +25,7 @@ pub struct Objects {
     config_maps: BTreeMap<ResourceKey, Data>,
 }
 
-impl Objects {
+impl ManifestObjects {
     /// Objects without a namespace get `namespace`. Other kinds are passed over.
     pub fn new(objects: impl IntoIterator<Item = Manifest>, namespace: &str) -> anyhow::Result<Self> {
         let mut manifests = Self::default();
@@ -46,19 +50,35 @@ impl Objects {
             return Ok(());
         }
         let key = object.key(namespace)?;
-        let name = key.name.to_string();
-        let invalid = format!("{kind} {name} is not valid");
-        match kind {
-            "Secret" => _ = self.secrets.insert(key, Data::of_secret(&mut object.secret().context(invalid)?)),
+        let invalid = format!("{kind} {} is not valid", key.name);
+        self.insert(key, object).context(invalid)
+    }
+
+    fn insert(&mut self, key: ResourceKey, manifest: &Manifest) -> anyhow::Result<()> {
+        let (name, object) = (key.name.to_string(), &manifest.object);
+        match manifest.kind() {
+            "Secret" => _ = self.secrets.insert(key, Data::of_secret(&mut manifest.secret()?)),
             "ConfigMap" => {
-                _ = self.config_maps.insert(key, Data::of_config_map(object.config_map().context(invalid)?))
+                let map = ConfigMap::deserialize(object).ok().context(BAD_DATA)?;
+                self.config_maps.insert(key, Data::of_config_map(map));
             }
-            "Namespace" => _ = self.namespaces.insert(name, object.namespace().context(invalid)?),
+            "Namespace" => {
+                let namespace =
+                    Namespace::deserialize(object).ok().context("a label or annotation is not text")?;
+                self.namespaces.insert(name, namespace);
+            }
             "RegistryIssuer" => {
-                let issuer = RegistryIssuer::new(&name, object.issuer_spec().context(invalid)?);
+                let issuer = RegistryIssuer::new(&name, spec_of::<RegistryIssuer>(object)?);
                 self.issuers.insert(name, issuer);
             }
-            _ => self.resources.push((key, object.credential_spec().context(invalid)?)),
+            _ => {
+                let spec = spec_of::<RegistryCredential>(object)?;
+                ensure!(
+                    spec.source.is_some() == spec.sources.is_empty(),
+                    "set exactly one of spec.source and spec.sources"
+                );
+                self.resources.push((key, spec));
+            }
         }
         Ok(())
     }
@@ -73,8 +93,8 @@ mod tests {
 
     const RESOURCE: &str = "kind: RegistryCredential\nmetadata: {name: pull}\nspec:\n";
 
-    fn parse(bytes: &[u8]) -> anyhow::Result<Objects> {
-        Objects::new(manifests::parse(bytes, "file")?, "shop")
+    fn parse(bytes: &[u8]) -> anyhow::Result<ManifestObjects> {
+        ManifestObjects::new(manifests::parse(bytes, "file")?, "shop")
     }
 
     #[test]

@@ -1,17 +1,19 @@
-//! Holding a spec from a file to its CRD's fields and types. Pure.
+//! Checking a spec from a file against its CRD's fields and types. Pure.
 
 use anyhow::{anyhow, bail, ensure};
-use kube::CustomResourceExt;
+use kube::{CustomResourceExt, core::object::HasSpec};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::util::text::clean;
 
-pub fn spec<K: CustomResourceExt, Spec: DeserializeOwned>(spec: &Value) -> anyhow::Result<Spec> {
-    let definition = json!(K::crd());
+pub fn spec_of<K: CustomResourceExt + HasSpec<Spec: DeserializeOwned>>(
+    object: &Value,
+) -> anyhow::Result<K::Spec> {
+    let (definition, spec) = (json!(K::crd()), &object["spec"]);
     let schema = &definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"];
     ensure!(!spec.is_null(), "it has no spec");
-    Spec::deserialize(&conform(spec, schema, "spec")?)
+    serde_json::from_value(conform(spec, schema, "spec")?)
         .map_err(|_| anyhow!("a value is out of range; `kubectl apply --dry-run=server` says which"))
 }
 

@@ -18,7 +18,7 @@ const DEFAULT_BACKOFF_LIMIT: i32 = 6;
 
 pub struct FirstPods {
     /// What keeps the operator from evicting them, whichever of their images is stuck.
-    hold: Option<EvictionObstacle>,
+    obstacle: Option<EvictionObstacle>,
     /// The images of the containers that start without waiting for another image.
     leading_images: Vec<String>,
 }
@@ -31,7 +31,7 @@ impl FirstPods {
         if is_scheduled || spec["replicas"] == 0 || spec["suspend"] == true {
             return None;
         }
-        let hold = match workload["kind"].as_str() {
+        let obstacle = match workload["kind"].as_str() {
             Some("PodTemplate") => return None,
             Some("Pod") => Some(EvictionObstacle::NoSuccessor),
             Some("Job") => JobSpec::deserialize(spec).ok().and_then(|mut job| {
@@ -56,13 +56,13 @@ impl FirstPods {
         };
         let leading_images =
             leading.iter().filter(|it| !mounts_an_image(it)).filter_map(|it| it.image.clone());
-        Some(Self { hold, leading_images: leading_images.collect() })
+        Some(Self { obstacle, leading_images: leading_images.collect() })
     }
 
     /// Why the operator would not evict them, if they are stuck on the images that `needs_secret`.
-    pub fn hold(&self, needs_secret: impl Fn(&str) -> bool) -> Option<EvictionObstacle> {
+    pub fn obstacle(&self, needs_secret: impl Fn(&str) -> bool) -> Option<EvictionObstacle> {
         let starts = || self.leading_images.iter().any(|image| !needs_secret(image));
-        self.hold.or_else(|| starts().then_some(EvictionObstacle::HasStarted))
+        self.obstacle.or_else(|| starts().then_some(EvictionObstacle::HasStarted))
     }
 }
 
@@ -108,7 +108,7 @@ mod tests {
             let workload = json!({"kind": kind, "spec": spec});
             let first = FirstPods::of(&workload, &PodSpec::deserialize(&pod).unwrap());
             assert_eq!(
-                first.and_then(|it| it.hold(|image| image == "private")),
+                first.and_then(|it| it.obstacle(|image| image == "private")),
                 expected,
                 "{workload} {pod}"
             );

@@ -1,23 +1,24 @@
 //! What the manifests hold that bears on a pull. Pure.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{anyhow, ensure};
 use k8s_openapi::api::core::v1::{PodTemplateSpec, ServiceAccount};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{faults::Faults, first_pods::FirstPods};
+use super::first_pods::FirstPods;
 use crate::{
-    api::{Reason, ResourceKey, names},
-    cli::common::{
-        manifests::{Manifest, Objects},
-        values::{namespace_name, object_name},
+    api::{Reason, ResourceKey, names, runner::RunnerCredential},
+    cli::{
+        common::{
+            ManifestObjects,
+            manifests::{Manifest, schema::spec_of},
+            values::{namespace_name, object_name},
+        },
+        doctor::gather::Overlay,
     },
-    diagnosis::{ObservedSecret, Subject, Workload},
+    diagnosis::{Diagnosis, ObservedSecret, Subject, Workload},
     util::text::clean,
 };
 
@@ -35,24 +36,21 @@ const SECRET_MAKERS: [(&str, &str); 3] = [
 const SYNC_WAVE: &str = "argocd.argoproj.io/sync-wave";
 
 #[derive(Default)]
-pub struct Input {
+pub struct ManifestInput {
     pub subjects: Vec<Subject>,
     pub first_pods: BTreeMap<Workload, FirstPods>,
     sync_waves: BTreeMap<Workload, i64>,
-    pub secrets: BTreeMap<ResourceKey, ObservedSecret>,
-    pub accounts: BTreeMap<ResourceKey, ServiceAccount>,
+    pub overlay: Overlay,
     /// regcred's resources, and what they may reference.
-    pub objects: Objects,
+    pub objects: ManifestObjects,
     /// The Secrets that another controller will make, with the kind that has it do so.
     pub foreign_secrets: BTreeMap<ResourceKey, &'static str>,
-    /// The namespaces that get a RunnerCredential.
-    pub with_runners: BTreeSet<String>,
     pub files: BTreeMap<Workload, Arc<str>>,
-    pub faults: Faults,
-    pub unchecked: BTreeSet<String>,
+    /// The faults of the objects themselves, and what could not be checked.
+    pub diagnosis: Diagnosis,
 }
 
-impl Input {
+impl ManifestInput {
     /// Objects without a namespace get `namespace`.
     pub fn add(&mut self, mut manifest: Manifest, namespace: &str) {
         drop_fields(&mut manifest.object, &[]);
@@ -60,11 +58,7 @@ impl Input {
         let text = |field: &str| metadata[field].as_str().filter(|text| !text.is_empty());
         let is_global = ["Namespace", "RegistryIssuer"].contains(&manifest.kind());
         let object = Workload {
-            namespace: if is_global {
-                String::new()
-            } else {
-                clean(text("namespace").unwrap_or(namespace), 63)
-            },
+            namespace: clean(if is_global { "" } else { text("namespace").unwrap_or(namespace) }, 63),
             kind: clean(manifest.kind(), 63),
             name: clean(text("name").or(text("generateName")).unwrap_or_default(), 253),
         };
@@ -73,12 +67,8 @@ impl Input {
         let file = manifest.file.clone();
         let kept = self.keep(manifest, &object, namespace).unwrap_or_else(|error| {
             let summary = format!("It is not valid: {}.", error.root_cause());
-            self.faults.add(
-                &object,
-                Reason::InvalidSpec,
-                summary,
-                "Correct the manifest, or the values that fill it in.",
-            );
+            let advice = "Correct the manifest, or the values that fill it in.";
+            self.diagnosis.add_fault(&object, Reason::InvalidSpec, summary, advice);
             true
         });
         self.files.extend(kept.then_some((object, file)));
@@ -90,7 +80,7 @@ impl Input {
         wave(object) > wave(other)
     }
 
-    /// Whether a finding may be about it.
+    /// Takes in what bears on a pull. Returns whether a finding may be about this object.
     fn keep(&mut self, mut manifest: Manifest, object: &Workload, namespace: &str) -> anyhow::Result<bool> {
         let version = manifest.object["apiVersion"].as_str().unwrap_or("v1");
         let group = version.rsplit_once('/').map_or("", |(group, _)| group);
@@ -98,7 +88,7 @@ impl Input {
         match (group, manifest.kind()) {
             ("", "Secret") => match manifest.secret() {
                 Ok(secret) => {
-                    self.secrets.insert(manifest.key(namespace)?, ObservedSecret::new(&secret, None));
+                    self.overlay.secrets.insert(manifest.key(namespace)?, ObservedSecret::new(&secret, None));
                     self.objects.add(&manifest, namespace)?;
                 }
                 Err(error) if manifest.object["type"] == names::PULL_SECRET_TYPE => return Err(error),
@@ -107,16 +97,16 @@ impl Input {
             ("", "ServiceAccount") => {
                 let account =
                     ServiceAccount::deserialize(&manifest.object).map_err(|_| anyhow!(WRONG_TYPE))?;
-                self.accounts.insert(manifest.key(namespace)?, account);
+                self.overlay.accounts.insert(manifest.key(namespace)?, account);
             }
-            // It matters only as a CA bundle, and the resource that names it then says so.
+            // A ConfigMap matters only as a CA bundle, so a fault in it is reported by the resource that names it.
             ("", "ConfigMap") => return Ok(self.objects.add(&manifest, namespace).is_ok()),
             ("", "Namespace") | ("regcred.dev", "RegistryCredential" | "RegistryIssuer") => {
                 self.objects.add(&manifest, namespace)?
             }
             ("regcred.dev", "RunnerCredential") => {
-                manifest.runner_spec()?;
-                self.with_runners.insert(object.namespace.clone());
+                spec_of::<RunnerCredential>(&manifest.object)?;
+                self.overlay.with_runners.insert(object.namespace.clone());
             }
             (_, kind) => {
                 if let Some((kind, pointer)) = SECRET_MAKERS.iter().find(|(maker, _)| *maker == kind) {
@@ -134,7 +124,7 @@ impl Input {
                     }
                     Err(error) if is_built_in => Err(error),
                     Ok(None) | Err(_) => {
-                        self.unchecked.insert(format!(
+                        self.diagnosis.unchecked.insert(format!(
                             "The images of each {}: it has no pod template that regcred can read.",
                             object.kind
                         ));
@@ -189,7 +179,7 @@ fn drop_fields(value: &mut Value, names: &[&str]) {
     }
 }
 
-/// In a schema, such as a CRD's, `image` is an object.
+/// Whether any field `image` is a string. In a schema, such as a CRD's, it is an object.
 fn names_an_image(value: &Value) -> bool {
     match value {
         Value::Object(fields) => {

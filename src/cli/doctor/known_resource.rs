@@ -1,10 +1,10 @@
 //! How one RegistryCredential stands to an image and a namespace, by its spec and its status. Pure.
 
-use chrono::{DateTime, TimeDelta, Utc};
-use serde_json::json;
+use chrono::{DateTime, Utc};
 
 use crate::{
     api::{ConditionStatus, ConditionType, Reason, RegistryCredential, SourceSpec},
+    cli::common::{overdue_by, parse_reason},
     diagnosis::Obstacle,
     gitlab::Destination,
     registry::{Image, RegistryKey},
@@ -13,10 +13,8 @@ use crate::{
         objects::CachedNamespace,
         targeting::{Contents, Reach},
     },
+    util::text::is_within,
 };
-
-/// A working operator has rotated, or said why it cannot, well within this.
-const OVERDUE: TimeDelta = TimeDelta::minutes(1);
 
 pub struct KnownResource {
     pub credential: CachedCredential,
@@ -28,7 +26,7 @@ pub struct KnownResource {
 pub struct KnownSource {
     name: Option<String>,
     keys: Vec<RegistryKey>,
-    /// Its path in GitLab, which tells its images until it has had a token.
+    /// Its path in GitLab. Until it has had a token, only this tells which images it is for.
     path: Option<String>,
 }
 
@@ -38,11 +36,8 @@ impl KnownResource {
         let selection = &resource.spec.target.namespaces;
         let targets_by_name =
             selection.names.is_some() && selection.selector.is_none() && selection.exclude.is_empty();
-        Self {
-            credential: CachedCredential::new(resource, operator_namespace.into()),
-            sources,
-            targets_by_name,
-        }
+        let credential = CachedCredential::new(resource, operator_namespace.into());
+        Self { credential, sources, targets_by_name }
     }
 
     /// The source that is for the image, and whether it is for the image's whole registry.
@@ -51,13 +46,13 @@ impl KnownResource {
         each.min_by_key(|(_, whole_registry)| *whole_registry)
     }
 
-    /// A source of which only a running operator can learn what it is for.
+    /// A source whose spec and status do not say which images it is for.
     pub fn unread_source(&self) -> Option<&KnownSource> {
         self.sources.iter().find(|source| source.keys.is_empty() && source.path.is_none())
     }
 
     /// What keeps its Secret out of the namespace.
-    pub fn distance(
+    pub fn namespace_obstacle(
         &self,
         name: &str,
         namespace: &CachedNamespace,
@@ -74,39 +69,29 @@ impl KnownResource {
         }
     }
 
-    /// What its status holds against that source, or against its copy in `namespace`.
+    /// The failure that its status reports for that source, or for its copy in `namespace`.
     pub fn failure(&self, source: &KnownSource, namespace: &str) -> Option<(Reason, String)> {
         let resource = &self.credential.resource;
         let status = resource.status.as_ref()?;
-        let of_source = match &source.name {
-            Some(name) => status
-                .sources
-                .iter()
-                .find(|it| it.name == *name)
-                .map(|it| (&it.reason, format!("Source {name}: {}", it.message))),
-            None => (ConditionType::Issued.find(&status.conditions))
-                .filter(|issued| issued.status == ConditionStatus::False)
-                .map(|issued| (&issued.reason, issued.message.clone())),
-        };
+        let own = status.sources.iter().find(|it| Some(&it.name) == source.name.as_ref());
+        let own = own.map(|it| (&it.reason, format!("Source {}: {}", it.name, it.message)));
+        let issued = ConditionType::Issued.find(&status.conditions);
+        let issued = issued.filter(|issued| source.name.is_none() && issued.status == ConditionStatus::False);
         let copy = format!("Secret {namespace}/{}", resource.secret_name());
         let of_copy =
             status.problems.iter().filter(|it| it.object == copy).map(|it| (&it.reason, it.message.clone()));
-        let parsed = of_source.into_iter().chain(of_copy).map(|(reason, message)| {
-            (serde_json::from_value(json!(reason)).unwrap_or(Reason::Unknown), message)
-        });
-        let mut failures = parsed.filter(|(reason, _)| {
+        let all = own.or(issued.map(|it| (&it.reason, it.message.clone()))).into_iter().chain(of_copy);
+        all.map(|(reason, message)| (parse_reason(reason), message)).find(|(reason, _)| {
             !matches!(reason, Reason::Succeeded | Reason::Progressing | Reason::Shadowed | Reason::Suspended)
-        });
-        failures.next()
+        })
     }
 
-    /// How a caller who may not read the Lease learns of a dead operator.
+    /// Whether its status shows that the operator is dead, for a caller who may not read the Lease.
     pub fn is_overdue(&self, now: DateTime<Utc>) -> bool {
         self.credential.resource.status.as_ref().is_some_and(|status| {
-            let is_late = status.next_rotation_at.is_some_and(|due| now - due > OVERDUE);
             let has_lapsed = status.expires_at.is_some_and(|expiry| expiry < now)
                 && ConditionType::Ready.holds(&status.conditions);
-            has_lapsed || is_late && ConditionType::Issued.holds(&status.conditions)
+            has_lapsed || overdue_by(status, now).is_some()
         })
     }
 }
@@ -140,8 +125,7 @@ impl KnownSource {
 
     /// `None` if it is not for the image, else whether it is for the whole registry.
     fn width(&self, image: &Image) -> Option<bool> {
-        let below = self.path.as_ref().and_then(|path| image.repository().strip_prefix(path));
-        let by_path = below.filter(|rest| rest.is_empty() || rest.starts_with('/')).map(|_| false);
+        let by_path = self.path.as_ref().filter(|path| is_within(image.repository(), path)).map(|_| false);
         self.keys.iter().filter(|key| key.matches(image)).map(|key| key.path().is_empty()).min().or(by_path)
     }
 }
