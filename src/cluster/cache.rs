@@ -249,6 +249,8 @@ impl<T> Cache<T> {
 
 #[cfg(test)]
 mod tests {
+    use futures::{FutureExt, StreamExt};
+
     use super::*;
 
     fn key() -> ResourceKey {
@@ -264,7 +266,7 @@ mod tests {
         cache.deleted(key(), Some("6"));
         cache.changed(key(), Some("7"), || Some("written"));
         assert_eq!(cache.get(&key()).as_deref(), Some(&"written"));
-        assert!(changes.try_recv().is_err());
+        assert!(changes.next().now_or_never().is_none());
     }
 
     #[test]
@@ -321,6 +323,9 @@ mod tests {
         cache.listed(same, Some("2"), || Some("same"));
         cache.end_list(Some("3"));
         assert_eq!(cache.collect(|_, value| Some(**value)), ["restored", "same"]);
-        assert_eq!(std::iter::from_fn(|| changes.try_recv().ok()).collect::<Vec<_>>(), [key(), deleted]);
+        assert_eq!(
+            std::iter::from_fn(|| changes.next().now_or_never()?).collect::<Vec<_>>(),
+            [key(), deleted]
+        );
     }
 }

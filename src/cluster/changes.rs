@@ -42,14 +42,6 @@ impl Changes {
         (ChangeSender { sender, waiting: Arc::clone(&waiting) }, Self { receiver, waiting })
     }
 
-    pub async fn recv(&mut self) -> Option<ResourceKey> {
-        self.next().await
-    }
-
-    pub fn try_recv(&mut self) -> Result<ResourceKey, mpsc::TryRecvError> {
-        self.receiver.try_recv().inspect(|key| self.taken(key))
-    }
-
     fn taken(&self, key: &ResourceKey) {
         let mut waiting = self.waiting.lock();
         waiting.remove(key);
@@ -69,6 +61,8 @@ impl Stream for Changes {
 
 #[cfg(test)]
 mod tests {
+    use futures::FutureExt;
+
     use super::*;
 
     #[test]
@@ -77,7 +71,7 @@ mod tests {
         let (busy, quiet) = (ResourceKey::new("a", "busy"), ResourceKey::new("b", "quiet"));
         for _ in 0..2 {
             assert!([&busy, &busy, &quiet, &busy].into_iter().all(|key| sender.send(key)));
-            let received: Vec<_> = std::iter::from_fn(|| changes.try_recv().ok()).collect();
+            let received: Vec<_> = std::iter::from_fn(|| changes.next().now_or_never()?).collect();
             assert_eq!(received, [busy.clone(), quiet.clone()]);
         }
         drop(changes);

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::{ApiError, call, lease::LeaseGuard};
+use super::lease::LeaseGuard;
 use crate::api::{Failure, Reason};
 
 pub struct Fence {
@@ -20,11 +20,6 @@ impl Fence {
         let leads = self.lease.holds() && !self.closed.load(Ordering::Acquire);
         let deposed = || Failure::new(Reason::Progressing, "This replica is no longer the leader.");
         leads.then_some(()).ok_or_else(deposed)
-    }
-
-    pub async fn write<T>(&self, request: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
-        self.check().map_err(|deposed| ApiError::unanswered(&deposed.message))?;
-        call(request).await
     }
 
     /// Refuses all further writes, though the Lease still holds. Background writes such as Events

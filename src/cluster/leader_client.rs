@@ -12,8 +12,8 @@ use kube::{
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
 use super::{
-    ApiError, Cluster, MetadataWatch, client, events::EventSender, fence::Fence, lease::LeaseGuard,
-    limiter::Limiters, references::ReferenceCache, shutdown::ShutdownLatch,
+    Cluster, MetadataWatch, client, events::EventSender, fence::Fence, lease::LeaseGuard, limiter::Limiters,
+    references::ReferenceCache,
 };
 use crate::api::{Failure, names};
 
@@ -28,7 +28,6 @@ pub struct LeaderClient {
     pub led_since: DateTime<Utc>,
     /// The work that a clean stop waits for: see [`Self::postpone_stop`].
     pub unfinished: TaskTracker,
-    pub shutdown: ShutdownLatch,
     pub secret_watch: Arc<MetadataWatch>,
     pub config_map_watch: Arc<MetadataWatch>,
     /// Fed from the cache of ServiceAccounts.
@@ -48,7 +47,6 @@ impl LeaderClient {
             limiters,
             led_since: Utc::now(),
             unfinished: TaskTracker::new(),
-            shutdown: ShutdownLatch::default(),
             secret_watch: Arc::default(),
             config_map_watch: Arc::default(),
             account_watch: Arc::default(),
@@ -70,11 +68,6 @@ impl LeaderClient {
             std::future::pending::<()>().await;
         }
         self.unfinished.token()
-    }
-
-    /// Sends a write, under a deadline, if this replica still leads.
-    pub async fn write<T>(&self, request: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
-        self.fence.write(request).await
     }
 
     /// Logs what happened, and records it as an Event in the background.

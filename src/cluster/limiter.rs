@@ -12,9 +12,6 @@ use crate::{api::ResourceKey, util::limiter::FairLimiter};
 
 /// Keeps a reconcile of a tenant with a long queue well short of what `/healthz` takes for being stuck.
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
-/// Bytes a second that one slot may read. Parsing faster would leave the thread no time for others.
-const READ_RATE: f64 = 5e6;
-const SMALL_READ: usize = 64 * 1024;
 
 /// One limiter for each kind of request, so that no kind queues behind another.
 pub struct Limiters {
@@ -42,13 +39,6 @@ impl Limiters {
         let api = Raw::api::<K>(client.clone(), Some(&key.namespace));
         let get = async { api.get_opt(&key.name).await?.map(|raw| raw.parse()).transpose() };
         self.reads.run(&key.namespace, get).await
-    }
-
-    /// Keeps a slot of [`Self::reads`] for as long as a reply of that size is worth.
-    pub async fn pace_read(bytes: usize) {
-        if bytes > SMALL_READ {
-            tokio::time::sleep(Duration::from_secs_f64(bytes as f64 / READ_RATE)).await;
-        }
     }
 }
 

@@ -1,19 +1,14 @@
 //! What every controller needs from the cluster: caches, leadership, Events, health and metrics.
 
-// Until every controller is on kube-runtime.
-#![allow(dead_code, unused_imports)]
-
 mod cache;
 mod caches;
-mod call;
 mod changes;
 mod client;
-mod collection;
+mod error;
 mod events;
 mod fence;
 mod health;
 pub mod id;
-mod json_list;
 mod leader_client;
 pub mod lease;
 mod limiter;
@@ -24,25 +19,19 @@ mod raw;
 pub mod references;
 mod resource;
 mod serving;
-mod shutdown;
 pub mod socket;
 mod store;
-mod supervisor;
-mod trigger;
 mod watch;
 mod watch_client;
-mod watch_config;
 
 use std::sync::Arc;
 
 pub use cache::Cache;
 pub use caches::Caches;
-pub use call::{ApiError, call, ignore_not_found};
 pub use changes::{ChangeSender, Changes};
 pub use client::with_deadline;
-pub use collection::{Collection, WatchBackoff};
+pub use error::{ApiError, ignore_not_found};
 pub use health::Health;
-pub use kube::runtime::events::EventType as Severity;
 pub use leader_client::LeaderClient;
 pub use limiter::{Limiter, Limiters};
 pub use metadata_watch::{MetadataWatch, Subscription};
@@ -52,13 +41,9 @@ pub use raw::Raw;
 pub use references::{CaBundle, References};
 pub use resource::{Custom, FINALIZER_DEADLINE, Namespaced, ReconcileError, has_finalizer, utc};
 pub use serving::{ServingResource, serving};
-pub use shutdown::ShutdownLatch;
 pub use store::{ResourceStore, object_ref};
-pub use supervisor::supervise;
-pub use trigger::{Listener, Trigger};
 pub use watch::{WATCH_SECONDS, list, watch};
 pub use watch_client::WatchClient;
-pub use watch_config::WatchConfig;
 
 /// One replica's view of the cluster. Controllers write through a [`LeaderClient`].
 #[derive(Clone)]
@@ -75,5 +60,4 @@ pub struct Cluster {
     pub metrics: Arc<Metrics>,
     /// Notified when etcd went back in time, which no watch reports.
     pub etcd_restores: tokio::sync::watch::Sender<()>,
-    pub rewound: Trigger,
 }

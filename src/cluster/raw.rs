@@ -44,11 +44,6 @@ impl Raw {
         self.metadata.resource_version.as_deref()
     }
 
-    /// In bytes of JSON.
-    pub fn size(&self) -> usize {
-        self.json.get().len()
-    }
-
     /// `None`, and a line in the log, if it is no `K`.
     pub fn read<K: Resource<DynamicType = ()> + DeserializeOwned>(&self) -> Option<K> {
         let report = |error: &serde_json::Error| {

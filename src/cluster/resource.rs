@@ -126,10 +126,6 @@ pub fn has_finalizer(resource: &impl Resource) -> bool {
 }
 
 impl LeaderClient {
-    fn api<K: Custom>(&self, key: &ResourceKey) -> Api<K> {
-        K::api(self.cluster.client.clone(), &key.namespace)
-    }
-
     /// Reads the resource past every cache.
     pub async fn read_live<K: Namespaced>(&self, key: &ResourceKey) -> Result<Option<K>, ApiError> {
         self.limiters.get(&self.cluster.client, key).await
@@ -209,40 +205,6 @@ impl LeaderClient {
             }
         };
         store.assume(written.clone());
-        let events =
-            transitions(resource.conditions(), written.conditions(), written.has_only_gitlab_tokens());
-        for (severity, reason, note) in events {
-            self.event(written.object_ref(&()), severity, reason, note);
-        }
-        Ok(written)
-    }
-
-    /// Adds or removes our finalizer under the resource's resourceVersion, and returns the result.
-    pub async fn set_finalizer<K: Custom>(&self, resource: &K, present: bool) -> Result<K, ApiError> {
-        let others =
-            resource.finalizers().iter().map(String::as_str).filter(|name| *name != names::FINALIZER);
-        let finalizers: Vec<&str> = others.chain(present.then_some(names::FINALIZER)).collect();
-        let patch =
-            json!({"metadata": {"resourceVersion": resource.resource_version(), "finalizers": finalizers}});
-        let key = ResourceKey::of(resource);
-        let (api, params, patch) = (self.api::<K>(&key), Self::patch_params(), Patch::Merge(patch));
-        self.limiters.status.run(&key.namespace, self.write(api.patch(&key.name, &params, &patch))).await
-    }
-
-    /// Replaces the status under the resource's resourceVersion, records each change of state as an
-    /// Event, and returns the result.
-    pub async fn set_status<K: Custom>(&self, resource: &K, status: &K::Status) -> Result<K, ApiError>
-    where
-        K::Status: Serialize,
-    {
-        let patch = json!({
-            "metadata": {"resourceVersion": resource.resource_version()},
-            "status": with_removals(json!(status), &json!(resource.status())),
-        });
-        let key = ResourceKey::of(resource);
-        let (api, params, patch) = (self.api::<K>(&key), Self::patch_params(), Patch::Merge(patch));
-        let write = self.write(api.patch_status(&key.name, &params, &patch));
-        let written = self.limiters.status.run(&key.namespace, write).await?;
         let events =
             transitions(resource.conditions(), written.conditions(), written.has_only_gitlab_tokens());
         for (severity, reason, note) in events {

@@ -5,12 +5,12 @@ use std::{sync::Arc, time::Duration};
 use anyhow::bail;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use tokio::task::JoinSet;
-use tokio_util::task::TaskTracker;
+use tokio::{task::JoinSet, time::timeout};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     api::names,
-    cluster::{Caches, Changes, Cluster, LeaderClient, Listener, lease::LeaderWatch},
+    cluster::{Caches, Changes, Cluster, LeaderClient, lease::LeaderWatch},
     controller::{api_token, channels::Channels, credential, delivery, issuer, runner, stuck_pods},
     net::Net,
     registry::Prober,
@@ -31,34 +31,31 @@ pub struct Controllers {
 
 impl Controllers {
     /// Leads whenever elected. When it returns, all work that needs the Lease has stopped.
-    pub async fn serve(&self, leadership: LeaderWatch, mut stopping: Listener) -> anyhow::Result<()> {
-        loop {
-            let leader = tokio::select! {
-                guard = leadership.elected() => Arc::new(LeaderClient::new(self.cluster.clone(), guard)),
-                () = stopping.notified() => return Ok(()),
-            };
+    pub async fn serve(&self, leadership: LeaderWatch, stop: &CancellationToken) -> anyhow::Result<()> {
+        while let Some(guard) = stop.run_until_cancelled(leadership.elected()).await {
+            let leader = Arc::new(LeaderClient::new(self.cluster.clone(), guard));
             tracing::info!("leading");
             self.cluster.metrics.leader.set(1);
             let mut tasks = self.start(&leader);
-            let last_mints = tokio::select! {
-                () = leader.fence.lease_lost() => None,
-                () = stopping.notified() => Some({ leader.unfinished.close(); tokio::time::timeout(LAST_MINT, async { tokio::join!(leader.shutdown.drain(), leader.unfinished.wait()) }).await }),
+            tokio::select! {
+                () = leader.fence.lease_lost() => tracing::warn!("the Lease could not be renewed; no longer leading"),
+                () = stop.cancelled() => {
+                    leader.unfinished.close();
+                    let _ = timeout(LAST_MINT, leader.unfinished.wait()).await;
+                }
                 _ = tasks.join_next() => bail!("a controller ended"),
-            };
+            }
             leader.fence.close();
             tasks.shutdown().await;
             self.cluster.metrics.leader.set(0);
-            if last_mints.is_some() {
-                return Ok(());
-            }
-            tracing::warn!("the Lease could not be renewed; no longer leading");
         }
+        Ok(())
     }
 
     /// Waits for the one kind of work that goes on after a term.
     pub async fn store_api_tokens(&self) {
         self.unstored.close();
-        if tokio::time::timeout(api_token::LAST_STORE, self.unstored.wait()).await.is_err() {
+        if timeout(api_token::LAST_STORE, self.unstored.wait()).await.is_err() {
             tracing::error!("a rotated API token could not be stored, and is lost");
         }
     }

@@ -15,13 +15,12 @@ use tokio::{
     signal::unix::{SignalKind, signal},
     task::JoinSet,
 };
+use tokio_util::sync::CancellationToken;
 use url::Url;
 
 use crate::{
     api::names,
-    cluster::{
-        Caches, Cluster, Health, Metrics, Trigger, call, id::default_id, lease::Election, with_deadline,
-    },
+    cluster::{ApiError, Caches, Cluster, Health, Metrics, id::default_id, lease::Election, with_deadline},
     controller::delivery::FirstCopies,
     net::{Net, Policy},
     registry::Prober,
@@ -48,7 +47,6 @@ pub struct Options {
 /// Runs until SIGTERM or SIGINT, or until a task fails.
 pub async fn run(mut options: Options) -> anyhow::Result<()> {
     let stop = stop_signal()?;
-    let mut stopping = stop.listen();
     let (health, metrics) = (Health::default(), Arc::new(Metrics::default()));
     let mut tasks = JoinSet::new();
     let watchdog = watchdog::start(&health).context("a second thread cannot be started")?;
@@ -86,7 +84,6 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
             id,
             health: health.clone(),
             metrics,
-            rewound: Trigger::default(),
         });
         let version = env!("CARGO_PKG_VERSION");
         tracing::info!(version, namespace = &*cluster.namespace, cluster_id = cluster.id, "starting");
@@ -107,10 +104,7 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
         }
         anyhow::Ok(cluster)
     };
-    let cluster = tokio::select! {
-        cluster = start => cluster?,
-        () = stopping.notified() => return Ok(()),
-    };
+    let Some(cluster) = stop.run_until_cancelled(start).await.transpose()? else { return Ok(()) };
     health.set_ready(true);
     tracing::info!("ready");
 
@@ -132,7 +126,7 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
         unstored: Default::default(),
     };
     tokio::select! {
-        result = leader.serve(leadership, stopping) => result?,
+        result = leader.serve(leadership, &stop) => result?,
         _ = &mut campaign => bail!("the leader election ended"),
         _ = tasks.join_next() => bail!("a task that should run for ever ended"),
     }
@@ -149,17 +143,17 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn stop_signal() -> anyhow::Result<Trigger> {
+fn stop_signal() -> anyhow::Result<CancellationToken> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let stop = Trigger::default();
-    let trigger = stop.clone();
+    let stop = CancellationToken::new();
+    let token = stop.clone();
     tokio::spawn(async move {
         tokio::select! {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
         tracing::info!("stopping");
-        trigger.notify();
+        token.cancel();
     });
     Ok(stop)
 }
@@ -172,7 +166,7 @@ fn own_namespace() -> String {
 /// Waits for the API server: a crash loop would only add its own back-off to the outage.
 async fn cluster_id(client: &Client) -> String {
     loop {
-        match call(default_id(client)).await {
+        match default_id(client).await.map_err(ApiError::from) {
             Ok(id) => return id,
             Err(error) => {
                 tracing::warn!(%error, "the namespace kube-system could not be read for the cluster's id")

@@ -98,8 +98,8 @@ impl LabelSelector {
 pub struct DigestSet(Box<[u64]>);
 
 impl DigestSet {
-    pub fn of<'a>(texts: impl IntoIterator<Item = &'a String>) -> Self {
-        let mut digests: Box<[u64]> = texts.into_iter().map(digest).collect();
+    pub fn of(texts: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        let mut digests: Box<[u64]> = texts.into_iter().map(|text| digest(text.as_ref())).collect();
         digests.sort_unstable();
         Self(digests)
     }

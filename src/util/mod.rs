@@ -10,7 +10,6 @@ pub mod pruned_map;
 pub mod recent_writes;
 pub mod string_list;
 pub mod succession;
-pub mod task;
 pub mod text;
 pub mod token;
 pub mod weak_map;

@@ -111,7 +111,7 @@ impl Injector {
         let lookup = &PodLookup { injector: self, namespace: &account_key.namespace, deadline };
         let Some(cached) = lookup.namespace().await? else { return Ok(Vec::new()) };
 
-        let (images, named) = (&pod.images(), pod.pull_secrets());
+        let (images, named) = (&pod.images(), BTreeSet::from_iter(pod.pull_secrets()));
         // A resource may serve the namespace only because a copy is there, and that copy can go while this pod waits.
         let without_copy = Contents { has_runner: self.caches.has_runner(namespace), has_copy: false };
         let lacks_copy = |resource: &ServingResource| {

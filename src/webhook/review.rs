@@ -1,17 +1,12 @@
 //! An AdmissionReview, cut down to the fields that decide injection, and its answer. Pure.
 
-use std::collections::{BTreeMap, HashSet};
-
 use base64::{Engine, prelude::BASE64_STANDARD};
-use serde::{Deserialize, de::IgnoredAny};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{
-    registry::ImageSet,
-    rules::{
-        injection::{MIRROR, out_of_bounds},
-        labels::opts_out,
-    },
+use crate::rules::{
+    injection::out_of_bounds,
+    pod::{SlimPod, SlimPodSpec},
 };
 
 /// The API server sends a UUID. The answer repeats it, and is held until the caller reads it.
@@ -28,55 +23,9 @@ pub struct PodReview {
     operation: String,
     #[serde(default)]
     pub namespace: String,
-    object: Option<ReviewedPod>,
+    object: Option<SlimPod>,
     #[serde(rename = "dryRun")]
     dry_run: Option<bool>,
-}
-
-// The API server has not validated the pod yet, so any part may be missing or null.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct ReviewedPod {
-    kind: String,
-    metadata: ReviewedMetadata,
-    spec: ReviewedSpec,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct ReviewedMetadata {
-    labels: BTreeMap<String, String>,
-    annotations: BTreeMap<String, IgnoredAny>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct ReviewedSpec {
-    service_account_name: Option<String>,
-    image_pull_secrets: Vec<Named>,
-    containers: Option<Vec<ReviewedContainer>>,
-    init_containers: Vec<ReviewedContainer>,
-    volumes: Vec<ReviewedVolume>,
-}
-
-#[derive(Deserialize)]
-struct Named {
-    name: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct ReviewedContainer {
-    image: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct ReviewedVolume {
-    image: Option<ReviewedImageVolume>,
-}
-
-#[derive(Deserialize)]
-struct ReviewedImageVolume {
-    reference: Option<String>,
 }
 
 impl PodReview {
@@ -90,12 +39,11 @@ impl PodReview {
     }
 
     /// The spec of the new pod, unless it must be left alone.
-    pub fn injectable_pod(&self, operator_namespace: &str) -> Option<&ReviewedSpec> {
+    pub fn injectable_pod(&self, operator_namespace: &str) -> Option<&SlimPodSpec> {
         let pod = self.object.as_ref().filter(|object| object.kind == "Pod")?;
         let open = self.operation == "CREATE"
             && !out_of_bounds(operator_namespace).contains(&&*self.namespace)
-            && !opts_out(&pod.metadata.labels)
-            && !pod.metadata.annotations.contains_key(MIRROR);
+            && !pod.is_ignored();
         open.then_some(&pod.spec)
     }
 
@@ -105,7 +53,7 @@ impl PodReview {
         if !secrets.is_empty() {
             let add = |path, value| json!({"op": "add", "path": path, "value": value});
             let entries = secrets.iter().map(|name| json!({"name": name}));
-            let patch: Value = if self.object.iter().all(|pod| pod.spec.image_pull_secrets.is_empty()) {
+            let patch: Value = if self.object.iter().all(|pod| pod.spec.pull_secrets().len() == 0) {
                 json!([add("/spec/imagePullSecrets", entries.collect::<Value>())])
             } else {
                 entries.map(|entry| add("/spec/imagePullSecrets/-", entry)).collect()
@@ -114,22 +62,6 @@ impl PodReview {
             response["patch"] = json!(BASE64_STANDARD.encode(patch.to_string()));
         }
         json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
-    }
-}
-
-impl ReviewedSpec {
-    pub fn account(&self) -> &str {
-        self.service_account_name.as_deref().unwrap_or("default")
-    }
-
-    pub fn pull_secrets(&self) -> HashSet<&str> {
-        self.image_pull_secrets.iter().filter_map(|entry| entry.name.as_deref()).collect()
-    }
-
-    pub fn images(&self) -> ImageSet {
-        let containers = self.containers.iter().flatten().chain(&self.init_containers).map(|c| &c.image);
-        let volumes = self.volumes.iter().filter_map(|volume| Some(&volume.image.as_ref()?.reference));
-        ImageSet::parse(containers.chain(volumes).filter_map(Option::as_deref))
     }
 }
 
@@ -168,7 +100,7 @@ mod tests {
     #[test]
     fn reads_a_pod_that_validation_will_reject() {
         let spec = r#"{"containers": null, "initContainers": [{}, {"image": "NO GOOD"}], "volumes": [{"image": {}}]}"#;
-        let images = serde_json::from_str::<ReviewedSpec>(spec).unwrap().images();
+        let images = serde_json::from_str::<SlimPodSpec>(spec).unwrap().images();
         assert!(!images.any_matches(&RegistryKey::parse("docker.io").unwrap()));
     }
 

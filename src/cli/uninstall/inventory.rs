@@ -152,7 +152,7 @@ impl Inventory {
             ResourceKind::RegistryIssuer => false,
             ResourceKind::RunnerCredential => {
                 let secrets = self.runner_secrets.iter().filter(|secret| secret.owner == *key);
-                secrets.filter_map(RunnerSecret::record).any(|record| record.retain)
+                secrets.flat_map(|secret| &secret.record).any(|record| record.retain)
             }
         };
         self.keep_secrets || self.resource(kind, key).map_or_else(recorded, AnyResource::retains)

@@ -9,7 +9,6 @@ use crate::{
     api::{ResourceKey, human_duration},
     cli::common::{FEW, Remark, ResourceKind, condense, count, some_of},
     rotation::state::{RotationState, TokenHandle},
-    rules::runner_secret::RunnerSecret,
 };
 
 pub const MOST_NAMES: usize = 8;
@@ -134,10 +133,10 @@ fn irrevocable(inventory: &Inventory, now: DateTime<Utc>) -> impl Iterator<Item 
 }
 
 fn runners(inventory: &Inventory, retained: bool) -> impl Iterator<Item = String> {
-    let records = inventory.runner_secrets(retained).filter_map(RunnerSecret::record);
+    let records = inventory.runner_secrets(retained).filter_map(|secret| secret.record.as_ref());
     records.map(|record| format!("#{} in {}", record.id, record.scope))
 }
 
 fn runner_secrets(inventory: &Inventory, retained: bool) -> impl Iterator<Item = String> {
-    inventory.runner_secrets(retained).map(|secret| format!("{}/{}", secret.owner.namespace, secret.name()))
+    inventory.runner_secrets(retained).map(|secret| format!("{}/{}", secret.owner.namespace, secret.name))
 }

@@ -84,7 +84,6 @@ impl Election {
         let seen = lease.as_ref().map(record);
         if seen.as_ref().is_some_and(|seen| self.elector.went_back(seen)) {
             tracing::warn!("the Lease is older than it was, so etcd was restored; listing everything again");
-            cluster.rewound.notify();
             cluster.etcd_restores.send_replace(());
         }
         if !self.elector.may_claim(seen, self.started.elapsed()) {

@@ -112,7 +112,7 @@ pub async fn run(
             worker::run(&context, worker_runner),
             merge_runner.run(merge),
             token_health.for_each(|key| ready(_ = status_trigger.send(&key))),
-            stream::select(results, changed_inputs(&context)).for_each(|key| ready(context.wake(&key))),
+            stream::select(results, changed_inputs(&context)).map(|key| context.wake(&key)).collect::<()>(),
         );
     };
     tokio::join!(watch_states, serve);

@@ -139,5 +139,5 @@ fn symptom(status: &ContainerStatus) -> Option<(Symptom, &str)> {
     let waiting = status.state.as_ref()?.waiting.as_ref()?;
     let message = waiting.message.as_deref().unwrap_or_default();
     let symptom = Symptom::of(waiting.reason.as_deref()?, message)?;
-    (symptom != Symptom::Held).then_some((symptom, message))
+    (symptom != Symptom::RejectedByNode).then_some((symptom, message))
 }

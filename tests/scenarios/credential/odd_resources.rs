@@ -18,7 +18,7 @@ pub fn scenarios() -> Vec<Scenario> {
 async fn sources_past_the_limit_cost_next_to_nothing(w: World) -> Result<()> {
     const RESOURCES: usize = 600;
     w.operator().direct().start().await?.leading().await?;
-    let bystander = Bystander::start(&w, millis(500)).await?;
+    let bystander = Bystander::start(&w).await?;
     let (idle_mib, team) = (bystander.observed().peak_mib, w.namespace("team").await?);
     w.pull_secret(&team, "source", "registry.example", &Login::new("team", "a-password")).await?;
     let source = |index| json!({"name": format!("source-{index}"), "secret": {"name": "source"}});

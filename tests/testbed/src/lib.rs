@@ -2,6 +2,7 @@
 //!
 //! `docs/testing.md` shows how a scenario is written.
 
+mod any_object;
 pub mod build;
 pub mod cluster;
 pub mod crossings;

@@ -4,11 +4,12 @@ use std::fmt;
 
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams};
+use kube::api::{ApiResource, DeleteParams, GroupVersionKind, ListParams, Patch, PatchParams};
 use kube::{Api, Client};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::any_object::AnyObject;
 use crate::eventually;
 
 const FIELD_MANAGER: &str = "testbed";
@@ -16,7 +17,7 @@ const FIELD_MANAGER: &str = "testbed";
 #[derive(Clone)]
 pub struct Object {
     client: Client,
-    api: Api<DynamicObject>,
+    api: Api<AnyObject>,
     kind: String,
     namespace: String,
     name: String,
@@ -65,11 +66,11 @@ pub(crate) fn is_cluster_scoped(kind: &str) -> bool {
 }
 
 /// An empty `namespace` means all of them, or none.
-pub(crate) fn api(client: &Client, kind: &str, namespace: &str) -> Api<DynamicObject> {
+pub(crate) fn api(client: &Client, kind: &str, namespace: &str) -> Api<AnyObject> {
     api_at(client, api_version(kind), kind, namespace)
 }
 
-fn api_at(client: &Client, api_version: &str, kind: &str, namespace: &str) -> Api<DynamicObject> {
+fn api_at(client: &Client, api_version: &str, kind: &str, namespace: &str) -> Api<AnyObject> {
     let (group, version) = api_version.rsplit_once('/').unwrap_or(("", api_version));
     let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
     match namespace {
@@ -78,7 +79,7 @@ fn api_at(client: &Client, api_version: &str, kind: &str, namespace: &str) -> Ap
     }
 }
 
-pub(crate) async fn list(api: Api<DynamicObject>, params: &ListParams) -> Result<Vec<Value>> {
+pub(crate) async fn list(api: Api<AnyObject>, params: &ListParams) -> Result<Vec<Value>> {
     api.list(params).await?.into_iter().map(|object| Ok(serde_json::to_value(object)?)).collect()
 }
 

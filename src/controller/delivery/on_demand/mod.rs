@@ -5,7 +5,6 @@
 
 mod demand;
 mod first_copy;
-mod pod;
 mod pods;
 mod recorded;
 

@@ -20,12 +20,13 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout},
 };
 
-use super::{demand::Demand, pod::PodImages};
+use super::demand::Demand;
 use crate::{
     api::ResourceKey,
     cluster::{ApiError, Caches, Cluster, Queue, Raw, list, watch},
     rules::{
         credential::CachedCredential,
+        pod::SlimPod,
         targeting::{Contents, Reach},
     },
     util::hash::digest,
@@ -220,7 +221,7 @@ impl PodTracker {
         let namespace = caches.namespace(name)?;
         let mut near = resources.iter().filter(|(_, it)| it.targeting.may_reach(name, &namespace)).peekable();
         near.peek()?;
-        let pod = pod.read::<PodImages>().filter(|pod| !pod.is_ignored())?;
+        let pod = pod.read::<SlimPod>().filter(|pod| !pod.is_ignored())?.spec;
         // If the account is yet to be cached, its arrival has the namespace listed.
         let account = caches.accounts.get(&ResourceKey::new(name, pod.account())).unwrap_or_default();
         let images = pod.images();

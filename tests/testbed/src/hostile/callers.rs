@@ -76,7 +76,7 @@ pub async fn pods_get_their_secret(t: &Tenant) -> Result<()> {
         let pod = serde_json::from_value(manifest("Pod", &t.namespace, "app", pod))?;
         eventually(&format!("a pod with {bytes} bytes of padding is given its Secret"), async || {
             let admitted = object::api(&t.w.client(), "Pod", &t.namespace).create(&dry_run, &pod).await?;
-            let given = &admitted.data["spec"]["imagePullSecrets"];
+            let given = &admitted.json["spec"]["imagePullSecrets"];
             ensure!(*given == json!([{"name": "pull-0"}]), "it got {given}");
             Ok(())
         })

@@ -94,7 +94,7 @@ pub async fn huge_pod_gets_its_secrets(t: &Tenant) -> Result<()> {
     let dry_run = PostParams { dry_run: true, field_manager: None };
     eventually("the pod is given every Secret", async || {
         let admitted = object::api(&t.w.client(), "Pod", &t.namespace).create(&dry_run, &pod).await?;
-        let given = items(&admitted.data["spec"]["imagePullSecrets"]).len();
+        let given = items(&admitted.json["spec"]["imagePullSecrets"]).len();
         ensure!(given == t.size.resources(), "it got {given}");
         Ok(())
     })

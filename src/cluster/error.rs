@@ -1,13 +1,9 @@
-//! One request to the API server: its deadline, and an error that is safe to show.
+//! Why a request to the API server failed, in a form that is safe to show.
 
-use std::time::Duration;
-
-use tokio::time::{error::Elapsed, timeout};
+use tokio::time::error::Elapsed;
 
 use crate::util::{text::clean, token::Token};
 
-/// Longer than an admission webhook's default timeout, so that its refusal is what gets reported.
-const DEADLINE: Duration = Duration::from_secs(12);
 const NO_ANSWER: &str = "the API server did not answer in time";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, thiserror::Error)]
@@ -97,10 +93,6 @@ impl From<Elapsed> for ApiError {
     fn from(_: Elapsed) -> Self {
         Self::unanswered(NO_ANSWER)
     }
-}
-
-pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
-    Ok(timeout(DEADLINE, request).await??)
 }
 
 /// For a delete, which has done its job if the object is gone already.
