@@ -268,7 +268,8 @@ mod tests {
         let (tokens, token) = (ApiTokens::new(Queue::new().0), used("api", "a.test").token);
         register(&tokens, "b", &[("api", "https://a.test"), ("api", "a.test/")]);
         register(&tokens, "a", &[("api", "A.test")]);
-        assert_eq!((tokens.index.lock().tokens.len(), tokens.other_use(&token, None)), (1, None));
+        assert_eq!(tokens.index.lock().tokens.len(), 1);
+        assert_eq!(tokens.other_use(&token, None), None);
         assert_eq!(tokens.users(&token).unwrap().first.name.unwrap(), "a");
 
         register(&tokens, "c", &[("api", "b.test")]);
