@@ -4,7 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use http::{Method, Request, Response};
 use http_body_util::BodyExt;
-use kube::{Client, client::Body};
+use kube::{
+    Client,
+    api::{DeleteParams, Preconditions},
+    client::Body,
+};
 use tower::{BoxError, ServiceBuilder};
 
 use super::{ApiError, Limiters, fence::Fence};
@@ -48,4 +52,9 @@ pub(super) fn limited(client: Client, limiters: Arc<Limiters>) -> Client {
     };
     let namespace = client.default_namespace().to_owned();
     Client::new(tower::service_fn(move |it| send(client.clone(), limiters.clone(), it)), namespace)
+}
+
+/// For a delete that must fail with a conflict if the object has changed since it was read.
+pub fn if_unchanged(resource_version: Option<String>) -> DeleteParams {
+    DeleteParams::default().preconditions(Preconditions { resource_version, uid: None })
 }

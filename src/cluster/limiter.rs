@@ -4,11 +4,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use kube::Client;
 use tokio::time::timeout;
 
-use super::{ApiError, Namespaced, Raw};
-use crate::{api::ResourceKey, util::limiter::FairLimiter};
+use super::ApiError;
+use crate::util::limiter::FairLimiter;
 
 /// Keeps a reconcile of a tenant with a long queue well short of what `/healthz` takes for being stuck.
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
@@ -26,19 +25,6 @@ pub struct Limiters {
 impl Default for Limiters {
     fn default() -> Self {
         Self { tokens: Limiter::new(8, 16), reads: Limiter::new(2, 6), status: Limiter::new(8, 16) }
-    }
-}
-
-impl Limiters {
-    /// Reads an object that a tenant can write, and may have made as large as the API server allows.
-    pub async fn get<K: Namespaced>(
-        &self,
-        client: &Client,
-        key: &ResourceKey,
-    ) -> Result<Option<K>, ApiError> {
-        let api = Raw::api::<K>(client.clone(), Some(&key.namespace));
-        let get = async { api.get_opt(&key.name).await?.map(|raw| raw.parse()).transpose() };
-        self.reads.run(&key.namespace, get).await
     }
 }
 

@@ -36,6 +36,19 @@ impl Raw {
         }
     }
 
+    /// Reads one object. `None` if there is no such object.
+    pub async fn get<K: Resource<DynamicType = ()> + DeserializeOwned>(
+        client: &Client,
+        namespace: &str,
+        name: &str,
+    ) -> Result<Option<K>, ApiError> {
+        Self::api::<K>(client.clone(), Some(namespace))
+            .get_opt(name)
+            .await?
+            .map(|raw| raw.parse())
+            .transpose()
+    }
+
     pub fn key(&self) -> ResourceKey {
         ResourceKey::of(self)
     }

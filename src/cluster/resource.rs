@@ -64,7 +64,7 @@ impl<K: Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Des
 }
 
 /// A resource of regcred's own.
-pub trait Custom:
+pub trait CustomResource:
     Resource<DynamicType = ()> + Clone + Serialize + DeserializeOwned + Debug + HasStatus + Send + Sync + 'static
 {
     fn api(client: kube::Client, namespace: &str) -> Api<Self>;
@@ -81,7 +81,7 @@ pub trait Custom:
     }
 }
 
-impl Custom for RegistryCredential {
+impl CustomResource for RegistryCredential {
     fn api(client: kube::Client, namespace: &str) -> Api<Self> {
         Api::namespaced(client, namespace)
     }
@@ -96,7 +96,7 @@ impl Custom for RegistryCredential {
     }
 }
 
-impl Custom for RegistryIssuer {
+impl CustomResource for RegistryIssuer {
     fn api(client: kube::Client, _: &str) -> Api<Self> {
         Api::all(client)
     }
@@ -106,7 +106,7 @@ impl Custom for RegistryIssuer {
     }
 }
 
-impl Custom for RunnerCredential {
+impl CustomResource for RunnerCredential {
     fn api(client: kube::Client, namespace: &str) -> Api<Self> {
         Api::namespaced(client, namespace)
     }
@@ -126,19 +126,22 @@ pub fn has_finalizer(resource: &impl Resource) -> bool {
 }
 
 impl LeaderClient {
-    /// Reads the resource past every cache.
-    pub async fn read_live<K: Namespaced>(&self, key: &ResourceKey) -> Result<Option<K>, ApiError> {
-        self.limiters.get(&self.cluster.client, key).await
+    /// Reads an object past every cache. It waits for a slot, since a tenant may have made the object a megabyte.
+    pub async fn read_live<K>(&self, key: &ResourceKey) -> Result<Option<K>, ApiError>
+    where
+        K: Resource<DynamicType = ()> + DeserializeOwned,
+    {
+        self.limiters.reads.run(&key.namespace, Raw::get(&self.client, &key.namespace, &key.name)).await
     }
 
     /// When a deleted resource loses its finalizer, whatever is left. The time counts from the start of this term
     /// if that is later, so that an operator that was down gets its try.
-    pub fn cleanup_deadline(&self, resource: &impl Custom) -> Option<DateTime<Utc>> {
+    pub fn cleanup_deadline(&self, resource: &impl CustomResource) -> Option<DateTime<Utc>> {
         Some(resource.deleted_at()?.max(self.led_since) + FINALIZER_DEADLINE)
     }
 
     /// Runs `reconcile` under kube's `finalizer`, which adds ours first, and removes it when a clean-up succeeds.
-    pub async fn with_finalizer<K: Custom, T: CachedResource<Resource = K>, Reconciling>(
+    pub async fn with_finalizer<K: CustomResource, T: CachedResource<Resource = K>, Reconciling>(
         &self,
         store: &ResourceStore<K, T>,
         resource: Arc<K>,
@@ -170,21 +173,18 @@ impl LeaderClient {
     }
 
     /// Reads the resource from the API server, and brings the store up to date with it.
-    pub async fn refresh<K: Custom, T: CachedResource<Resource = K>>(
+    pub async fn refresh<K: CustomResource, T: CachedResource<Resource = K>>(
         &self,
         store: &ResourceStore<K, T>,
         resource: &K,
     ) -> Result<Option<K>, ApiError> {
-        let key = ResourceKey::of(resource);
-        let api = Raw::api::<K>(self.client.clone(), Some(&key.namespace));
-        let read = async { api.get_opt(&key.name).await?.as_ref().map(Raw::parse::<K>).transpose() };
-        let live = self.limiters.reads.run(&key.namespace, read).await?;
+        let live = self.read_live::<K>(&ResourceKey::of(resource)).await?;
         Ok(live.inspect(|live| store.assume(live.clone())))
     }
 
     /// Replaces the status under the resource's resourceVersion, records each change of state as an Event, and
     /// returns the result. The store takes that in, so a watch that lags causes no second write.
-    pub async fn write_status<K: Custom<Status: Serialize>, T: CachedResource<Resource = K>>(
+    pub async fn write_status<K: CustomResource<Status: Serialize>, T: CachedResource<Resource = K>>(
         &self,
         store: &ResourceStore<K, T>,
         resource: &K,

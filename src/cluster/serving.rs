@@ -12,7 +12,7 @@ use crate::{
         objects::CachedNamespace,
         ownership::OwnershipCheck,
         secret::CachedSecret,
-        targeting::{Contents, Reach},
+        targeting::{NamespaceContents, Reach},
     },
 };
 
@@ -49,7 +49,7 @@ pub async fn serving(
         let has_copy =
             caches.secrets.get(&resource.secret_in(namespace)).is_some_and(|it| resource.owns(&it));
         if resource.credential.resource.metadata.deletion_timestamp.is_none()
-            && resource.targets(namespace, cached, Contents { has_runner, has_copy })
+            && resource.targets(namespace, cached, NamespaceContents { has_runner, has_copy })
         {
             serving.push(resource);
         }
@@ -66,7 +66,7 @@ impl ServingResource {
         ResourceKey::new(namespace, self.secret())
     }
 
-    pub fn targets(&self, namespace: &str, cached: &CachedNamespace, contents: Contents) -> bool {
+    pub fn targets(&self, namespace: &str, cached: &CachedNamespace, contents: NamespaceContents) -> bool {
         self.credential.targeting.reach(namespace, cached, contents) == Reach::Target
     }
 

@@ -17,20 +17,20 @@ use kube::{
 };
 use parking_lot::Mutex;
 
-use super::{Cache, Cluster, Custom, has_finalizer};
+use super::{Cache, Cluster, CustomResource, has_finalizer};
 use crate::{
     api::{ResourceKey, names},
     rules::CachedResource,
 };
 
-pub struct ResourceStore<K: Custom, T> {
+pub struct ResourceStore<K: CustomResource, T> {
     store: Store<K>,
     writer: Mutex<Writer<K>>,
     index: Cache<T>,
     prepare: Box<dyn Fn(K) -> T + Send + Sync>,
 }
 
-impl<K: Custom, T: CachedResource<Resource = K>> ResourceStore<K, T> {
+impl<K: CustomResource, T: CachedResource<Resource = K>> ResourceStore<K, T> {
     pub fn new(prepare: impl Fn(K) -> T + Send + Sync + 'static) -> Self {
         let (store, mut writer) = reflector::store();
         // The store counts as ready from the start. Controllers begin once the index is filled.
@@ -74,7 +74,7 @@ impl<K: Custom, T: CachedResource<Resource = K>> ResourceStore<K, T> {
     }
 }
 
-impl<K: Custom, T> Deref for ResourceStore<K, T> {
+impl<K: CustomResource, T> Deref for ResourceStore<K, T> {
     type Target = Cache<T>;
 
     fn deref(&self) -> &Cache<T> {
@@ -83,13 +83,13 @@ impl<K: Custom, T> Deref for ResourceStore<K, T> {
 }
 
 /// The name by which a `Controller` knows a resource.
-pub fn object_ref<K: Custom>(key: &ResourceKey) -> ObjectRef<K> {
+pub fn object_ref<K: CustomResource>(key: &ResourceKey) -> ObjectRef<K> {
     let reference = ObjectRef::new(&key.name);
     if key.namespace.is_empty() { reference } else { reference.within(&key.namespace) }
 }
 
 /// The metadata that the controllers use. A tenant can fill the rest with a megabyte.
-fn slim_metadata(resource: &mut impl Custom) -> ObjectMeta {
+fn slim_metadata(resource: &mut impl CustomResource) -> ObjectMeta {
     let finalizers = has_finalizer(resource).then(|| vec![names::FINALIZER.to_owned()]);
     let full = std::mem::take(resource.meta_mut());
     let rotate = full.annotations.and_then(|mut annotations| annotations.remove_entry(names::ROTATE));

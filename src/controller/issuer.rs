@@ -19,7 +19,7 @@ use crate::{
         issuer::{IssuerStatus, RegistryIssuer},
     },
     cluster::{
-        Caches, Changes, Custom, LeaderClient, ReconcileError,
+        Caches, Changes, CustomResource, LeaderClient, ReconcileError,
         metrics::{ResourceGauge, ResourceMetrics},
         object_ref,
     },

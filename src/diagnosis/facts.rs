@@ -8,7 +8,7 @@ use super::{ObservedSecret, Subject};
 use crate::{
     api::ResourceKey,
     registry::Image,
-    rules::{objects::CachedAccount, targeting::Contents},
+    rules::{objects::CachedAccount, targeting::NamespaceContents},
 };
 
 #[derive(Default)]
@@ -61,9 +61,9 @@ impl ObservedNamespace {
         self.secrets.iter().filter_map(|(name, secret)| Some((name.as_str(), secret.as_ref()?)))
     }
 
-    pub fn contents_for(&self, resource: &ResourceKey) -> Contents {
+    pub fn contents_for(&self, resource: &ResourceKey) -> NamespaceContents {
         let has_copy = self.existing_secrets().any(|(_, secret)| secret.is_kept_by(resource));
-        Contents { has_runner: self.has_runner, has_copy }
+        NamespaceContents { has_runner: self.has_runner, has_copy }
     }
 
     /// One that is missing or could not be read is taken to be empty.

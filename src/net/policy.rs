@@ -4,10 +4,12 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use url::{Host, Url};
-use wildmatch::WildMatch;
 
 use super::authority;
-use crate::api::{Failure, Reason};
+use crate::{
+    api::{Failure, Reason},
+    util::glob::Name,
+};
 
 /// Metadata services outside the link-local ranges: Alibaba Cloud, Azure, AWS and Google Cloud.
 const METADATA_ADDRESSES: [IpAddr; 5] = [
@@ -89,8 +91,8 @@ impl Policy {
         self.allowed_hosts.is_empty()
             || self.allowed_hosts.iter().any(|glob| {
                 let glob = glob.split_once("://").map_or(glob.as_str(), |(_, rest)| rest);
-                let glob = WildMatch::new(&glob.trim().trim_end_matches('/').to_ascii_lowercase());
-                glob.matches(name) || glob.matches(&with_port)
+                let glob = glob.trim().trim_end_matches('/').to_ascii_lowercase();
+                Name::new(name).matches(&glob) || Name::new(&with_port).matches(&glob)
             })
     }
 }

@@ -42,7 +42,7 @@ pub fn update_offer(offered: &mut Option<Credential>, trust: &mut Trust, planner
 
 /// One source, or what is left of one that the spec no longer has.
 #[derive(Clone)]
-pub struct Part<'a> {
+pub struct MergeInput<'a> {
     pub name: &'a SourceName,
     /// The digest of its key in the spec. `None` if it was removed.
     pub source_key: Option<u64>,
@@ -53,7 +53,7 @@ pub struct Part<'a> {
     pub snapshot: &'a Snapshot,
 }
 
-impl Part<'_> {
+impl MergeInput<'_> {
     pub fn live_credential(&self, now: Time) -> Option<&Credential> {
         self.credential.filter(|it| it.expires_at.is_none_or(|at| at > now))
     }
@@ -70,12 +70,12 @@ impl Part<'_> {
 
     /// Whether a removed source's entry has to stay, because one of `parts` may be about to replace it: a
     /// source on its first try, the same source under another name, or the other of `source` and `sources`.
-    pub fn awaits_successor(&self, parts: &[Part], now: Time) -> bool {
+    pub fn awaits_successor(&self, parts: &[MergeInput], now: Time) -> bool {
         let Some(entry) = self.live_credential(now) else { return false };
         let present = || parts.iter().filter(|part| part.source_key.is_some());
         let is_served =
             |key| present().any(|it| it.live_credential(now).is_some_and(|it| it.logins.contains_key(key)));
-        let is_awaited = |part: &Part| {
+        let is_awaited = |part: &MergeInput| {
             (part.live_credential(now).is_none() || part.is_outdated())
                 && (part.snapshot.issued.is_none()
                     || part.is_for(entry)
@@ -102,18 +102,18 @@ pub struct Reservations {
     /// The copy's own entry stays, since its source has nothing to put there, as after the state was lost.
     pub kept: BTreeSet<RegistryKey>,
     /// Someone else's entry stays, unless ours has displaced it already.
-    pub doubtful: BTreeSet<RegistryKey>,
+    pub unproven: BTreeSet<RegistryKey>,
     /// Someone else's entry stays, or comes back.
     pub refused: BTreeSet<RegistryKey>,
 }
 
 impl Reservations {
-    pub fn of(parts: &[Part]) -> Self {
+    pub fn of(parts: &[MergeInput]) -> Self {
         let served = || parts.iter().filter_map(|part| Some((part.credential?, part.trust)));
         let unproven = served().filter(|(_, trust)| trust.level == TrustLevel::Unproven);
         Self {
             kept: parts.iter().flat_map(|part| &part.former_keys).cloned().collect(),
-            doubtful: unproven.flat_map(|(credential, _)| credential.logins.keys()).cloned().collect(),
+            unproven: unproven.flat_map(|(credential, _)| credential.logins.keys()).cloned().collect(),
             refused: served().flat_map(|(_, trust)| &trust.refused).cloned().collect(),
         }
     }
@@ -121,7 +121,7 @@ impl Reservations {
 
 /// What a Secret in a target holds that could not be brought up to date. A number is a delivery's serial.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Holding {
+pub enum HeldContent {
     Delivery(u64),
     /// It was behind already when this was first tried on it.
     Before(u64),
@@ -137,7 +137,7 @@ pub struct Merger {
     /// For each source, the first of its credentials that was delivered.
     first_serials: Vec<(SourceName, u64)>,
     /// What the copies that are behind hold.
-    holdings: Vec<Holding>,
+    holdings: Vec<HeldContent>,
     /// The digest of how far the latest delivery's credentials are trusted.
     trust: u64,
     omissions: Vec<(SourceName, Omission)>,
@@ -153,7 +153,7 @@ pub struct Merger {
 impl Merger {
     /// The serial of the next delivery, if `parts` have changed and that need not wait. `parts` are in the spec's order, with the
     /// removed ones last. Another `template` makes another delivery of the same log-ins.
-    pub fn update(&mut self, parts: &[Part], template: u64, now: Time) -> Option<u64> {
+    pub fn update(&mut self, parts: &[MergeInput], template: u64, now: Time) -> Option<u64> {
         let renewing = parts.iter().filter(|part| part.snapshot.is_renewing).map(|part| part.name.clone());
         let before = std::mem::replace(&mut self.renewing, renewing.collect());
         if parts.len() > 1 && self.renewing.iter().any(|name| !before.contains(name)) {
@@ -198,14 +198,16 @@ impl Merger {
         }
         self.deliveries.retain(|(known, _)| *known != serial);
         let is_held = |known| {
-            [Holding::Delivery(known), Holding::Before(known)].iter().any(|it| self.holdings.contains(it))
+            [HeldContent::Delivery(known), HeldContent::Before(known)]
+                .iter()
+                .any(|it| self.holdings.contains(it))
         };
         let recent = self.deliveries.split_off(self.deliveries.len().saturating_sub(DELIVERIES_REMEMBERED));
         self.deliveries.retain(|(known, _)| is_held(*known));
         self.deliveries.extend(recent.into_iter().chain([(serial, serials)]));
     }
 
-    pub fn set_holdings(&mut self, holdings: &[Holding]) {
+    pub fn set_holdings(&mut self, holdings: &[HeldContent]) {
         holdings.clone_into(&mut self.holdings);
     }
 
@@ -214,12 +216,12 @@ impl Merger {
         let tried = tried.and_then(|delivery| self.serial_in(delivery, name));
         let mut copies = DeliveredCopies { tried, is_blocked, ..DeliveredCopies::default() };
         for holding in &self.holdings {
-            let (Holding::Delivery(delivery) | Holding::Before(delivery)) = *holding else {
+            let (HeldContent::Delivery(delivery) | HeldContent::Before(delivery)) = *holding else {
                 copies.has_foreign = true;
                 continue;
             };
             match (holding, self.serial_in(delivery, name)) {
-                (Holding::Delivery(_), Some(serial)) => copies.held.push(serial),
+                (HeldContent::Delivery(_), Some(serial)) => copies.held.push(serial),
                 (_, Some(serial)) => copies.unknown_before = copies.unknown_before.max(Some(serial)),
                 // The source's state had not been read then, and the copy kept whatever entry it had.
                 (_, None) => {
@@ -253,16 +255,16 @@ impl Merger {
     }
 
     /// Until when the copies that are known to be behind serve as well as the others. `None` if one does not.
-    pub fn lagging_until(&self, parts: &[Part]) -> Option<Time> {
+    pub fn lagging_until(&self, parts: &[MergeInput]) -> Option<Time> {
         self.holdings.iter().try_fold(Time::MAX_UTC, |until, holding| match holding {
-            Holding::Delivery(delivery) => Some(until.min(self.valid_until(*delivery, parts)?)),
-            Holding::Before(_) | Holding::Foreign => Some(until),
+            HeldContent::Delivery(delivery) => Some(until.min(self.valid_until(*delivery, parts)?)),
+            HeldContent::Before(_) | HeldContent::Foreign => Some(until),
         })
     }
 
-    fn valid_until(&self, delivery: u64, parts: &[Part]) -> Option<Time> {
+    fn valid_until(&self, delivery: u64, parts: &[MergeInput]) -> Option<Time> {
         let mut served = parts.iter().filter(|part| part.source_key.is_some() && part.credential.is_some());
-        served.try_fold(Time::MAX_UTC, |until, Part { name, snapshot, .. }| {
+        served.try_fold(Time::MAX_UTC, |until, MergeInput { name, snapshot, .. }| {
             let held = self.serial_in(delivery, name)?;
             let current = snapshot.current.iter().map(|current| (current.serial, current.expires_at));
             let (_, expiry) = current.chain(snapshot.still_valid.iter().copied()).find(|it| it.0 == held)?;
@@ -271,10 +273,10 @@ impl Merger {
     }
 
     /// Whether all that is new since the latest delivery has replaced, on schedule, a credential that works.
-    fn is_routine(&self, parts: &[&Part]) -> bool {
-        let serial = |part: &Part| part.credential.map(|it| it.serial);
+    fn is_routine(&self, parts: &[&MergeInput]) -> bool {
+        let serial = |part: &MergeInput| part.credential.map(|it| it.serial);
         let is_new =
-            |part: &&Part| serial(part) != self.latest().and_then(|it| self.serial_in(it, part.name));
+            |part: &&MergeInput| serial(part) != self.latest().and_then(|it| self.serial_in(it, part.name));
         let mut new = parts.iter().copied().filter(is_new).peekable();
         new.peek().is_some() && new.all(|part| serial(part) == part.snapshot.routine_serial)
     }
@@ -285,25 +287,25 @@ impl Merger {
 }
 
 /// Whether some source has a credential that has not expired.
-pub fn is_live(parts: &[Part], now: Time) -> bool {
+pub fn is_live(parts: &[MergeInput], now: Time) -> bool {
     parts.iter().any(|part| part.live_credential(now).is_some())
 }
 
 /// Whether every credential is accepted by its registry.
-pub fn is_accepted(parts: &[Part]) -> bool {
+pub fn is_accepted(parts: &[MergeInput]) -> bool {
     parts.iter().all(|part| part.credential.is_none() || part.trust.level == TrustLevel::Accepted)
 }
 
 /// The parts that have a credential, with the expired ones last. An expired log-in stays in the Secret, since
 /// dropping it would cost a write, but it must not hide one that works.
-fn in_order<'a>(parts: &'a [Part<'a>], now: Time) -> Vec<&'a Part<'a>> {
+fn in_order<'a>(parts: &'a [MergeInput<'a>], now: Time) -> Vec<&'a MergeInput<'a>> {
     let mut ordered: Vec<_> = parts.iter().filter(|part| part.credential.is_some()).collect();
     ordered.sort_by_key(|part| part.live_credential(now).is_none());
     ordered
 }
 
 /// The log-ins of all parts in one set, and what had to be left out. Of two with one key, the first stays.
-pub fn combine(parts: &[Part], now: Time) -> (Logins, Vec<(SourceName, Omission)>) {
+pub fn combine(parts: &[MergeInput], now: Time) -> (Logins, Vec<(SourceName, Omission)>) {
     let (mut logins, mut taken, mut omissions, mut room) =
         (Logins::new(), Vec::new(), Vec::new(), MOST_BYTES);
     for (name, entry) in in_order(parts, now).iter().filter_map(|part| Some((part.name, part.credential?))) {
@@ -343,7 +345,7 @@ mod tests {
             (Merger::default(), ["early", "late"].map(|name| Some(name.into())));
         merger.remember(0, vec![(early.clone(), 3)]);
         for (holding, held, unknown_before) in
-            [(Holding::Delivery(0), vec![3], None), (Holding::Before(0), vec![], Some(3))]
+            [(HeldContent::Delivery(0), vec![3], None), (HeldContent::Before(0), vec![], Some(3))]
         {
             merger.set_holdings(&[holding]);
             (1..200).for_each(|n| merger.remember(n, vec![(early.clone(), 3 + n), (late.clone(), 4 + n)]));

@@ -64,7 +64,7 @@ pub fn merge(data: &Data, logins: &Logins, reservations: &Reservations, made_by_
     let displaced = our_keys(&stored.unwrap_or_default(), &record_in(data), None);
     let gives_way = |key: &String, _: &mut Value| {
         let is_unproven = is_among(key, &reservations.refused)
-            || (is_among(key, &reservations.doubtful) && !displaced.contains(key));
+            || (is_among(key, &reservations.unproven) && !displaced.contains(key));
         is_unproven && theirs.contains(&canonical(key))
     };
     let withheld = ours.extract_if(.., gives_way).last().map(|(key, _)| key);
@@ -225,7 +225,7 @@ mod tests {
     #[test]
     fn their_entry_gives_way_only_to_one_that_is_not_in_doubt_and_returns_for_one_that_is_refused() {
         let keys = || logins("").into_keys().collect();
-        let doubtful = Reservations { doubtful: keys(), ..Reservations::default() };
+        let unproven = Reservations { unproven: keys(), ..Reservations::default() };
         let refused = Reservations { refused: keys(), ..Reservations::default() };
         let is_ours = |data: &Data, reservations| {
             let merged = super::merge(data, &logins("two"), reservations, false);
@@ -235,7 +235,7 @@ mod tests {
         };
         let theirs = data(THEIRS.as_bytes(), b"");
         let adopted = stored(&merge(&theirs, &logins("one")));
-        assert_eq!([&theirs, &adopted].map(|data| is_ours(data, &doubtful)), [false, true]);
+        assert_eq!([&theirs, &adopted].map(|data| is_ours(data, &unproven)), [false, true]);
         assert_eq!([&theirs, &adopted].map(|data| is_ours(data, &refused)), [false, false]);
         assert!(is_ours(&Data::default(), &refused), "it displaces nothing there");
     }

@@ -38,7 +38,7 @@ pub enum Protection {
 
 /// The objects in a namespace that bear on a resource's [`Reach`].
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Contents {
+pub struct NamespaceContents {
     pub has_runner: bool,
     /// A Secret has the resource's marks. Pods may be pulling with it, so it stays where no new one would go.
     pub has_copy: bool,
@@ -107,7 +107,7 @@ impl Targeting {
     }
 
     /// The one answer that delivery, the webhook and the commands go by.
-    pub fn reach(&self, name: &str, namespace: &CachedNamespace, contents: Contents) -> Reach {
+    pub fn reach(&self, name: &str, namespace: &CachedNamespace, contents: NamespaceContents) -> Reach {
         let is_skipped =
             !contents.has_copy && self.protection(name, namespace, contents.has_runner).is_some();
         if is_skipped || !self.may_reach(name, namespace) || !self.namespaces.matches(name, &namespace.labels)
@@ -128,7 +128,7 @@ impl Targeting {
         let gets_no_new_copy = self.protection(name, namespace, has_runner).is_some()
             || namespace.accepts(name, &self.home, &self.operator_namespace) < self.needs;
         gets_no_new_copy
-            && self.reach(name, namespace, Contents { has_runner, has_copy: true }) == Reach::Target
+            && self.reach(name, namespace, NamespaceContents { has_runner, has_copy: true }) == Reach::Target
     }
 
     /// Why the namespace gets no new copy, even if it matches.
@@ -186,17 +186,17 @@ fn regex_like(selection: &Selection, impossible: &[&str]) -> Option<Box<str>> {
 
 #[derive(Debug)]
 pub(super) struct Matcher {
-    names: Option<Names>,
+    names: Option<NamePatterns>,
     selector: Option<LabelSelector>,
-    exclude: Names,
+    exclude: NamePatterns,
 }
 
 impl Matcher {
     pub fn new(selection: &Selection) -> Self {
         Self {
-            names: selection.names.as_deref().map(Names::new),
+            names: selection.names.as_deref().map(NamePatterns::new),
             selector: selection.selector.as_ref().map(LabelSelector::new),
-            exclude: Names::new(&selection.exclude),
+            exclude: NamePatterns::new(&selection.exclude),
         }
     }
 
@@ -213,13 +213,13 @@ impl Matcher {
 }
 
 #[derive(Debug)]
-struct Names {
+struct NamePatterns {
     exact: DigestSet,
     /// Joined with commas, which the schema allows in no glob.
     globs: String,
 }
 
-impl Names {
+impl NamePatterns {
     fn new(names: &[String]) -> Self {
         let (globs, exact): (Vec<_>, Vec<_>) = names.iter().partition(|name| name.contains(['*', '?']));
         let globs: Vec<&str> = globs.into_iter().map(String::as_str).collect();
@@ -238,7 +238,7 @@ mod tests {
 
     use super::{Reach::*, *};
 
-    fn reach_in(home: &str, target: Value, metadata: Value, contents: Contents) -> Reach {
+    fn reach_in(home: &str, target: Value, metadata: Value, contents: NamespaceContents) -> Reach {
         let resource = serde_json::from_value(json!({
             "metadata": {"name": "pull", "namespace": home},
             "spec": {"source": {}, "target": target},
@@ -253,7 +253,7 @@ mod tests {
     fn reach(home: &str, selection: Value, name: &str, labels: Value, accept_from: Option<&str>) -> Reach {
         let annotations = accept_from.map(|list| json!({"regcred.dev/accept-from": list}));
         let metadata = json!({"name": name, "labels": labels, "annotations": annotations});
-        reach_in(home, json!({"namespaces": selection}), metadata, Contents::default())
+        reach_in(home, json!({"namespaces": selection}), metadata, NamespaceContents::default())
     }
 
     #[test]
@@ -269,7 +269,12 @@ mod tests {
         ] {
             let reach = |home, selection, has_copy| {
                 let metadata = json!({"name": name, "labels": labels});
-                reach_in(home, json!({"namespaces": selection}), metadata, Contents { has_runner, has_copy })
+                reach_in(
+                    home,
+                    json!({"namespaces": selection}),
+                    metadata,
+                    NamespaceContents { has_runner, has_copy },
+                )
             };
             for pattern in [json!({"selector": {}}), json!({"names": ["*"]})] {
                 assert_eq!(reach("operator", pattern.clone(), false), Outside, "{name} {pattern}");
@@ -301,7 +306,7 @@ mod tests {
                 [false, true].map(|has_copy| {
                     let target = json!({"namespaces": {"names": ["sh*"]}, "secret": secret});
                     let metadata = json!({"name": "shop", "annotations": annotations});
-                    reach_in(home, target, metadata, Contents { has_copy, has_runner: false })
+                    reach_in(home, target, metadata, NamespaceContents { has_copy, has_runner: false })
                 })
             };
             let (pull, any) = ("regcred.dev/accept-from", "regcred.dev/accept-any-from");

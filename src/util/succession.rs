@@ -4,11 +4,11 @@
 //! made again with the successor. Each stored token has a succession of its own: the same value in another
 //! Secret leads nowhere.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::{sync::watch, time::timeout};
 
-use super::{hash::fingerprint, pruned_map::Prunable, token::Token};
+use super::{hash::fingerprint, token::Token};
 
 /// How long a refused call waits for the reply to a rotation, which by then is on the way or lost.
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
@@ -35,12 +35,6 @@ impl Succession {
             timeout(LONGEST_WAIT, self.is_rotating.subscribe().wait_for(|is_rotating| !is_rotating)).await;
         let (latest, replaced, issuer) = self.latest.lock().clone()?;
         (issuer == url && replaced.contains(&fingerprint(refused.expose().as_bytes()))).then_some(latest)
-    }
-}
-
-impl Prunable for Succession {
-    fn is_idle(&self, _: Instant) -> bool {
-        true
     }
 }
 

@@ -30,7 +30,7 @@ use crate::{
         injection::NewPod,
         objects::{CachedAccount, CachedNamespace},
         secret::CachedSecret,
-        targeting::Contents,
+        targeting::NamespaceContents,
     },
 };
 
@@ -113,7 +113,8 @@ impl Injector {
 
         let (images, named) = (&pod.images(), BTreeSet::from_iter(pod.pull_secrets()));
         // A resource may serve the namespace only because a copy is there, and that copy can go while this pod waits.
-        let without_copy = Contents { has_runner: self.caches.has_runner(namespace), has_copy: false };
+        let without_copy =
+            NamespaceContents { has_runner: self.caches.has_runner(namespace), has_copy: false };
         let lacks_copy = |resource: &ServingResource| {
             resource.credential.is_on_demand()
                 && !request.is_dry_run()
@@ -164,7 +165,7 @@ impl PodLookup<'_> {
         if let Some(cached) = self.injector.caches.namespace(self.namespace) {
             return Ok(Some(cached));
         }
-        let live = self.read::<Namespace>(None, self.namespace).await?;
+        let live = self.read::<Namespace>("", self.namespace).await?;
         Ok(live.map(|live| Arc::new(CachedNamespace::new(&live, &self.injector.caches.protected))))
     }
 
@@ -172,7 +173,7 @@ impl PodLookup<'_> {
         if let Some(cached) = self.injector.caches.accounts.get(key) {
             return Ok(Some(cached));
         }
-        let live = self.read::<ServiceAccount>(Some(self.namespace), &key.name).await?;
+        let live = self.read::<ServiceAccount>(self.namespace, &key.name).await?;
         Ok(live.map(|live| Arc::new((&live).into())))
     }
 
@@ -181,7 +182,7 @@ impl PodLookup<'_> {
         let caches = &self.injector.caches;
         let mut secret = caches.secrets.get(&resource.secret_in(self.namespace));
         if secret.is_none() {
-            let live = self.read::<Secret>(Some(self.namespace), resource.secret());
+            let live = self.read::<Secret>(self.namespace, resource.secret());
             // A Secret that cannot be read counts as absent. A pod may name a Secret before it exists, but a name
             // that is left out can never be added.
             secret = live.await.ok().flatten().map(|live| Arc::new(CachedSecret::from(live)));
@@ -203,12 +204,11 @@ impl PodLookup<'_> {
         }
     }
 
-    async fn read<K>(&self, namespace: Option<&str>, name: &str) -> Result<Option<K>, ReadFailed>
+    async fn read<K>(&self, namespace: &str, name: &str) -> Result<Option<K>, ReadFailed>
     where
         K: kube::Resource<DynamicType = ()> + DeserializeOwned,
     {
-        let api = Raw::api::<K>(self.injector.cluster.client.clone(), namespace);
-        let get = async { api.get_opt(name).await?.map(|raw| raw.parse()).transpose() };
+        let get = Raw::get(&self.injector.cluster.client, namespace, name);
         let read = self.injector.reads.run(self.namespace, get);
         let result = match timeout_at(self.deadline.into(), read).await {
             Ok(result) => result.map_err(|error| error.message),

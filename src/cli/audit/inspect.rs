@@ -22,7 +22,7 @@ use crate::{
     net::Client,
     registry::{
         Image, ProbeTarget, Prober, RegistryKey, Verdict,
-        probe::grant::{Grant, TokenService},
+        probe::grant::{TokenRights, TokenService},
     },
     util::text::{clean, is_within},
 };
@@ -217,7 +217,7 @@ impl Inspector {
     }
 
     /// Learns what a log-in may pull and push. For one that no workload uses, it asks about others' repositories.
-    async fn grant(&self, visit: &HostInspection, question: &mut LoginToTry<'_>) -> Option<Grant> {
+    async fn grant(&self, visit: &HostInspection, question: &mut LoginToTry<'_>) -> Option<TokenRights> {
         let service = visit.service.as_ref().filter(|_| visit.lists_rights.get())?;
         let AuditedLogin { login, facts, .. } = &mut *question.credential;
         let images = &question.images;
@@ -238,7 +238,7 @@ impl Inspector {
                 .collect(),
         };
 
-        let mut grant = Grant::default();
+        let mut grant = TokenRights::default();
         for asked in repositories.chunks(MAX_REPOSITORIES).take_while(|_| self.has_time_for(Duration::ZERO)) {
             let mut asked: Vec<(&str, bool)> =
                 asked.iter().map(|(name, push)| (name.as_str(), *push)).collect();
@@ -257,7 +257,7 @@ impl Inspector {
                 facts.may_push.get_or_insert(false);
             }
             grant.repositories.extend(part.repositories);
-            grant = Grant { repositories: grant.repositories, ..part };
+            grant = TokenRights { repositories: grant.repositories, ..part };
         }
         let may_pull = |image: &&&Image| grant.repositories.get(image.repository()).is_some_and(|it| it.pull);
         facts.pulls.extend(images.iter().filter(may_pull).map(|image| image.name().to_owned()));
@@ -273,7 +273,7 @@ impl Inspector {
     }
 
     /// An access token can look up its own expiry in GitLab. That of a deploy token takes the API token of `--gitlab`.
-    async fn ask_gitlab(&self, visit: &HostInspection, question: &mut LoginToTry<'_>, grant: &Grant) {
+    async fn ask_gitlab(&self, visit: &HostInspection, question: &mut LoginToTry<'_>, grant: &TokenRights) {
         let Some(base) = visit.host.borrow().gitlab.clone() else { return };
         let AuditedLogin { login, facts, .. } = &mut *question.credential;
         if let Some(id) = grant.deploy_token_id.or(kind::deploy_token_id(login)) {

@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 
 use futures::{TryStreamExt, stream::BoxStream};
 use kube::{
-    api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions},
+    api::{Patch, PatchParams, PostParams},
     core::Request,
     runtime::watcher::Config,
 };
@@ -98,7 +98,7 @@ impl<T: DeserializeOwned> ObjectApi<T> {
 
     /// With a `resource_version`, it fails with a conflict if the object has changed since.
     pub async fn delete(&self, name: &str, resource_version: Option<String>) -> Result<(), ApiError> {
-        let params = DeleteParams::default().preconditions(Preconditions { resource_version, uid: None });
+        let params = cluster::if_unchanged(resource_version);
         let request = self.requests.delete(name, &params).map_err(kube::Error::BuildRequest)?;
         Ok(self.client.request_text(request).await.map(drop)?)
     }

@@ -11,7 +11,7 @@ use crate::{
     rules::{
         credential::CachedCredential,
         objects::CachedNamespace,
-        targeting::{Contents, Reach},
+        targeting::{NamespaceContents, Reach},
     },
     util::text::is_within,
 };
@@ -56,7 +56,7 @@ impl KnownResource {
         &self,
         name: &str,
         namespace: &CachedNamespace,
-        contents: Contents,
+        contents: NamespaceContents,
         opts_out: bool,
     ) -> Option<Obstacle> {
         let targeting = &self.credential.targeting;

@@ -33,7 +33,7 @@ use crate::{
     api::{CaBundleKind, CaBundleRef, Failure, Reason, ResourceKey, TokenRef},
     registry::{Login, docker_config::StoredLogins},
     source::{WorkloadIdentity, identity::Account},
-    util::{data::Data, pruned_map::PrunedMap, succession::Succession, token::Token, weak_map::WeakMap},
+    util::{data::Data, succession::Succession, token::Token, weak_map::WeakMap},
 };
 
 /// The values that one resource follows. Its spec names two at most, and the rest are those of earlier specs.
@@ -59,7 +59,7 @@ pub(super) struct ReferenceCache {
     logins: Values<Arc<StoredLogins>>,
     accounts: Values<Account>,
     quotas: WeakMap<Arc<str>, Semaphore>,
-    successions: PrunedMap<Succession>,
+    successions: WeakMap<(ResourceKey, String), Succession>,
 }
 
 /// Reads from one resource's own namespace, and calls `on_change` when something that it read may have changed.
@@ -100,7 +100,8 @@ impl References {
 
     /// The rotations of the API token in that key of that Secret, which every token that is read from there shares.
     pub fn succession(&self, secret: &str, key: &str) -> Arc<Succession> {
-        self.leader.references.successions.get(&format!("{}/{secret}/{key}", self.namespace))
+        let place = (ResourceKey::new(&self.namespace, secret), key.to_owned());
+        self.leader.references.successions.get_or_insert_with(place, Succession::default)
     }
 
     pub async fn ca_bundle(&mut self, reference: Option<&CaBundleRef>) -> Result<CaBundle, Failure> {
@@ -170,11 +171,10 @@ fn existing<'a>(
 }
 
 async fn fetch(leader: &LeaderClient, kind: ObjectKind, key: &ResourceKey) -> Result<Option<Data>, ApiError> {
-    let (limiters, client) = (&leader.limiters, &leader.cluster.client);
     Ok(match kind {
-        ObjectKind::Secret => limiters.get::<Secret>(client, key).await?.as_mut().map(Data::of_secret),
-        ObjectKind::ConfigMap => limiters.get::<ConfigMap>(client, key).await?.map(Data::of_config_map),
-        ObjectKind::ServiceAccount => limiters.get(client, key).await?.map(Data::of_account),
+        ObjectKind::Secret => leader.read_live::<Secret>(key).await?.as_mut().map(Data::of_secret),
+        ObjectKind::ConfigMap => leader.read_live::<ConfigMap>(key).await?.map(Data::of_config_map),
+        ObjectKind::ServiceAccount => leader.read_live(key).await?.map(Data::of_account),
     })
 }
 

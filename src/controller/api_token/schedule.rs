@@ -11,7 +11,7 @@ const EXCESS: TimeDelta = TimeDelta::days(2);
 pub const SHORTEST_GRANT: TimeDelta = TimeDelta::days(2);
 
 #[derive(Clone, Copy, Debug)]
-pub struct RotationSchedule {
+pub struct SelfRotationSchedule {
     /// What was asked for, or what GitLab granted this token if that is less.
     pub life: TimeDelta,
     pub expires_at: Option<DateTime<Utc>>,
@@ -19,7 +19,7 @@ pub struct RotationSchedule {
     made_at: Option<DateTime<Utc>>,
 }
 
-impl RotationSchedule {
+impl SelfRotationSchedule {
     pub fn new(asked: TimeDelta, expires_at: Option<DateTime<Utc>>, made_by: Option<&PastRotation>) -> Self {
         let granted = made_by.filter(|it| it.shortened).and_then(|it| Some(it.expires_at? - it.at));
         let life = granted.map_or(asked, |granted| granted.clamp(TimeDelta::zero(), asked));
@@ -82,7 +82,7 @@ mod tests {
             // The annotation was raised since.
             (Some(170), Some(made(90, Some(170), false)), 114),
         ] {
-            let schedule = RotationSchedule::new(TimeDelta::hours(720), expiry.map(at), made_by.as_ref());
+            let schedule = SelfRotationSchedule::new(TimeDelta::hours(720), expiry.map(at), made_by.as_ref());
             assert_eq!(schedule.due_at(at(100)), at(due), "{schedule:?}");
         }
     }

@@ -6,7 +6,7 @@ use crate::{
     api::Failure,
     registry::{Logins, docker_config},
     rotation::{
-        merge::{Omission, Part, Reservations, combine, is_accepted, is_live},
+        merge::{MergeInput, Omission, Reservations, combine, is_accepted, is_live},
         state::{Credential, Time},
     },
     rules::{
@@ -52,7 +52,7 @@ impl Bundle {
     /// Merges `parts` and renders them. Fails if the resource's template is bad, or does not suit these log-ins.
     pub fn new(
         serial: u64,
-        parts: &[Part],
+        parts: &[MergeInput],
         credential: &CachedCredential,
         now: Time,
     ) -> Result<Self, Failure> {
@@ -64,7 +64,7 @@ impl Bundle {
             .filter(|part| part.source_key.is_some())
             .all(|part| part.live_credential(now).is_some_and(has_logins) && !part.is_outdated())
             && combine(parts, now).1.iter().all(|(_, omission)| *omission != Omission::TooLarge);
-        let render = |included: &[Part], left_out: &[Part]| {
+        let render = |included: &[MergeInput], left_out: &[MergeInput]| {
             let data = template.render(|name| {
                 Some(&*included.iter().find(|part| part.name.as_deref() == name)?.credential?.logins)
             })?;
@@ -76,7 +76,7 @@ impl Bundle {
             reservations.kept.retain(|key| is_for_pods && !logins.contains_key(key));
             Ok::<_, Failure>(Self {
                 serial,
-                source_keys: (!included.iter().any(Part::is_outdated))
+                source_keys: (!included.iter().any(MergeInput::is_outdated))
                     .then(|| credential.source_keys.clone()),
                 up_to_date: None,
                 is_live: is_live(parts, now),
@@ -93,7 +93,7 @@ impl Bundle {
                 is_for_pods,
             })
         };
-        let (outdated, others): (Vec<_>, Vec<_>) = parts.iter().cloned().partition(Part::is_outdated);
+        let (outdated, others): (Vec<_>, Vec<_>) = parts.iter().cloned().partition(MergeInput::is_outdated);
         let up_to_date = (!outdated.is_empty() && parts.len() > 1).then(|| render(&others, &outdated));
         Ok(Self { up_to_date: up_to_date.transpose()?.map(Box::new), ..render(parts, &[])? })
     }

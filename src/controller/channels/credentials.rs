@@ -4,14 +4,14 @@ use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
 
-use super::{Bundle, Reader};
-use crate::api::ResourceKey;
+use super::Bundle;
+use crate::{api::ResourceKey, cluster::ChangeSender};
 
 /// Only a namespace whose writes fail can be more than one credential behind.
 const CREDENTIALS_REMEMBERED: usize = 8;
 
 #[derive(Clone)]
-pub enum Published {
+pub enum Publication {
     /// Existing copies stay as they are.
     Nothing,
     Credential(Arc<Bundle>),
@@ -22,28 +22,28 @@ pub enum Published {
 }
 
 pub struct Credentials {
-    entries: Mutex<HashMap<ResourceKey, Publication>>,
-    reader: Reader,
+    entries: Mutex<HashMap<ResourceKey, PublicationHistory>>,
+    reader: ChangeSender,
 }
 
 #[derive(Default)]
-struct Publication {
-    published: Option<Published>,
+struct PublicationHistory {
+    published: Option<Publication>,
     /// The newest first.
     recent: Vec<[u64; 3]>,
 }
 
 impl Credentials {
-    pub(super) fn new(reader: Reader) -> Self {
+    pub(super) fn new(reader: ChangeSender) -> Self {
         Self { entries: Mutex::default(), reader }
     }
 
-    pub fn publish(&self, key: &ResourceKey, published: Published) {
-        if let Published::Credential(bundle) = &published {
+    pub fn publish(&self, key: &ResourceKey, published: Publication) {
+        if let Publication::Credential(bundle) = &published {
             self.remember(key, bundle);
         }
         self.entries.lock().entry(key.clone()).or_default().published = Some(published);
-        self.reader.notify(key);
+        self.reader.send(key);
     }
 
     /// Notes that copies may hold this credential, without having it delivered. Anyone can forge a
@@ -66,7 +66,7 @@ impl Credentials {
     }
 
     /// `None` until the resource's state has been read.
-    pub fn get(&self, key: &ResourceKey) -> Option<Published> {
+    pub fn get(&self, key: &ResourceKey) -> Option<Publication> {
         self.entries.lock().get(key)?.published.clone()
     }
 
@@ -77,6 +77,6 @@ impl Credentials {
 
     pub(super) fn forget(&self, key: &ResourceKey) {
         self.entries.lock().remove(key);
-        self.reader.notify(key);
+        self.reader.send(key);
     }
 }

@@ -5,14 +5,15 @@ mod api_tokens;
 mod bundle;
 mod credentials;
 mod deliveries;
-mod orphans;
 mod pods;
+
+use std::{collections::HashMap, sync::Arc};
 
 pub use api_tokens::{ApiTokens, TokenKey, TokenReport, TokenUse, TokenUser, TokenUsers, UserKind};
 pub use bundle::Bundle;
-pub use credentials::{Credentials, Published};
-pub use deliveries::{Deliveries, Delivery, Impact};
-pub use orphans::Orphans;
+pub use credentials::{Credentials, Publication};
+pub use deliveries::{DeliveryReport, Impact};
+use parking_lot::Mutex;
 pub use pods::{FailingPods, PodReport, PodReports};
 
 use crate::{
@@ -26,9 +27,9 @@ pub struct Channels {
     /// From the credential controller to delivery.
     pub credentials: Credentials,
     /// From delivery to the credential controller.
-    pub deliveries: Deliveries,
-    /// From delivery to the credential controller.
-    pub orphans: Orphans,
+    pub deliveries: Latest<Arc<DeliveryReport>>,
+    /// From delivery to the credential controller: the owners that Secrets name, and that are no known resource.
+    pub orphans: Latest<()>,
     /// From the stuck-pod controller to the credential controller.
     pub pods: PodReports,
 }
@@ -48,26 +49,41 @@ pub struct ObjectProblem {
     pub failure: Failure,
 }
 
-#[derive(Clone)]
-struct Reader(ChangeSender);
+/// The latest value for each resource. Its reader is sent the key of each resource whose value changes.
+pub struct Latest<T> {
+    values: Mutex<HashMap<ResourceKey, T>>,
+    reader: ChangeSender,
+}
 
-impl Reader {
-    fn notify(&self, key: &ResourceKey) {
-        // Sending fails only while the term is ending.
-        self.0.send(key);
+impl<T: Clone + PartialEq> Latest<T> {
+    fn new(reader: ChangeSender) -> Self {
+        Self { values: Mutex::default(), reader }
+    }
+
+    pub fn set(&self, key: &ResourceKey, value: T) {
+        if self.values.lock().insert(key.clone(), value.clone()) != Some(value) {
+            self.reader.send(key);
+        }
+    }
+
+    pub fn get(&self, key: &ResourceKey) -> Option<T> {
+        self.values.lock().get(key).cloned()
+    }
+
+    pub fn forget(&self, key: &ResourceKey) {
+        self.values.lock().remove(key);
     }
 }
 
 impl Channels {
     pub fn new() -> (Self, Receivers) {
         let ((to_delivery, delivery), (to_credential, credential)) = (Changes::channel(), Changes::channel());
-        let to_credential = Reader(to_credential);
         let (token_queue, api_token) = Queue::new();
         let channels = Self {
             api_tokens: ApiTokens::new(token_queue),
-            credentials: Credentials::new(Reader(to_delivery)),
-            deliveries: Deliveries::new(to_credential.clone()),
-            orphans: Orphans::new(to_credential.clone()),
+            credentials: Credentials::new(to_delivery),
+            deliveries: Latest::new(to_credential.clone()),
+            orphans: Latest::new(to_credential.clone()),
             pods: PodReports::new(to_credential),
         };
         (channels, Receivers { delivery, credential, api_token })

@@ -4,8 +4,11 @@ use std::collections::HashMap;
 
 use parking_lot::Mutex;
 
-use super::{ObjectProblem, Reader};
-use crate::api::{Failure, ResourceKey};
+use super::ObjectProblem;
+use crate::{
+    api::{Failure, ResourceKey},
+    cluster::ChangeSender,
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum PodReport {
@@ -41,11 +44,11 @@ impl PodReport {
 pub struct PodReports {
     /// `None` until the first report.
     failing: Mutex<Option<HashMap<ResourceKey, FailingPods>>>,
-    reader: Reader,
+    reader: ChangeSender,
 }
 
 impl PodReports {
-    pub(super) fn new(reader: Reader) -> Self {
+    pub(super) fn new(reader: ChangeSender) -> Self {
         Self { failing: Mutex::default(), reader }
     }
 
@@ -54,10 +57,10 @@ impl PodReports {
     pub fn report(&self, failing: HashMap<ResourceKey, FailingPods>, all: impl FnOnce() -> Vec<ResourceKey>) {
         let mut known = self.failing.lock();
         match &*known {
-            None => all().iter().for_each(|key| self.reader.notify(key)),
+            None => all().iter().for_each(|key| _ = self.reader.send(key)),
             Some(old) => (old.keys().chain(failing.keys()))
                 .filter(|key| old.get(key) != failing.get(key))
-                .for_each(|key| self.reader.notify(key)),
+                .for_each(|key| _ = self.reader.send(key)),
         }
         *known = Some(failing);
     }

@@ -5,7 +5,7 @@ use chrono::TimeDelta;
 use super::overview::Overview;
 use crate::{
     api::{RegistryCredential, status::CredentialStatus},
-    controller::channels::Delivery,
+    controller::channels::DeliveryReport,
     rotation::state::Time,
 };
 
@@ -32,7 +32,7 @@ impl Debounce {
         &mut self,
         resource: &RegistryCredential,
         overview: &Overview,
-        delivery: Option<&Delivery>,
+        delivery: Option<&DeliveryReport>,
         now: Time,
     ) -> Option<Time> {
         let generation = resource.metadata.generation;

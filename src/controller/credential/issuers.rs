@@ -63,8 +63,8 @@ impl IssuerAccess {
 
     /// Why a token that was granted no longer is. An issuer that is missing withdraws nothing.
     pub fn denial(&self, access: &GrantedAccess) -> Option<Failure> {
-        let ask = GrantQuery { path: Some(&access.path), scopes: &access.scopes, lifetime: None };
-        self.applicant(&access.issuer).ok()?.check(&ask).err()
+        let query = GrantQuery { path: Some(&access.path), scopes: &access.scopes, lifetime: None };
+        self.applicant(&access.issuer).ok()?.check(&query).err()
     }
 
     fn applicant(&self, name: &str) -> Result<Applicant, Failure> {

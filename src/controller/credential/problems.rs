@@ -3,7 +3,7 @@
 use super::overview::{Overview, SourceOverview};
 use crate::{
     api::{Failure, RegistryCredential, ResourceKey, SourceId},
-    controller::channels::{Delivery, ObjectProblem},
+    controller::channels::{DeliveryReport, ObjectProblem},
     source,
 };
 
@@ -42,7 +42,7 @@ pub fn about_tokens(resource: &RegistryCredential, overview: &Overview, cluster:
 }
 
 /// The note that says what is left when the finalizer is given up.
-pub fn leftovers(overview: Option<&Overview>, delivery: Option<&Delivery>) -> String {
+pub fn leftovers(overview: Option<&Overview>, delivery: Option<&DeliveryReport>) -> String {
     let tokens = overview
         .into_iter()
         .flat_map(Overview::snapshots)

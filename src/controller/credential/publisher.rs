@@ -5,21 +5,21 @@ use tokio::time::Instant;
 use super::Context;
 use crate::{
     api::{Failure, ResourceKey},
-    controller::channels::{Bundle, Published},
+    controller::channels::{Bundle, Publication},
 };
 
 #[derive(Default)]
 pub struct Publisher {
-    last: Option<PublishedDigest>,
+    last: Option<PublicationDigest>,
     /// Why the last bundle could not be rendered.
     pub template_failure: Option<Failure>,
     /// When the bundle was published, until it has been tried on every target.
     delivering_since: Option<Instant>,
 }
 
-/// Enough of a [`Published`] to tell it from the next.
+/// Enough of a [`Publication`] to tell it from the next.
 #[derive(Clone, Copy, PartialEq)]
-enum PublishedDigest {
+enum PublicationDigest {
     Nothing,
     Bundle { serial: u64, logins: u64, trust: u64 },
     Gone,
@@ -32,22 +32,22 @@ impl Publisher {
         match bundle.and_then(Result::ok) {
             Some(bundle) if bundle.is_live => {
                 let (serial, logins, trust) = (bundle.serial, bundle.digest, bundle.trust_digest());
-                let digest = PublishedDigest::Bundle { serial, logins, trust };
-                self.send(context, key, digest, Published::Credential(bundle.into()));
+                let digest = PublicationDigest::Bundle { serial, logins, trust };
+                self.send(context, key, digest, Publication::Credential(bundle.into()));
             }
             expired => {
                 expired.inspect(|bundle| context.channels.credentials.remember(key, bundle));
-                self.send(context, key, PublishedDigest::Nothing, Published::Nothing);
+                self.send(context, key, PublicationDigest::Nothing, Publication::Nothing);
             }
         }
     }
 
     pub fn publish_gone(&mut self, context: &Context, key: &ResourceKey, retain: bool) {
-        self.send(context, key, PublishedDigest::Gone, Published::Gone { retain });
+        self.send(context, key, PublicationDigest::Gone, Publication::Gone { retain });
     }
 
     pub fn serial(&self) -> Option<u64> {
-        let Some(PublishedDigest::Bundle { serial, .. }) = self.last else { return None };
+        let Some(PublicationDigest::Bundle { serial, .. }) = self.last else { return None };
         Some(serial)
     }
 
@@ -60,8 +60,14 @@ impl Publisher {
         }
     }
 
-    fn send(&mut self, context: &Context, key: &ResourceKey, digest: PublishedDigest, published: Published) {
-        let logins = |it| if let PublishedDigest::Bundle { logins, .. } = it { Some(logins) } else { None };
+    fn send(
+        &mut self,
+        context: &Context,
+        key: &ResourceKey,
+        digest: PublicationDigest,
+        published: Publication,
+    ) {
+        let logins = |it| if let PublicationDigest::Bundle { logins, .. } = it { Some(logins) } else { None };
         let before = self.last.replace(digest);
         if before != Some(digest) {
             // What a new leader publishes first is usually in the targets already, so it is not timed.

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     api::{RegistryCredential, ResourceKey, status::CredentialStatus},
-    cluster::{Custom, ReconcileError, has_finalizer, metrics::ResourceMetrics, wait_for},
+    cluster::{CustomResource, ReconcileError, has_finalizer, metrics::ResourceMetrics, wait_for},
     rotation::state::Time,
     rules::credential::CachedCredential,
 };

@@ -2,7 +2,7 @@
 
 use crate::{
     api::{RegistryCredential, RotateRequest},
-    rotation::merge::Part,
+    rotation::merge::MergeInput,
 };
 
 const LONGEST_REQUEST: usize = 256;
@@ -37,8 +37,8 @@ pub fn parse<'a>(resource: &RegistryCredential, value: &'a str) -> RotateRequest
 }
 
 /// The request that status may call handled.
-pub fn handled(resource: &RegistryCredential, parts: &[Part]) -> Option<String> {
-    if let [Part { name: None, snapshot, .. }] = parts {
+pub fn handled(resource: &RegistryCredential, parts: &[MergeInput]) -> Option<String> {
+    if let [MergeInput { name: None, snapshot, .. }] = parts {
         return snapshot.handled_rotate.clone();
     }
     let mut answers = parts.iter().filter_map(|part| {

@@ -15,11 +15,11 @@ use super::{
 };
 use crate::{
     api::{Failure, ResourceKey, SourceId},
-    cluster::{Custom, has_finalizer, wait_for},
+    cluster::{CustomResource, has_finalizer, wait_for},
     controller::channels::Bundle,
     rotation::{
         DeliveredCopies, Snapshot, Trust,
-        merge::{Merger, Part, SourceName},
+        merge::{MergeInput, Merger, SourceName},
         state::{Credential, Time, state_prefix},
     },
     rules::credential::CachedCredential,
@@ -86,7 +86,7 @@ impl Context {
         }
         let states = self.states.starting_with(&self.leader.cluster.namespace, &state_prefix(key));
         let with_state: Vec<SourceName> = states.iter().map(|(_, mark)| mark.source.name.clone()).collect();
-        let is_orphan = !with_state.is_empty() || self.channels.orphans.contains(key);
+        let is_orphan = !with_state.is_empty() || self.channels.orphans.get(key).is_some();
         if live.is_none() && !is_orphan && !sets.contains_key(key) {
             return None;
         }
@@ -219,7 +219,7 @@ impl SourceSet {
         let parts = names.iter().map(|(name, source_key)| {
             let SourceReport { snapshot, credential, trust, .. } = report_of(name);
             let lacks_credential = cached.filter(|_| source_key.is_some() && credential.is_none());
-            Part {
+            MergeInput {
                 name,
                 source_key: *source_key,
                 credential: credential.as_ref(),
@@ -229,7 +229,7 @@ impl SourceSet {
                 snapshot: snapshot.as_ref().unwrap_or(&unreported),
             }
         });
-        let parts: Vec<Part> = parts.collect();
+        let parts: Vec<MergeInput> = parts.collect();
 
         let running =
             || self.slots.iter().filter_map(|(name, it)| Some((name, &it.report, it.feedback.as_ref()?)));
@@ -275,10 +275,10 @@ impl SourceSet {
         (is_known || self.is_cleaned_up).then(|| self.overview(&parts))
     }
 
-    fn overview(&self, parts: &[Part]) -> Overview {
+    fn overview(&self, parts: &[MergeInput]) -> Overview {
         // Only a Docker config is merged, so only there can one source hide another. A template reads each by itself.
         let is_merged = self.cached.as_ref().is_none_or(|it| it.resource.spec.target.secret.is_for_pods());
-        let source = |part: &Part| SourceOverview {
+        let source = |part: &MergeInput| SourceOverview {
             name: part.name.clone(),
             snapshot: part.snapshot.clone(),
             omission: self.merger.omission(part.name).filter(|_| is_merged).cloned(),

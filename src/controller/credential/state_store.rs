@@ -5,12 +5,12 @@ use std::sync::Arc;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{
     Api, ResourceExt,
-    api::{DeleteParams, ObjectMeta, Preconditions},
+    api::{DeleteParams, ObjectMeta},
 };
 
 use crate::{
     api::{Failure, Reason, ResourceKey, SourceId, names},
-    cluster::{ApiError, Cache, LeaderClient, ignore_not_found},
+    cluster::{ApiError, Cache, LeaderClient, if_unchanged, ignore_not_found},
     rotation::state::{BadState, RotationState, STATE_KEY, state_names, state_owner},
     util::data::Data,
 };
@@ -41,7 +41,7 @@ pub enum LoadedState {
 #[derive(Clone, PartialEq)]
 enum StoredVersion {
     /// It has not been read, or a write had an unknown outcome.
-    Nothing,
+    Unknown,
     Absent,
     Present {
         version: String,
@@ -69,7 +69,7 @@ impl StateStore {
     pub fn new(leader: Arc<LeaderClient>, marks: Arc<Cache<StateMark>>, source: SourceId) -> Self {
         let [secret, backup] =
             state_names(&source).map(|name| ResourceKey::new(&leader.cluster.namespace, &name));
-        Self { leader, marks, resource: source.resource, secret, backup, known: StoredVersion::Nothing }
+        Self { leader, marks, resource: source.resource, secret, backup, known: StoredVersion::Unknown }
     }
 
     pub async fn load(&mut self) -> Result<LoadedState, Failure> {
@@ -94,7 +94,7 @@ impl StateStore {
     pub async fn was_overwritten(&mut self) -> bool {
         let cached = self.marks.get(&self.secret);
         let cache_agrees = match &self.known {
-            StoredVersion::Nothing => true,
+            StoredVersion::Unknown => true,
             StoredVersion::Absent => cached.is_none(),
             StoredVersion::Present { version, .. } => cached.is_some_and(|mark| mark.version == *version),
         };
@@ -104,7 +104,7 @@ impl StateStore {
 
     pub async fn save(&mut self, state: &RotationState) -> Result<(), Failure> {
         let bytes = state.to_bytes();
-        if self.known == StoredVersion::Nothing || self.write(&bytes).await.is_err() {
+        if self.known == StoredVersion::Unknown || self.write(&bytes).await.is_err() {
             // The write may have been committed all the same.
             let stored = self.read().await.map_err(|error| self.failure("read", &error))?;
             let is_stored = stored.is_some_and(|data| data.get(STATE_KEY) == Some(&bytes));
@@ -157,8 +157,8 @@ impl StateStore {
     /// The resourceVersion is one read before the check of leadership, so a replica that was paused in
     /// between cannot overwrite its successor.
     async fn write(&mut self, bytes: &[u8]) -> Result<(), ApiError> {
-        let version = match std::mem::replace(&mut self.known, StoredVersion::Nothing) {
-            StoredVersion::Nothing | StoredVersion::Absent => None,
+        let version = match std::mem::replace(&mut self.known, StoredVersion::Unknown) {
+            StoredVersion::Unknown | StoredVersion::Absent => None,
             StoredVersion::Present { version, immutable: false } => Some(version),
             // It can only be deleted and made again, and a crash in between must not lose the ledger.
             StoredVersion::Present { version, immutable: true } => {
@@ -243,8 +243,4 @@ impl StateStore {
         );
         Failure::new(Reason::StateUnavailable, message)
     }
-}
-
-fn if_unchanged(resource_version: Option<String>) -> DeleteParams {
-    DeleteParams::default().preconditions(Preconditions { resource_version, uid: None })
 }

@@ -18,8 +18,8 @@ use crate::{
         status::{CredentialStatus, MAX_PROBLEMS, NamespaceCounts, Problem, SourceStatus},
         target::AdoptionPolicy,
     },
-    cluster::Custom,
-    controller::channels::{Delivery, Impact, ObjectProblem, PodReport},
+    cluster::CustomResource,
+    controller::channels::{DeliveryReport, Impact, ObjectProblem, PodReport},
     registry::Verdict,
     rotation::state::Time,
     source,
@@ -30,7 +30,7 @@ pub struct StatusInputs<'a> {
     /// The cluster's id, which is part of its tokens' names.
     pub cluster: &'a str,
     pub overview: &'a Overview,
-    pub delivery: Option<&'a Delivery>,
+    pub delivery: Option<&'a DeliveryReport>,
     /// Every target has been tried with a credential that works, since the spec last changed. Later
     /// rotations and arrivals leave it true, so that they do not flip `Ready`.
     pub settled: bool,
@@ -250,7 +250,7 @@ impl StatusInputs<'_> {
         let delivery = self.delivery.into_iter().flat_map(|delivery| &delivery.warnings);
         let warnings: Vec<_> =
             self.warning.iter().chain(delivery).take(MAX_PROBLEMS).cloned().map(problem).collect();
-        // Delivery takes these as proof that a copy is genuine, so none goes before every namespace has had its turn.
+        // DeliveryReport takes these as proof that a copy is genuine, so none goes before every namespace has had its turn.
         let before = self.resource.status.as_ref().map_or(&[][..], |status| &status.warnings);
         let drops_proof = before.iter().any(|it| it.is_about_protection() && !warnings.contains(it));
         if drops_proof && !self.delivery.is_some_and(|it| it.complete) { before.to_vec() } else { warnings }
@@ -266,7 +266,7 @@ fn delivering() -> Failure {
 }
 
 /// Some target has no Secret, because there was no credential to give it.
-fn has_unserved(delivery: &Delivery) -> bool {
+fn has_unserved(delivery: &DeliveryReport) -> bool {
     delivery.synced + delivery.failing < delivery.targeted
 }
 
@@ -284,7 +284,7 @@ mod tests {
     /// The status at second 100 of a resource whose token expires at second 200.
     fn status_after(
         previous: CredentialStatus,
-        change: impl FnOnce(&mut Overview, &mut Delivery),
+        change: impl FnOnce(&mut Overview, &mut DeliveryReport),
     ) -> CredentialStatus {
         let spec = json!({"source": {}, "verify": {"images": ["a.test/app"]}});
         let resource =
@@ -303,7 +303,7 @@ mod tests {
             sources: vec![SourceOverview { snapshot, ..Default::default() }],
             ..Default::default()
         };
-        let mut delivery = Delivery {
+        let mut delivery = DeliveryReport {
             generation: None,
             serial: Some(2),
             releasing: false,
@@ -335,7 +335,7 @@ mod tests {
     }
 
     /// The conditions that are not true.
-    fn faults(change: impl FnOnce(&mut Overview, &mut Delivery)) -> Vec<String> {
+    fn faults(change: impl FnOnce(&mut Overview, &mut DeliveryReport)) -> Vec<String> {
         let conditions = status_after(CredentialStatus::default(), change).conditions.into_iter();
         conditions
             .filter(|c| c.status != ConditionStatus::True)

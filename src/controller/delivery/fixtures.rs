@@ -7,11 +7,11 @@ use serde_json::{Value, json};
 use super::spec::{DeliverySpec, Intent};
 use crate::{
     api::ResourceKey,
-    controller::channels::{Bundle, Channels, Published},
+    controller::channels::{Bundle, Channels, Publication},
     registry::{Login, Logins, RegistryKey},
     rotation::{
         Snapshot, Trust,
-        merge::Part,
+        merge::MergeInput,
         state::{Credential, Time},
     },
     rules::credential::CachedCredential,
@@ -42,7 +42,7 @@ pub fn rotated(name: &str, spec: Value, source_key: Option<&str>, passwords: &[&
             lifetime_seconds: None,
             superseded: false,
         };
-        let part = Part {
+        let part = MergeInput {
             name: &None,
             source_key: Some(credential.source_keys[0]),
             credential: Some(&current),
@@ -51,7 +51,7 @@ pub fn rotated(name: &str, spec: Value, source_key: Option<&str>, passwords: &[&
             snapshot: &Snapshot::default(),
         };
         let bundle = Bundle::new(1, &[part], &credential, Time::UNIX_EPOCH).unwrap();
-        credentials.publish(&key, Published::Credential(bundle.into()));
+        credentials.publish(&key, Publication::Credential(bundle.into()));
     }
     let spec = DeliverySpec::new(key.clone(), Some(credential.into()), credentials.get(&key)).unwrap();
     DeliverySpec { recent_credentials: credentials.recent(&key), ..spec }

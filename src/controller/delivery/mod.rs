@@ -158,7 +158,9 @@ impl Context {
             self.progressed.notified().await;
             sleep(REPORT_DELAY).await;
             let reports = self.progress.lock().take_reports();
-            reports.into_iter().for_each(|(key, delivery)| self.channels.deliveries.report(&key, delivery));
+            reports
+                .into_iter()
+                .for_each(|(key, delivery)| self.channels.deliveries.set(&key, delivery.into()));
         }
     }
 

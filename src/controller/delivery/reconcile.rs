@@ -82,7 +82,7 @@ impl Context {
             // It arrived during the sync.
             self.queue.push(namespace.clone());
         } else if self.orphans.lock().admit(owner, namespace) {
-            self.channels.orphans.report(owner);
+            self.channels.orphans.set(owner, ());
         }
     }
 }

@@ -8,7 +8,7 @@ use super::{Context, spec::DeliverySpec};
 use crate::{
     api::ResourceKey,
     cluster::Caches,
-    rules::targeting::{Contents, Reach},
+    rules::targeting::{NamespaceContents, Reach},
 };
 
 /// Changes to namespaces are gathered for this long before `status.namespaces.eligible` is counted again.
@@ -31,7 +31,7 @@ impl Context {
         self.pods.resource_changed(key);
         let (credential, published) = (self.caches.resources.get(key), self.channels.credentials.get(key));
         let has_published = published.is_some();
-        if (credential.is_some() || !self.channels.orphans.contains(key))
+        if (credential.is_some() || self.channels.orphans.get(key).is_none())
             && let Some(namespace) = self.orphans.lock().release(key)
         {
             self.queue.push(namespace);
@@ -97,7 +97,7 @@ impl Scan {
             let copy = copy.and_then(|copy| caches.secrets.get(&copy));
             let has_copy = copy.is_some_and(|copy| copy.owner.as_ref() == Some(&spec.key));
             let has_runner = caches.has_runner(&name);
-            if spec.reach(&name, &namespace, Contents { has_runner, has_copy }) != Reach::Outside {
+            if spec.reach(&name, &namespace, NamespaceContents { has_runner, has_copy }) != Reach::Outside {
                 reached.push(name);
             } else if spec.only_keeps(&name, &namespace, has_runner) {
                 skipped.push(name);

@@ -87,7 +87,7 @@ impl<'a> DesiredSecret<'a> {
     /// Whether a retained Secret may be overwritten. A recreated resource does not know what that Secret holds, so it
     /// waits until it has a trusted credential for every source.
     pub fn may_take_back(&self) -> bool {
-        self.bundle.has_every_source && self.bundle.reservations.doubtful.is_empty()
+        self.bundle.has_every_source && self.bundle.reservations.unproven.is_empty()
     }
 
     pub fn has_type_of(&self, copy: &CachedSecret) -> bool {

@@ -7,11 +7,11 @@ use std::{
 
 use crate::{
     api::{DeletionPolicy, ResourceKey},
-    controller::channels::{Bundle, Published},
+    controller::channels::{Bundle, Publication},
     rules::{
         credential::CachedCredential,
         objects::CachedNamespace,
-        targeting::{Contents, Reach},
+        targeting::{NamespaceContents, Reach},
     },
     util::hash::digest,
 };
@@ -39,25 +39,25 @@ impl DeliverySpec {
     pub fn new(
         key: ResourceKey,
         credential: Option<Arc<CachedCredential>>,
-        published: Option<Published>,
+        published: Option<Publication>,
     ) -> Option<Self> {
         let intent = match (credential, published) {
             (Some(credential), _) if credential.resource.metadata.deletion_timestamp.is_some() => {
                 Intent::Release { retain: credential.resource.spec.deletion_policy == DeletionPolicy::Retain }
             }
-            (Some(credential), Some(Published::Credential(bundle)))
+            (Some(credential), Some(Publication::Credential(bundle)))
                 if bundle.template == credential.template =>
             {
                 Intent::Serve { credential, bundle: Some(bundle) }
             }
             (Some(credential), _) => Intent::Serve { credential, bundle: None },
-            (None, Some(Published::Gone { retain })) => Intent::Release { retain },
+            (None, Some(Publication::Gone { retain })) => Intent::Release { retain },
             (None, _) => return None,
         };
         Some(Self { key, intent, recent_credentials: Vec::new() })
     }
 
-    pub fn reach(&self, name: &str, namespace: &CachedNamespace, contents: Contents) -> Reach {
+    pub fn reach(&self, name: &str, namespace: &CachedNamespace, contents: NamespaceContents) -> Reach {
         self.credential()
             .map_or(Reach::Outside, |credential| credential.targeting.reach(name, namespace, contents))
     }

@@ -14,7 +14,7 @@ use super::{
     state::{LiveSecret, NamespaceState},
     writer::{WriteOutcome, Writer},
 };
-use crate::rules::targeting::{Contents, Reach};
+use crate::rules::targeting::{NamespaceContents, Reach};
 
 /// A namespace with more to write than fits in this time queues up again, so that none can keep a slot to itself.
 const WRITING_TIME: Duration = Duration::from_millis(300);
@@ -84,7 +84,7 @@ async fn concerned(
     let mut specs = Vec::new();
     for Candidate { spec, owns_a_secret, is_unused } in candidates {
         consume_budget().await;
-        let contents = Contents { has_runner: around.has_runner, has_copy: owns_a_secret };
+        let contents = NamespaceContents { has_runner: around.has_runner, has_copy: owns_a_secret };
         let reach = if is_unused { Reach::Outside } else { spec.reach(namespace, &around.cached, contents) };
         if reach != Reach::Outside || owns_a_secret || around.only_keeps(namespace, &spec) {
             specs.push((spec, reach));

@@ -17,7 +17,7 @@ use crate::{
         ConditionType, DeletionPolicy, Failure, Reason,
         runner::{RunnerCredential, RunnerStatus},
     },
-    cluster::Custom,
+    cluster::CustomResource,
     gitlab::{
         Destination, GitLab, RunnerApi, RunnerSettings, RunnerToken, TokenCheck,
         runner_record::{IssuedToken, RunnerScope, TokenRecord, candidates},

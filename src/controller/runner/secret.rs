@@ -3,15 +3,14 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Secret;
-use kube::{
-    Api, ResourceExt,
-    api::{DeleteParams, Patch, Preconditions},
-};
+use kube::{Api, ResourceExt, api::Patch};
 
 use super::Context;
 use crate::{
     api::{Failure, Reason, ResourceKey},
-    cluster::{ApiError, Caches, ChangeSender, LeaderClient, Raw, Subscription, ignore_not_found},
+    cluster::{
+        ApiError, Caches, ChangeSender, LeaderClient, Raw, Subscription, if_unchanged, ignore_not_found,
+    },
     gitlab::runner_record::IssuedToken,
     rules::runner_secret::{RunnerSecret, filled},
     util::token::Token,
@@ -118,8 +117,7 @@ pub async fn release(leader: &LeaderClient, secret: &RunnerSecret, retain: bool)
         if retain {
             api.patch(name, &LeaderClient::patch_params(), &secret.unmarking()).await?;
         } else {
-            let unchanged = Preconditions { resource_version: secret.version.clone(), uid: None };
-            api.delete(name, &DeleteParams::default().preconditions(unchanged)).await?;
+            api.delete(name, &if_unchanged(secret.version.clone())).await?;
         }
         Ok(())
     };

@@ -28,7 +28,7 @@ pub struct TokenService {
 
 /// What a registry's token says of its log-in. The texts are the server's own, and may be as long as the token.
 #[derive(Debug, Default, PartialEq)]
-pub struct Grant {
+pub struct TokenRights {
     /// Who the service takes the log-in for.
     pub subject: Option<String>,
     /// GitLab's number for the log-in, if it is a deploy token.
@@ -69,7 +69,7 @@ impl Prober {
         service: &TokenService,
         login: &Login,
         repositories: &[(&str, bool)],
-    ) -> Option<Grant> {
+    ) -> Option<TokenRights> {
         let scopes = repositories.iter().map(|(name, push)| {
             ("scope", format!("repository:{name}:pull{}", if *push { ",push" } else { "" }))
         });
@@ -80,13 +80,13 @@ impl Prober {
         let request = Request::new(Method::GET, url).rate_class(RateClass::LogIn).timeout(TIMEOUT);
         let reply = ProbeCalls::new(self, client).log_in(request, login, Occasion::ScopedToken).await.ok()?;
         let token = challenge::bearer_token(&reply.body).ok().filter(|_| reply.status.is_success())?;
-        let mut grant = Grant::in_token(&token)?;
+        let mut grant = TokenRights::in_token(&token)?;
         grant.repositories.retain(|name, _| repositories.iter().any(|(asked, _)| asked == name));
         Some(grant)
     }
 }
 
-impl Grant {
+impl TokenRights {
     fn in_token(token: &Token) -> Option<Self> {
         #[derive(Deserialize)]
         struct Claims {
@@ -130,8 +130,8 @@ mod tests {
         format!("e30.{}.c2ln", BASE64_URL_SAFE_NO_PAD.encode(claims.to_string()))
     }
 
-    fn read(claims: Value) -> Option<Grant> {
-        Grant::in_token(&Token::new(signed(claims)))
+    fn read(claims: Value) -> Option<TokenRights> {
+        TokenRights::in_token(&Token::new(signed(claims)))
     }
 
     #[test]
@@ -143,7 +143,7 @@ mod tests {
         }));
         let rights = Rights { pull: true, push: false, project: Some("team/app".into()) };
         let repositories = [("team/app/web".into(), rights)].into();
-        assert_eq!(grant, Some(Grant { subject: None, deploy_token_id: Some(7), repositories }));
+        assert_eq!(grant, Some(TokenRights { subject: None, deploy_token_id: Some(7), repositories }));
     }
 
     #[test]
@@ -157,6 +157,6 @@ mod tests {
     #[test]
     fn a_token_without_a_list_of_rights_tells_nothing() {
         assert_eq!(read(json!({"sub": "me"})), None);
-        assert_eq!(Grant::in_token(&Token::new("opaque")), None);
+        assert_eq!(TokenRights::in_token(&Token::new("opaque")), None);
     }
 }

@@ -17,7 +17,7 @@ use crate::{
     registry::{Logins, RegistryKey},
     rotation::{
         DeliveredCopies, RotationPlanner, RotationStep, Snapshot, Trust,
-        merge::{self, Merger, Part, SourceName},
+        merge::{self, MergeInput, Merger, SourceName},
         state::Credential,
         state::Time,
     },
@@ -260,15 +260,16 @@ impl Resource {
     }
 
     fn merge(&mut self) {
-        let parts = self.sources.iter().map(|Source { name, world, offered, trust, snapshot, .. }| Part {
-            name,
-            source_key: Some(digest(&world.spec.desired.source_key)),
-            credential: offered.as_ref(),
-            trust,
-            former_keys: Vec::new(),
-            snapshot,
-        });
-        let parts: Vec<Part> = parts.collect();
+        let parts =
+            self.sources.iter().map(|Source { name, world, offered, trust, snapshot, .. }| MergeInput {
+                name,
+                source_key: Some(digest(&world.spec.desired.source_key)),
+                credential: offered.as_ref(),
+                trust,
+                former_keys: Vec::new(),
+                snapshot,
+            });
+        let parts: Vec<MergeInput> = parts.collect();
         if let Some(serial) =
             self.merger.update(&parts, 0, self.now).filter(|_| merge::is_live(&parts, self.now))
         {

@@ -59,16 +59,16 @@ pub struct Applicant {
 }
 
 impl Grants for Applicant {
-    fn check(&self, ask: &GrantQuery) -> Result<(), Failure> {
+    fn check(&self, query: &GrantQuery) -> Result<(), Failure> {
         let covers = |grant: &Grant| {
-            ask.scopes.iter().all(|scope| grant.scopes.contains(scope))
-                && self.paths(grant).any(|granted| ask.path.is_none_or(|path| is_within(path, &granted)))
+            query.scopes.iter().all(|scope| grant.scopes.contains(scope))
+                && self.paths(grant).any(|granted| query.path.is_none_or(|path| is_within(path, &granted)))
         };
         if !self.is_operators && !self.grants().any(covers) {
-            return Err(self.denial(&self.what_is_granted(ask.scopes)));
+            return Err(self.denial(&self.what_is_granted(query.scopes)));
         }
         let longest = self.longest_lifetime();
-        match ask.lifetime.filter(|lifetime| *lifetime > longest).map(human_duration) {
+        match query.lifetime.filter(|lifetime| *lifetime > longest).map(human_duration) {
             None => Ok(()),
             Some(lifetime) => Err(self.denial(&format!(
                 "a lifetime of {lifetime}. Set rotation.lifetime to {} or less.",

@@ -15,7 +15,7 @@ mod storing;
 use chrono::{DateTime, NaiveDate, TimeDelta, Utc};
 
 use super::{
-    schedule::RotationSchedule,
+    schedule::SelfRotationSchedule,
     secret::{PastRotation, RotationPolicy, SecretUpdate, StoredToken},
 };
 use crate::{
@@ -300,9 +300,9 @@ impl TokenPlanner {
     }
 
     /// `None` unless the token works and is to be rotated.
-    pub(super) fn schedule(&self) -> Option<RotationSchedule> {
+    pub(super) fn schedule(&self) -> Option<SelfRotationSchedule> {
         let (RotationPolicy::Rotate(life), Some(Ok(_))) = (self.policy(), &self.answer) else { return None };
-        Some(RotationSchedule::new(life, self.expires_at(), self.made_by()))
+        Some(SelfRotationSchedule::new(life, self.expires_at(), self.made_by()))
     }
 
     pub(super) fn clock_offset(&self) -> TimeDelta {

@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::Recorded;
+use super::recorded_bundle;
 use crate::{
     cluster::{ApiError, Caches, Cluster, LeaderClient, Limiter, ServingResource},
     controller::{
-        channels::Published,
+        channels::Publication,
         delivery::{secret::DesiredSecret, spec::DeliverySpec, writer::post_secret},
     },
     webhook::CopyMaker,
@@ -38,8 +38,8 @@ impl FirstCopies {
         if credential.resource.spec.suspend || self.caches.secrets.get(&copy).is_some() {
             return Ok(());
         }
-        let Recorded(bundle) = Recorded::read(&self.cluster, key, credential).await?;
-        let published = bundle.map(|bundle| Published::Credential(bundle.into()));
+        let bundle = recorded_bundle(&self.cluster, key, credential).await?;
+        let published = bundle.map(|bundle| Publication::Credential(bundle.into()));
         let spec = DeliverySpec::new(key.clone(), Some(credential.clone()), published);
         let Some(desired) = spec.as_ref().and_then(|spec| DesiredSecret::for_copy(spec, None)) else {
             return Ok(());

@@ -11,5 +11,5 @@ mod recorded;
 pub use first_copy::FirstCopies;
 pub(super) use {
     pods::{PodTracker, unfinished_pods},
-    recorded::Recorded,
+    recorded::recorded_bundle,
 };

@@ -27,7 +27,7 @@ use crate::{
     rules::{
         credential::CachedCredential,
         pod::SlimPod,
-        targeting::{Contents, Reach},
+        targeting::{NamespaceContents, Reach},
     },
     util::hash::digest,
 };
@@ -227,7 +227,7 @@ impl PodTracker {
         let images = pod.images();
         // Assume that the namespace has a copy, so that one in a protected namespace does not count as unused. The
         // sync decides whether a new copy may be made.
-        let with_copy = Contents { has_copy: true, ..Contents::default() };
+        let with_copy = NamespaceContents { has_copy: true, ..NamespaceContents::default() };
         let needs = near.filter(|(_, it)| {
             it.covers(&images)
                 && it.targeting.reach(name, &namespace, with_copy) != Reach::Outside

@@ -6,19 +6,19 @@ use std::{
     sync::Arc,
 };
 
-use crate::{controller::delivery::outcome::SpecOutcome, rotation::merge::Holding};
+use crate::{controller::delivery::outcome::SpecOutcome, rotation::merge::HeldContent};
 
 #[derive(Default)]
-pub struct Holdings {
+pub struct StaleCopies {
     /// By namespace, the copies that are behind, with their names. A renamed Secret has two.
-    behind: BTreeMap<Arc<str>, Vec<(Arc<str>, Holding)>>,
+    behind: BTreeMap<Arc<str>, Vec<(Arc<str>, HeldContent)>>,
     /// The namespaces where someone else's Secret has the copy's name.
     foreign: BTreeSet<Arc<str>>,
     /// The serial of the last bundle that at least one target was seen to hold.
     reached: Option<u64>,
 }
 
-impl Holdings {
+impl StaleCopies {
     /// Takes in a sync with the bundle `serial`. `before` is that of the namespace's previous sync, if it had a
     /// copy then.
     pub fn record(&mut self, namespace: &Arc<str>, outcome: &SpecOutcome, before: Option<u64>, serial: u64) {
@@ -28,7 +28,7 @@ impl Holdings {
         }
         let holding = |name: &Arc<str>| match known.iter().find(|(known, _)| known == name) {
             Some((_, holding)) => *holding,
-            None => before.map_or(Holding::Before(serial), Holding::Delivery),
+            None => before.map_or(HeldContent::Before(serial), HeldContent::Delivery),
         };
         let behind: Vec<_> = outcome.behind.iter().map(|name| (name.clone(), holding(name))).collect();
         if !behind.is_empty() {
@@ -39,7 +39,7 @@ impl Holdings {
     }
 
     /// Returns the copies that were behind there.
-    pub fn forget(&mut self, namespace: &str) -> Vec<(Arc<str>, Holding)> {
+    pub fn forget(&mut self, namespace: &str) -> Vec<(Arc<str>, HeldContent)> {
         self.foreign.remove(namespace);
         self.behind.remove(namespace).unwrap_or_default()
     }
@@ -48,7 +48,7 @@ impl Holdings {
     /// given `latest` has been changed by someone else, so what it holds is unknown.
     pub fn is_lagging(&self, namespace: &str, latest: Option<u64>) -> bool {
         let is_earlier =
-            |holding: &Holding| matches!(holding, Holding::Delivery(held) if Some(*held) != latest);
+            |holding: &HeldContent| matches!(holding, HeldContent::Delivery(held) if Some(*held) != latest);
         self.behind.get(namespace).is_some_and(|copies| copies.iter().all(|(_, holding)| is_earlier(holding)))
     }
 
@@ -56,9 +56,9 @@ impl Holdings {
         self.reached == Some(serial)
     }
 
-    pub fn distinct(&self) -> Vec<Holding> {
+    pub fn distinct(&self) -> Vec<HeldContent> {
         let behind = self.behind.values().flatten().map(|(_, holding)| *holding);
-        let foreign = (!self.foreign.is_empty()).then_some(Holding::Foreign);
+        let foreign = (!self.foreign.is_empty()).then_some(HeldContent::Foreign);
         behind.chain(foreign).collect::<BTreeSet<_>>().into_iter().collect()
     }
 }

@@ -15,11 +15,11 @@ use std::{
 
 use tokio::time::Instant;
 
-use self::holdings::Holdings;
+use self::holdings::StaleCopies;
 use super::{change::Purpose, outcome::SpecOutcome, resources::Scan, spec::DeliverySpec};
 use crate::{
     api::{ResourceKey, status::MAX_PROBLEMS},
-    controller::channels::{Delivery, Impact, ObjectProblem},
+    controller::channels::{DeliveryReport, Impact, ObjectProblem},
 };
 
 /// A target whose syncs have left work undone for this long counts as tried. Otherwise its owner could hold up
@@ -50,10 +50,10 @@ struct ResourceProgress {
     /// Each with [`SpecOutcome::warning_is_proof`]. Those come first in a report.
     warnings: BTreeMap<Arc<str>, (ObjectProblem, bool)>,
     busy_since: HashMap<Arc<str>, Instant>,
-    holdings: Holdings,
-    /// See [`Delivery::is_blocked`].
+    holdings: StaleCopies,
+    /// See [`DeliveryReport::is_blocked`].
     is_blocked: bool,
-    counts: NamespaceCounts,
+    counts: ProgressCounts,
     eligible: Option<usize>,
 }
 
@@ -68,7 +68,7 @@ struct NamespaceProgress {
 }
 
 #[derive(Default)]
-struct NamespaceCounts {
+struct ProgressCounts {
     awaited: usize,
     targeted: usize,
     synced: usize,
@@ -139,12 +139,12 @@ impl ResourceProgress {
         }
     }
 
-    fn report(&self) -> Delivery {
+    fn report(&self) -> DeliveryReport {
         let mut problems: Vec<_> = self.problems.values().collect();
         problems.sort_by_key(|(_, impact)| *impact);
         let warnings = |proofs| self.warnings.values().filter(move |(_, is_proof)| *is_proof == proofs);
         let warnings = warnings(true).chain(warnings(false)).take(MAX_PROBLEMS);
-        Delivery {
+        DeliveryReport {
             generation: self.spec.generation(),
             serial: self.spec.serial(),
             releasing: self.spec.is_release(),
@@ -220,9 +220,9 @@ impl DeliveryProgress {
             problems: BTreeMap::new(),
             warnings: BTreeMap::new(),
             busy_since: HashMap::new(),
-            holdings: Holdings::default(),
+            holdings: StaleCopies::default(),
             is_blocked: false,
-            counts: NamespaceCounts::default(),
+            counts: ProgressCounts::default(),
             eligible: None,
         });
         (resource.spec, resource.round) = (spec, self.round);
@@ -280,7 +280,7 @@ impl DeliveryProgress {
     }
 
     /// The reports that may have changed since the last call.
-    pub fn take_reports(&mut self) -> Vec<(ResourceKey, Delivery)> {
+    pub fn take_reports(&mut self) -> Vec<(ResourceKey, DeliveryReport)> {
         let report = |key: ResourceKey| {
             self.resources
                 .get(&key)

@@ -89,8 +89,8 @@ fn nothing_is_reported_while_the_targets_are_unknown() {
 
 #[test]
 fn each_copy_that_cannot_be_written_keeps_what_it_held_when_it_fell_behind() {
-    use crate::rotation::merge::Holding::{Before, Delivery};
-    let (mut holdings, shop) = (Holdings::default(), Arc::from("shop"));
+    use crate::rotation::merge::HeldContent::{Before, Delivery};
+    let (mut holdings, shop) = (StaleCopies::default(), Arc::from("shop"));
     let mut sync = |behind: &[&str], before, serial| {
         let behind = behind.iter().map(|name| Arc::from(*name)).collect();
         holdings.record(&shop, &SpecOutcome { has_copy: true, behind, ..Default::default() }, before, serial);

@@ -83,7 +83,7 @@ impl Writer<'_> {
     }
 
     async fn get<K: Namespaced>(&self, name: &str) -> Result<Option<K>, ApiError> {
-        self.api::<K>().get_opt(name).await?.map(|raw| raw.parse()).transpose()
+        Raw::get(&self.context.leader.client, self.namespace, name).await
     }
 
     async fn patch<K: Namespaced>(&self, name: &str, patch: impl Serialize + Debug) -> Result<K, ApiError> {

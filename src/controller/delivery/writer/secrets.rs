@@ -3,19 +3,15 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Namespace, Secret};
-use kube::{
-    Client, Resource, ResourceExt,
-    api::{DeleteParams, PostParams, Preconditions},
-    core::Request,
-};
+use kube::{Client, Resource, ResourceExt, api::PostParams, core::Request};
 
 use super::{WriteOutcome, Writer};
 use crate::{
     api::{ResourceKey, names},
-    cluster::{ApiError, LeaderClient, Raw},
+    cluster::{ApiError, LeaderClient, Raw, if_unchanged},
     controller::delivery::{
         change::{Change, Operation},
-        on_demand::Recorded,
+        on_demand::recorded_bundle,
         secret::DesiredSecret,
         state::{Comparison, LiveRead, LiveSecret},
     },
@@ -93,9 +89,10 @@ impl Writer<'_> {
         copy: &CachedSecret,
     ) -> Result<WriteOutcome, ApiError> {
         if desired.may_be_older_than(copy) {
-            let read = Recorded::read(&self.context.leader.cluster, desired.owner, desired.credential);
+            let read = recorded_bundle(&self.context.leader.cluster, desired.owner, desired.credential);
             let recorded = self.context.leader.limiters.reads.run(&desired.owner.namespace, read).await?;
-            if recorded.is_ahead_of(desired.bundle) {
+            let mut logins = recorded.iter().flat_map(|recorded| &recorded.logins);
+            if logins.any(|(registry, login)| desired.bundle.logins.get(registry) != Some(login)) {
                 return Ok(WriteOutcome::Outdated);
             }
         }
@@ -129,8 +126,7 @@ impl Writer<'_> {
         if let Release::Patch(body) = release {
             return self.patch_secret(key, body, None).await;
         }
-        let preconditions = Preconditions { resource_version: Some(copy.version.to_string()), uid: None };
-        let params = DeleteParams::default().preconditions(preconditions);
+        let params = if_unchanged(Some(copy.version.to_string()));
         let cached = self.context.caches.secrets.get(key);
         self.count(KIND, self.api::<Secret>().delete(&key.name, &params).await)?;
         self.remember(key, cached, None, None);
