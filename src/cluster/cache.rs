@@ -21,13 +21,14 @@ struct Objects<T> {
     entries: BTreeMap<ResourceKey, Cached<T>>,
     /// The newest resourceVersion that the watch has brought.
     watched: u64,
-    /// Counts the lists. One that ends removes what it did not meet, so no second copy is needed.
-    list: u32,
+    /// Goes up with each list. A list marks the objects that it brings, and at its end removes the rest, so no second
+    /// copy of the cache is needed.
+    epoch: u32,
 }
 
 impl<T> Objects<T> {
     /// Notes how far the watch has come, and returns the version that is known of the object.
-    fn watch(&mut self, key: &ResourceKey, version: u64) -> u64 {
+    fn advance_watch(&mut self, key: &ResourceKey, version: u64) -> u64 {
         self.watched = self.watched.max(version);
         self.entries.get(key).map_or(0, |entry| entry.version)
     }
@@ -39,14 +40,15 @@ impl<T> Objects<T> {
         {
             key.namespace = before.namespace.clone();
         }
-        self.entries.insert(key, Cached { version, list: self.list, is_listed: false, value: value.into() });
+        self.entries.insert(key, Cached { version, epoch: self.epoch, is_listed: false, value: value.into() });
     }
 }
 
 struct Cached<T> {
     version: u64,
-    /// The list during or after which it was last seen, and whether that list had it.
-    list: u32,
+    /// The cache's epoch when the object was last stored or listed.
+    epoch: u32,
+    /// The list of that epoch brought it. If not, it came from the watch or from a write's reply.
     is_listed: bool,
     value: Arc<T>,
 }
@@ -59,7 +61,7 @@ fn ordinal(version: Option<&str>) -> u64 {
 impl<T> Default for Cache<T> {
     fn default() -> Self {
         Self {
-            contents: RwLock::new(Objects { entries: BTreeMap::new(), watched: 0, list: 0 }),
+            contents: RwLock::new(Objects { entries: BTreeMap::new(), watched: 0, epoch: 0 }),
             subscribers: Mutex::default(),
             filled: watch::Sender::new(false),
             refused: watch::Sender::new(false),
@@ -158,12 +160,13 @@ impl<T> Cache<T> {
 
     pub(super) fn begin_list(&self) {
         let mut contents = self.contents.write();
-        contents.list = contents.list.wrapping_add(1);
+        contents.epoch = contents.epoch.wrapping_add(1);
+        // Versions go backwards when etcd is restored.
         contents.watched = 0;
     }
 
-    /// Here and in [`Self::changed`], `read` is called only for news, and may use this cache. These methods return
-    /// what they have removed.
+    /// Takes in one object of a list. `read` parses it, only if it is news, and may use this cache. If that gives
+    /// `None`, the entry is removed and returned. [`Self::changed`] does the same for an event of the watch.
     pub(super) fn listed(
         &self,
         key: ResourceKey,
@@ -173,23 +176,23 @@ impl<T> Cache<T> {
         let version = ordinal(version);
         let removed = self.take_if_news(key.clone(), version, read, |contents, key| {
             contents.entries.get(key).is_none_or(|known| {
-                let is_written_since = known.list == contents.list && known.version > version;
+                let is_written_since = known.epoch == contents.epoch && known.version > version;
                 !is_written_since && (version == 0 || known.version != version)
             })
         });
         let contents = &mut *self.contents.write();
         if let Some(entry) = contents.entries.get_mut(&key) {
-            (entry.list, entry.is_listed) = (contents.list, true);
+            (entry.epoch, entry.is_listed) = (contents.epoch, true);
         }
         removed
     }
 
     /// Removes what the list lacked, but for the objects that were written after it was taken, at `version`.
     pub(super) fn end_list(&self, version: Option<&str>) -> Vec<Arc<T>> {
-        let Objects { entries, watched, list } = &mut *self.contents.write();
+        let Objects { entries, watched, epoch } = &mut *self.contents.write();
         *watched = ordinal(version);
         let is_gone = |_: &ResourceKey, it: &mut Cached<T>| {
-            it.list != *list || !(it.is_listed || it.version > *watched)
+            it.epoch != *epoch || !(it.is_listed || it.version > *watched)
         };
         let gone = entries.extract_if(.., is_gone).inspect(|(key, _)| self.announce(key));
         let gone = gone.map(|(_, entry)| entry.value).collect();
@@ -205,7 +208,7 @@ impl<T> Cache<T> {
     ) -> Option<Arc<T>> {
         let version = ordinal(version);
         self.take_if_news(key, version, read, |contents, key| {
-            version > contents.watch(key, version) || version == 0
+            version > contents.advance_watch(key, version) || version == 0
         })
     }
 
@@ -215,11 +218,11 @@ impl<T> Cache<T> {
             key,
             version,
             || None,
-            |contents, key| version >= contents.watch(key, version) || version == 0,
+            |contents, key| version >= contents.advance_watch(key, version) || version == 0,
         )
     }
 
-    /// Asks twice, since a reply may be assumed while `read` runs outside the lock.
+    /// `is_news` is asked before and after `read`, since another thread may store a newer reply in between.
     fn take_if_news(
         &self,
         key: ResourceKey,

@@ -179,7 +179,7 @@ impl LeaderClient {
         resource: &K,
     ) -> Result<Option<K>, ApiError> {
         let live = self.read_live::<K>(&ResourceKey::of(resource)).await?;
-        Ok(live.inspect(|live| store.assume(live.clone())))
+        Ok(live.inspect(|live| store.take_reply(live.clone())))
     }
 
     /// Replaces the status under the resource's resourceVersion, records each change of state as an Event, and
@@ -204,7 +204,7 @@ impl LeaderClient {
                 return Err(error.into());
             }
         };
-        store.assume(written.clone());
+        store.take_reply(written.clone());
         let events =
             transitions(resource.conditions(), written.conditions(), written.has_only_gitlab_tokens());
         for (severity, reason, note) in events {

@@ -2,7 +2,7 @@
 //!
 //! The index is a [`Cache`]. It finds resources by namespace, holds what the rules work out from each, and shares
 //! the resource itself with the store. It also decides what is news, so the store's writer is fed from there: that
-//! way the store takes in the replies to our own writes, and a second list makes no second copy.
+//! way the store takes in the replies to our own writes, and listing again does not double its memory.
 
 use std::{ops::Deref, sync::Arc};
 
@@ -49,15 +49,17 @@ impl<K: CustomResource, T: CachedResource<Resource = K>> ResourceStore<K, T> {
     /// A controller that reconciles every resource once, and each again when it changes. A resource that is gone
     /// comes out of its stream as `Error::ObjectNotFound`.
     ///
-    /// It has no watch of its own, because a controller lasts for one term and every replica needs the store.
+    /// It has no watch of its own, because a controller lasts only while its replica leads, and every replica needs the store.
     pub fn controller(&self) -> Controller<K> {
-        let keys = stream::iter(self.keys()).chain(self.changes());
+        let changes = self.changes();
+        let keys = stream::iter(self.keys()).chain(changes);
         Controller::for_stream(stream::empty(), self.store.clone())
             .reconcile_on(keys.map(|it| object_ref(&it)))
     }
 
-    /// Takes in the reply to a write or a live read, unless the watch has brought a later version.
-    pub fn assume(&self, resource: K) {
+    /// Takes in the reply to a write or a live read, unless the watch has brought a later version, and has the
+    /// resource reconciled.
+    pub fn take_reply(&self, resource: K) {
         let (key, version) = (ResourceKey::of(&resource), resource.meta().resource_version.clone());
         self.index.assume_with(key, version.as_deref(), true, || self.put(resource));
     }
@@ -67,6 +69,7 @@ impl<K: CustomResource, T: CachedResource<Resource = K>> ResourceStore<K, T> {
         let reference = ObjectRef::from_obj(&resource);
         let mut prepared = (self.prepare)(resource);
         self.writer.lock().apply_watcher_event(&Event::Apply(prepared.resource().clone()));
+        // The index and the store then point to one allocation.
         if let Some(stored) = self.store.get(&reference) {
             prepared.share(stored);
         }

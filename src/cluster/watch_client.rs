@@ -27,7 +27,7 @@ const MOST_OBJECTS_IN_A_PAGE: u32 = 500;
 const MOST_BYTES_IN_A_PAGE: usize = 2 << 20;
 
 pub struct WatchClient {
-    /// It must have no deadline of its own.
+    /// It must have no deadline of its own, which would cut every watch short.
     inner: Client,
     progress: Mutex<WatchProgress>,
 }
@@ -110,7 +110,7 @@ impl WatchClient {
 }
 
 impl WatchProgress {
-    /// Holds the next request back. A watch that stays open for longer than the pause never notices it.
+    /// Holds the next request back. The pause starts when a watch opens, so a watch that lasts is reopened at once.
     fn pause(&mut self, retry_after: Option<Duration>, now: Instant) {
         self.attempts = if now > self.not_before + HEALTHY { 0 } else { self.attempts.saturating_add(1) };
         let pause = doubling(FIRST_PAUSE, self.attempts, LONGEST_PAUSE).mul_f64(1.0 - fastrand::f64() / 4.0);

@@ -16,14 +16,15 @@ use crate::{
 
 /// A new credential waits this long at most for those of other sources, so that all go in one write.
 const HOLD: TimeDelta = TimeDelta::seconds(2);
-/// Nobody waits for a routine replacement, so it can allow for a queue of other resources' calls.
+/// A replacement on schedule is not urgent, so it waits longer: the other sources' calls may be queued at GitLab.
 const ROUTINE_HOLD: TimeDelta = TimeDelta::seconds(10);
 /// A Secret holds a megabyte, and an adopted one holds our entries beside other people's.
 pub const MOST_BYTES: usize = 512 * 1024;
-/// Delivery reports what a namespace still holds long before this many have followed.
+/// Older deliveries are remembered only while a copy is reported to hold them. That report comes long before this
+/// many later deliveries have been made.
 const DELIVERIES_REMEMBERED: usize = 64;
 
-/// That of an item of `spec.sources`. `spec.source` has none.
+/// The name of an item of `spec.sources`. `spec.source` has none.
 pub type SourceName = Option<Arc<str>>;
 
 /// Keeps `offered` at the last credential that `planner` has offered for delivery, and `trust` at how far the
@@ -44,7 +45,7 @@ pub fn update_offer(offered: &mut Option<Credential>, trust: &mut Trust, planner
 #[derive(Clone)]
 pub struct MergeInput<'a> {
     pub name: &'a SourceName,
-    /// The digest of its key in the spec. `None` if it was removed.
+    /// The digest of the source's settings in the present spec. `None` if the spec no longer has it.
     pub source_key: Option<u64>,
     pub credential: Option<&'a Credential>,
     pub trust: &'a Trust,
@@ -96,14 +97,14 @@ pub enum Omission {
     TooLarge,
 }
 
-/// What a write has to leave in a copy, so that no pull is lost. Each is a set of keys.
+/// The registries whose entries a write must not overwrite, so that no pull is lost.
 #[derive(Clone, Debug, Default, PartialEq, Hash)]
 pub struct Reservations {
     /// The copy's own entry stays, since its source has nothing to put there, as after the state was lost.
     pub kept: BTreeSet<RegistryKey>,
-    /// Someone else's entry stays, unless ours has displaced it already.
+    /// Our log-in has not been accepted yet. Someone else's entry stays, unless ours has displaced it already.
     pub unproven: BTreeSet<RegistryKey>,
-    /// Someone else's entry stays, or comes back.
+    /// Our log-in was refused. Someone else's entry stays, or is restored from the adoption record.
     pub refused: BTreeSet<RegistryKey>,
 }
 
@@ -122,10 +123,11 @@ impl Reservations {
 /// What a Secret in a target holds that could not be brought up to date. A number is a delivery's serial.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum HeldContent {
+    /// The copy holds that delivery.
     Delivery(u64),
-    /// It was behind already when this was first tried on it.
+    /// The copy holds something older than that delivery, and this leader does not know what.
     Before(u64),
-    /// It is not ours.
+    /// The Secret is someone else's.
     Foreign,
 }
 
@@ -144,7 +146,7 @@ pub struct Merger {
     /// When the first credential of the latest delivery expires.
     needed_by: Option<Time>,
     /// Until when a change may wait for other sources.
-    held_until: Option<Time>,
+    delayed_until: Option<Time>,
     /// The sources that were renewing at the last look.
     renewing: Vec<SourceName>,
     renewed_at: Option<Time>,
@@ -168,19 +170,19 @@ impl Merger {
         let serial = digest((&serials, keys, is_live, template, &reservations.kept));
         let (is_new, trust) = (self.latest() != Some(serial), digest((&reservations, is_accepted(parts))));
         if !is_new && self.trust == trust {
-            self.held_until = None;
+            self.delayed_until = None;
             return None;
         }
         // A term's first delivery never waits for other sources: it is what the copies hold already, if anything.
         if is_new && self.latest().is_some() && parts.len() > 1 && !self.renewing.is_empty() {
             let hold = if self.is_routine(&ordered) { ROUTINE_HOLD } else { HOLD };
             let latest = now + self.needed_by.map_or(hold, |at| hold.min((at - now) / 4));
-            self.held_until = Some(self.held_until.map_or(latest, |at| at.min(latest)));
-            if self.held_until > Some(now) {
+            self.delayed_until = Some(self.delayed_until.map_or(latest, |at| at.min(latest)));
+            if self.delayed_until > Some(now) {
                 return None;
             }
         }
-        self.held_until = None;
+        self.delayed_until = None;
         self.needed_by = parts.iter().filter_map(|part| part.live_credential(now)?.expires_at).min();
         self.trust = trust;
         self.first_serials.retain(|(name, _)| parts.iter().any(|part| part.name == name));
@@ -223,7 +225,8 @@ impl Merger {
             match (holding, self.serial_in(delivery, name)) {
                 (HeldContent::Delivery(_), Some(serial)) => copies.held.push(serial),
                 (_, Some(serial)) => copies.unknown_before = copies.unknown_before.max(Some(serial)),
-                // The source's state had not been read then, and the copy kept whatever entry it had.
+                // The source's state had not been read then, and the copy kept whatever entry it had. That may be any
+                // credential up to and including the first one that this leader delivered.
                 (_, None) => {
                     let first = self.first_serials.iter().find(|(known, _)| known == name);
                     let next = first.map_or(0, |(_, serial)| serial.saturating_add(1));
@@ -235,8 +238,8 @@ impl Merger {
     }
 
     /// Until when a change waits for other sources, if one does.
-    pub fn held_until(&self) -> Option<Time> {
-        self.held_until
+    pub fn delayed_until(&self) -> Option<Time> {
+        self.delayed_until
     }
 
     /// When any of several sources last began to renew.
@@ -254,7 +257,8 @@ impl Merger {
         serials.iter().find(|(known, _)| known == name).map(|(_, serial)| *serial)
     }
 
-    /// Until when the copies that are known to be behind serve as well as the others. `None` if one does not.
+    /// Until when the tokens in the copies that hold an earlier delivery stay valid. `None` if one has ended already.
+    /// Copies of unknown content are left out, since delivery reports those as unserved.
     pub fn lagging_until(&self, parts: &[MergeInput]) -> Option<Time> {
         self.holdings.iter().try_fold(Time::MAX_UTC, |until, holding| match holding {
             HeldContent::Delivery(delivery) => Some(until.min(self.valid_until(*delivery, parts)?)),

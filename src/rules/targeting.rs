@@ -124,7 +124,7 @@ impl Targeting {
     }
 
     /// Whether the namespace is a target only for as long as it has a copy.
-    pub fn only_keeps(&self, name: &str, namespace: &CachedNamespace, has_runner: bool) -> bool {
+    pub fn serves_only_existing(&self, name: &str, namespace: &CachedNamespace, has_runner: bool) -> bool {
         let gets_no_new_copy = self.protection(name, namespace, has_runner).is_some()
             || namespace.accepts(name, &self.home, &self.operator_namespace) < self.needs;
         gets_no_new_copy

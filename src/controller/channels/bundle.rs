@@ -20,13 +20,14 @@ use crate::{
     },
 };
 
-/// The credentials of a resource's sources. They are recorded, and so may be delivered.
+/// The current credentials of all of a resource's sources, merged and rendered. Each is in its state Secret already.
 pub struct Bundle {
-    /// Tells it from the resource's other bundles.
+    /// Identifies it among the resource's bundles. It is a digest, and has no order.
     pub serial: u64,
-    /// The [`source_keys`](CachedCredential::source_keys) of the spec that all of it was made for.
+    /// The [`source_keys`](CachedCredential::source_keys) of the present spec. `None` if some credential in it was
+    /// made for an earlier spec.
     pub source_keys: Option<Arc<[u64]>>,
-    /// If only some of it was made for the present spec, that part.
+    /// If `source_keys` is `None` and there are several sources: the same bundle without the outdated credentials.
     pub up_to_date: Option<Box<Bundle>>,
     /// Some credential in it has not expired.
     pub is_live: bool,
@@ -34,8 +35,8 @@ pub struct Bundle {
     pub withdraws: bool,
     /// Every source has a live credential for the present spec, and none is left out.
     pub has_every_source: bool,
-    /// Besides that, each one's registry accepts it.
-    pub is_complete: bool,
+    /// It has every source, and the registries have accepted each credential.
+    pub is_verified: bool,
     pub reservations: Reservations,
     pub logins: Logins,
     /// The logins as a Docker config, and its digest.
@@ -73,6 +74,7 @@ impl Bundle {
             let config = docker_config::render(&logins);
             let left_out = left_out.iter().filter_map(|part| part.credential);
             reservations.kept.extend(left_out.flat_map(|credential| credential.logins.keys()).cloned());
+            // Only a Docker config has entries by registry that a write could keep.
             reservations.kept.retain(|key| is_for_pods && !logins.contains_key(key));
             Ok::<_, Failure>(Self {
                 serial,
@@ -82,7 +84,7 @@ impl Bundle {
                 is_live: is_live(parts, now),
                 withdraws: parts.iter().filter_map(|part| part.credential).any(Credential::is_empty),
                 has_every_source,
-                is_complete: has_every_source && is_accepted(parts),
+                is_verified: has_every_source && is_accepted(parts),
                 reservations,
                 logins,
                 digest: digest(config.expose().as_bytes()),
@@ -98,9 +100,9 @@ impl Bundle {
         Ok(Self { up_to_date: up_to_date.transpose()?.map(Box::new), ..render(parts, &[])? })
     }
 
-    /// Changes with what may be done to someone else's content, while the log-ins stay the same.
+    /// A digest of the registries' verdicts, which decide whether the log-ins may displace someone else's.
     pub fn trust_digest(&self) -> u64 {
-        digest((&self.reservations, self.is_complete))
+        digest((&self.reservations, self.is_verified))
     }
 
     pub fn passwords(&self) -> impl Iterator<Item = &Token> {
@@ -113,7 +115,7 @@ impl Bundle {
         let entries = docker_config::entries(&self.logins).into_iter();
         let entries: BTreeMap<String, String> =
             entries.map(|(key, entry)| (key, fingerprint(entry.to_string().as_bytes()))).collect();
-        // Anyone could forge data that has no password in it.
+        // Data without a password proves nothing about who wrote it, so the config's digest is repeated in its place.
         let data = if self.is_for_pods || self.data.passwords.is_empty() {
             self.digest
         } else {

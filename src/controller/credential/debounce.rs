@@ -27,8 +27,8 @@ pub struct Debounce {
 }
 
 impl Debounce {
-    /// Takes in how things stand. Returns until when status is left alone, if it is.
-    pub fn observe(
+    /// Takes in how things stand. While a renewal or a delivery is under way, returns until when status waits for it.
+    pub fn wait_for_work(
         &mut self,
         resource: &RegistryCredential,
         overview: &Overview,
@@ -60,8 +60,8 @@ impl Debounce {
         self.settled_for == resource.metadata.generation
     }
 
-    /// Until when a change to counts or problems alone waits, if it does.
-    pub fn delay(&self, old: Option<&CredentialStatus>, new: &CredentialStatus, now: Time) -> Option<Time> {
+    /// Spaces out the writes that change only counts or problems. Returns until when `new` has to wait, if it does.
+    pub fn rate_limit(&self, old: Option<&CredentialStatus>, new: &CredentialStatus, now: Time) -> Option<Time> {
         let states = |status: &CredentialStatus| {
             status.conditions.iter().map(|it| (it.status, it.reason.clone())).collect::<Vec<_>>()
         };

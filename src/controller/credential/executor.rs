@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Whether the action serves an issuer's withdrawal, which nothing that a tenant does may hold up.
-pub fn is_for_issuer(action: &RotationAction, priority: Priority) -> bool {
+pub fn serves_withdrawal(action: &RotationAction, priority: Priority) -> bool {
     match action {
         RotationAction::Revoke(handle) => priority == Priority::Leak && handle.location.access().is_some(),
         action => matches!(action, RotationAction::Locate(_)),
@@ -33,7 +33,7 @@ impl Executor<'_> {
     pub async fn perform(mut self, action: RotationAction, priority: Priority) -> RotationOutcome {
         let namespace = &self.id.resource.namespace;
         // A tenant can fill its own queues with calls that hang, and a withdrawal must not wait behind those.
-        let tenant = if is_for_issuer(&action, priority) {
+        let tenant = if serves_withdrawal(&action, priority) {
             format!("{namespace}/issuer").into()
         } else {
             namespace.clone()

@@ -101,7 +101,7 @@ pub async fn run(
             context.clone(),
         );
         let merge = |key| {
-            context.merge_sources(&key);
+            context.sync_sources(&key);
             status_trigger.send(&key);
             ready(None)
         };

@@ -57,7 +57,7 @@ pub async fn reconcile(
 
 async fn apply(resource: &RegistryCredential, context: &Context) -> Result<Action, ReconcileError> {
     let key = ResourceKey::of(resource);
-    let overview = context.merge_sources(&key);
+    let overview = context.sync_sources(&key);
     let changes_at = update_status(&key, overview.as_ref(), context).await?;
     Ok(changes_at.map_or(Action::await_change(), |time| Action::requeue(wait_for(time))))
 }
@@ -66,7 +66,7 @@ async fn apply(resource: &RegistryCredential, context: &Context) -> Result<Actio
 /// which they go on without the resource.
 async fn cleanup(resource: &RegistryCredential, context: &Context) -> Result<Action, ReconcileError> {
     let key = ResourceKey::of(resource);
-    let overview = context.merge_sources(&key);
+    let overview = context.sync_sources(&key);
     if overview.as_ref().is_some_and(|overview| overview.is_cleaned_up) {
         return Ok(Action::await_change());
     }
@@ -130,7 +130,7 @@ fn next_status(
         report.generation == resource.metadata.generation
             || (report.releasing && resource.deleted_at().is_some())
     });
-    if let Some(until) = memory.debounce.observe(resource, overview, delivery.as_deref(), now) {
+    if let Some(until) = memory.debounce.wait_for_work(resource, overview, delivery.as_deref(), now) {
         return NextStatus::Wait(Some(until));
     }
     api_tokens::recheck_issuers(context, resource, overview);
@@ -153,7 +153,7 @@ fn next_status(
 
     if resource.status.as_ref() == Some(&status) {
         NextStatus::Wait(changes_at)
-    } else if let Some(until) = memory.debounce.delay(resource.status.as_ref(), &status, now) {
+    } else if let Some(until) = memory.debounce.rate_limit(resource.status.as_ref(), &status, now) {
         NextStatus::Wait(Some(until))
     } else {
         memory.debounce.wrote(now);

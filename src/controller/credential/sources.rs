@@ -14,7 +14,7 @@ use super::{
     request,
 };
 use crate::{
-    api::{Failure, ResourceKey, SourceId},
+    api::{DeletionPolicy, Failure, ResourceKey, SourceId},
     cluster::{CustomResource, has_finalizer, wait_for},
     controller::channels::Bundle,
     rotation::{
@@ -37,8 +37,8 @@ pub struct SourceReport {
     /// The last credential that the source offered for delivery, and how far that is trusted.
     pub credential: Option<Credential>,
     pub trust: Trust,
-    /// Set once a live read has found no such resource. It says whether the copies are to be retained.
-    pub gone: Option<bool>,
+    /// Set once a live read has found that the resource is gone: the deletion policy that it had.
+    pub gone_with: Option<DeletionPolicy>,
 }
 
 /// What a worker is told of the copies and of the other sources.
@@ -77,7 +77,7 @@ pub struct SourceSet {
 impl Context {
     /// Starts the workers that the resource lacks, merges their credentials, hands the result to delivery if it is
     /// new, and tells each worker how far its credential has got. Returns how the sources stand, once that is known.
-    pub(super) fn merge_sources(&self, key: &ResourceKey) -> Option<Overview> {
+    pub(super) fn sync_sources(&self, key: &ResourceKey) -> Option<Overview> {
         let (mut sets, live) = (self.source_sets.lock(), self.caches.resources.get(key));
         let is_deleting = live.as_ref().is_some_and(|it| it.resource.deleted_at().is_some());
         if !is_deleting && sets.get(key).is_some_and(|set| set.is_cleaned_up) {
@@ -86,8 +86,8 @@ impl Context {
         }
         let states = self.states.starting_with(&self.leader.cluster.namespace, &state_prefix(key));
         let with_state: Vec<SourceName> = states.iter().map(|(_, mark)| mark.source.name.clone()).collect();
-        let is_orphan = !with_state.is_empty() || self.channels.orphans.get(key).is_some();
-        if live.is_none() && !is_orphan && !sets.contains_key(key) {
+        let has_leftovers = !with_state.is_empty() || self.channels.orphans.get(key).is_some();
+        if live.is_none() && !has_leftovers && !sets.contains_key(key) {
             return None;
         }
 
@@ -99,6 +99,7 @@ impl Context {
         let refusal = set.start_workers(self, key, &with_state, is_ending);
         set.is_cleaned_up = is_ending && set.slots.values().all(|slot| slot.feedback.is_none());
         if set.is_cleaned_up && !is_deleting {
+            // The next call forgets the resource.
             self.merges.push(key.clone());
         } else if refusal.is_some() {
             self.merges.push_after(key.clone(), wait_for(Utc::now() + ADMISSION_RETRY));
@@ -109,6 +110,7 @@ impl Context {
     /// Has the resource's workers look again, also those that are in the middle of a call.
     pub(super) fn wake(&self, key: &ResourceKey) {
         for (name, slot) in self.source_sets.lock().get(key).into_iter().flat_map(|set| &set.slots) {
+            // A worker that is in a call watches its feedback, and on any notice looks whether to abandon the call.
             slot.feedback.iter().for_each(|feedback| feedback.send_modify(|_| ()));
             self.workers.push(SourceId { resource: key.clone(), name: name.clone() });
         }
@@ -182,7 +184,8 @@ impl SourceSet {
                 Err(failure) => refusal = Some(failure),
             }
         }
-        // It takes a worker to find out that a resource is gone, and to wait until its copies are.
+        // A deleted resource without any source still gets one worker, under no name. That worker confirms that the
+        // resource is gone, and waits until its copies are.
         if is_ending && names.is_empty() && self.slots.is_empty() {
             names.push(None);
         }
@@ -233,10 +236,10 @@ impl SourceSet {
 
         let running =
             || self.slots.iter().filter_map(|(name, it)| Some((name, &it.report, it.feedback.as_ref()?)));
-        let gone: Option<Vec<bool>> = running().map(|(_, report, _)| report.gone).collect();
-        if let Some(retains) = gone.filter(|retains| !retains.is_empty()) {
+        let policies: Option<Vec<_>> = running().map(|(_, report, _)| report.gone_with).collect();
+        if let Some(policies) = policies.filter(|policies| !policies.is_empty()) {
             self.merger = Merger::default();
-            self.publisher.publish_gone(context, key, retains.contains(&true));
+            self.publisher.publish_gone(context, key, policies.contains(&DeletionPolicy::Retain));
         } else if !self.is_cleaned_up
             && let Some(serial) = self.merger.update(&parts, cached.map_or(0, |it| it.template), now)
         {
@@ -244,6 +247,7 @@ impl SourceSet {
         }
 
         let delivery = context.channels.deliveries.get(key);
+        // The serial of the last bundle that delivery has tried to write to every target.
         let tried = delivery
             .as_ref()
             .filter(|it| it.complete && it.generation == generation)
@@ -268,7 +272,7 @@ impl SourceSet {
         }
 
         let expiries = parts.iter().filter_map(|part| part.credential?.expires_at).filter(|at| *at > now);
-        if let Some(changes_at) = expiries.chain(self.merger.held_until()).min() {
+        if let Some(changes_at) = expiries.chain(self.merger.delayed_until()).min() {
             context.merges.push_after(key.clone(), wait_for(changes_at));
         }
         let is_known = names.iter().any(|(name, _)| report_of(name).snapshot.is_some());
@@ -289,7 +293,7 @@ impl SourceSet {
             removed: removed.into_iter().map(source).collect(),
             serial: self.publisher.serial(),
             template_failure: self.publisher.template_failure.clone(),
-            is_merging: self.merger.held_until().is_some(),
+            is_merging: self.merger.delayed_until().is_some(),
             handled_rotate: self.cached.as_ref().and_then(|cached| request::handled(&cached.resource, parts)),
             lagging_until: self.merger.lagging_until(parts),
             is_cleaned_up: self.is_cleaned_up,

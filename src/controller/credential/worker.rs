@@ -10,7 +10,7 @@ use tracing::Instrument;
 
 use super::{
     Context,
-    executor::{Executor, is_for_issuer},
+    executor::{Executor, serves_withdrawal},
     issuers,
     prior_status::{fresh_state, prior_status},
     request,
@@ -19,7 +19,7 @@ use super::{
     state_store::{LoadedState, StateStore},
 };
 use crate::{
-    api::{Failure, Reason, RegistryCredential, SourceId},
+    api::{DeletionPolicy, Failure, Reason, RegistryCredential, SourceId},
     cluster::{ApiError, QueueRunner, Raw, sleep_until, wait_for},
     net::Priority,
     rotation::{
@@ -74,7 +74,7 @@ struct SourceWorker {
     feedback: watch::Receiver<SourceFeedback>,
     /// `None` until the state has been read.
     planner: Option<RotationPlanner>,
-    /// Why the state cannot be read, and when to try again. Until then tokens are only ended.
+    /// Why the state cannot be read, and when to try again. Meanwhile nothing is minted.
     unreadable: Option<(Failure, Time)>,
     /// The resource as last seen.
     cached: Option<Arc<CachedCredential>>,
@@ -82,7 +82,7 @@ struct SourceWorker {
     is_gone: bool,
     /// The last deletion policy that is known.
     retain: bool,
-    /// See [`FailingPods::refusal`](crate::controller::channels::FailingPods::refusal).
+    /// Changes when a registry refuses one more pod: see [`FailingPods::refusal`](crate::controller::channels::FailingPods::refusal).
     pod_refusal: u64,
 }
 
@@ -161,7 +161,8 @@ impl SourceWorker {
         let has_failed_before = std::mem::replace(&mut self.unreadable, failure).is_some();
         let loaded = match loaded {
             Ok(loaded) => loaded,
-            // Without a state the planner can still end tokens that must go, so it starts at the second failure.
+            // After a second failure the planner starts without a state. It can still serve a `revoke:` or a
+            // withdrawal, by listing the provider's tokens of this source's name.
             Err(_) if has_failed_before && self.planner.is_none() => LoadedState::Absent,
             Err(_) if has_failed_before => return,
             // Most failures pass. The other sources go on without this one meanwhile.
@@ -180,6 +181,7 @@ impl SourceWorker {
             self.warn("StateReset", note);
         }
         let resource = self.cached.as_ref().map(|cached| &*cached.resource);
+        // The planner looks for unrecorded tokens in a listing that is no older than `sweep_since`.
         let (state, sweep_since) = match loaded {
             LoadedState::Found(state) => (*state, self.context.leader.led_since),
             LoadedState::Absent | LoadedState::Corrupt => (fresh_state(resource), Utc::now()),
@@ -231,7 +233,7 @@ impl SourceWorker {
         self.is_gone.then(|| DesiredSource { retain: self.retain, ending: true, ..gone() })
     }
 
-    /// While the resource cannot be read, nothing is done but to take back what is no longer granted.
+    /// While the resource cannot be read, the planner only revokes tokens whose issuer has withdrawn their grant.
     fn paused(&self) -> DesiredSource {
         let unread = Failure::new(Reason::Progressing, "The resource cannot be read.");
         DesiredSource { suspended: true, retain: self.retain, ..unserved(unread) }
@@ -260,7 +262,8 @@ impl SourceWorker {
             merge::update_offer(&mut report.credential, &mut report.trust, planner);
             report.snapshot = Some(planner.snapshot(Utc::now()));
             // Only the state knows whether the copies of a resource that is gone are to be retained.
-            report.gone = (self.is_gone && self.unreadable.is_none()).then_some(self.retain);
+            let policy = if self.retain { DeletionPolicy::Retain } else { DeletionPolicy::Delete };
+            report.gone_with = (self.is_gone && self.unreadable.is_none()).then_some(policy);
         });
     }
 
@@ -274,11 +277,12 @@ impl SourceWorker {
     ) {
         let (context, id) = (&*self.context, &self.id);
         let _activity = context.leader.cluster.health.activity("a resource's tokens");
-        let is_for_issuer = is_for_issuer(&action, priority);
+        let serves_withdrawal = serves_withdrawal(&action, priority);
         let issuers: Vec<&str> = planner.locations().filter_map(|it| Some(&*it.access()?.issuer)).collect();
+        // A digest of all that people ask of this source. The action is abandoned when it changes.
         let instructions = |cached: Option<&CachedCredential>| {
-            // A tenant must not put off an issuer's withdrawal by editing, so there only a `revoke:` counts.
-            let resource = cached.map(|CachedCredential { resource, .. }| match is_for_issuer {
+            // If edits to the spec interrupted an issuer's withdrawal, a tenant could put it off for ever by editing.
+            let resource = cached.map(|CachedCredential { resource, .. }| match serves_withdrawal {
                 true => (None, request::revocation(resource, id.name.as_deref()).map(digest)),
                 false => (resource.metadata.generation, resource.rotate_request().map(digest)),
             });
@@ -287,7 +291,8 @@ impl SourceWorker {
             digest((resource, applicants.map(|applicant| applicant.revision()).collect::<Vec<_>>()))
         };
         let known = instructions(self.cached.as_deref().filter(|_| !self.is_gone));
-        // A routine check can queue for a minute, and this source would miss the write of the others' new tokens.
+        // A routine check can queue for a minute. It gives way when another source renews, so that both new tokens
+        // go into the copies in one write.
         let is_routine_check = matches!(action, RotationAction::Check(_, CheckKind::Current));
         let renewed_at = self.feedback.borrow().renewed_at;
         let is_overtaken = |feedback: &SourceFeedback| {
@@ -297,7 +302,7 @@ impl SourceWorker {
         let overtaken = async {
             use RotationAction::*;
             _ = self.feedback.wait_for(is_overtaken).await;
-            if is_for_issuer || matches!(action, Mint(_) | Record(_) | Revoke(_) | Search) {
+            if serves_withdrawal || matches!(action, Mint(_) | Record(_) | Revoke(_) | Search) {
                 tokio::time::sleep(GRACE).await;
             }
         };

@@ -1,4 +1,4 @@
-//! Feeds the namespaces of rotations to the queue a few at a time. Pure.
+//! When a resource has a new credential, feeds its namespaces to the queue a few at a time. Pure.
 //!
 //! The queue is first come, first served. With a whole rotation in it, a new namespace would wait behind thousands.
 //! Here tenants take turns, and within a tenant's turn its resources do, so that neither a large rotation nor a tenant
@@ -22,17 +22,17 @@ pub struct Feeder {
     most_fed: usize,
     /// The namespaces that are being synced, or whose last writes failed or were slow. They may have to wait
     /// long for a slot, so they do not count as `fed`.
-    held_up: HashSet<Arc<str>>,
+    troubled: HashSet<Arc<str>>,
 }
 
 struct PendingRotation {
     resource: ResourceKey,
-    /// The next one last. Never empty.
+    /// A stack: the next to be fed is at the end. Never empty.
     namespaces: Vec<Arc<str>>,
 }
 
 impl Feeder {
-    /// With as many waiting as there are slots, a slot that comes free is taken without a trip through the queue.
+    /// It keeps one namespace queued for each of the `slots`, so that a slot never idles.
     pub fn new(slots: usize) -> Self {
         Self { most_fed: slots, ..Self::default() }
     }
@@ -49,7 +49,7 @@ impl Feeder {
         let Some(known) = tenant.iter_mut().find(|it| it.resource == *resource) else {
             return tenant.push_back(rotation(namespaces));
         };
-        // Those that were waiting already stay first, or frequent changes would starve some of them.
+        // New ones go to the bottom of the stack, or frequent changes would starve those that were waiting.
         let waiting: HashSet<&Arc<str>> = known.namespaces.iter().collect();
         namespaces.retain(|namespace| !waiting.contains(namespace));
         known.namespaces.splice(0..0, namespaces);
@@ -63,7 +63,7 @@ impl Feeder {
                 if !self.waiting.remove(&namespace) {
                     continue;
                 }
-                if !self.held_up.contains(&namespace) {
+                if !self.troubled.contains(&namespace) {
                     self.fed.insert(namespace.clone());
                 }
                 return Some(namespace);
@@ -73,18 +73,18 @@ impl Feeder {
     }
 
     /// Whether the last writes to a namespace that is not being synced failed or were slow.
-    pub fn is_held_up(&self, namespace: &str) -> bool {
-        self.held_up.contains(namespace)
+    pub fn is_troubled(&self, namespace: &str) -> bool {
+        self.troubled.contains(namespace)
     }
 
     pub fn sync_started(&mut self, namespace: &Arc<str>) {
         self.waiting.remove(namespace);
         self.fed.remove(namespace);
-        self.held_up.insert(namespace.clone());
+        self.troubled.insert(namespace.clone());
     }
 
     pub fn sync_went_well(&mut self, namespace: &str) {
-        self.held_up.remove(namespace);
+        self.troubled.remove(namespace);
     }
 
     fn next_in_turn(&mut self) -> Option<Arc<str>> {

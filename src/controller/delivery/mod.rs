@@ -168,7 +168,8 @@ impl Context {
         loop {
             sleep(TIDY_EVERY).await;
             let (mut states, now) = (self.states.lock(), Instant::now());
-            states.retain(|_, state| state.forget_old(now));
+            states.values_mut().for_each(|state| state.forget_old(now));
+            states.retain(|_, state| !state.is_empty());
             states.shrink_to_fit();
         }
     }

@@ -16,16 +16,16 @@ const SLOW: Duration = Duration::from_secs(1);
 
 /// Syncs the namespace once it has a slot, and returns how long until it needs the next sync.
 pub async fn reconcile(context: Arc<Context>, namespace: Arc<str>) -> Option<Duration> {
-    let is_retry = context.feeder.lock().is_held_up(&namespace);
-    let _retry_slot = if is_retry { context.retry_slots.acquire().await.ok() } else { None };
+    let was_troubled = context.feeder.lock().is_troubled(&namespace);
+    let _retry_slot = if was_troubled { context.retry_slots.acquire().await.ok() } else { None };
     // Boxed, so that the tasks which wait for a slot stay small.
-    let sync = async { Ok(Box::pin(context.sync_and_record(&namespace, is_retry)).await) };
+    let sync = async { Ok(Box::pin(context.sync_and_record(&namespace, was_troubled)).await) };
     // If no slot came in time, the namespace queues up again.
     context.slots.run(&namespace, sync).await.unwrap_or(Some(Duration::ZERO))
 }
 
 impl Context {
-    async fn sync_and_record(&self, namespace: &Arc<str>, is_retry: bool) -> Option<Duration> {
+    async fn sync_and_record(&self, namespace: &Arc<str>, was_troubled: bool) -> Option<Duration> {
         let (_activity, began) = (self.leader.cluster.health.activity("delivery"), Instant::now());
         {
             let mut feeder = self.feeder.lock();
@@ -39,10 +39,12 @@ impl Context {
         let result = sync(self, namespace, &mut state, candidates).await;
 
         let now = Instant::now();
-        if state.forget_old(now) {
+        state.forget_old(now);
+        if !state.is_empty() {
             self.states.lock().insert(namespace.clone(), state);
         }
-        let is_slow = if result.made_requests { now >= began + SLOW } else { is_retry };
+        // A sync without requests says nothing about how the namespace answers, so the last verdict stands.
+        let is_slow = if result.made_requests { now >= began + SLOW } else { was_troubled };
         if !(result.failing || is_slow) || self.caches.namespace(namespace).is_none() {
             self.feeder.lock().sync_went_well(namespace);
         }
@@ -58,7 +60,7 @@ impl Context {
     fn candidates(&self, name: &str) -> Vec<Candidate> {
         let Some(namespace) = self.caches.namespace(name) else { return Vec::new() };
         let owners = self.owners_in(name);
-        let specs = self.specs.lock().around(name, &namespace, &owners);
+        let specs = self.specs.lock().candidates(name, &namespace, &owners);
         let mut demand = self.pods.demand.lock();
         let candidate = |spec: Arc<DeliverySpec>| {
             let owns_a_secret = owners.contains(&spec.key);

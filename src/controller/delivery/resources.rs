@@ -99,7 +99,7 @@ impl Scan {
             let has_runner = caches.has_runner(&name);
             if spec.reach(&name, &namespace, NamespaceContents { has_runner, has_copy }) != Reach::Outside {
                 reached.push(name);
-            } else if spec.only_keeps(&name, &namespace, has_runner) {
+            } else if spec.serves_only_existing(&name, &namespace, has_runner) {
                 skipped.push(name);
             }
         }

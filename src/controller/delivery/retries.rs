@@ -50,7 +50,7 @@ pub struct WriteSite<'a> {
     pub namespace: &'a str,
     pub resources: Vec<ResourceKey>,
     /// Only a glob or selector of the administrator's reaches the namespace, so protecting it would cure a refusal.
-    pub avoidable: bool,
+    pub is_cured_by_protection: bool,
 }
 
 impl RetryTracker {
@@ -129,7 +129,7 @@ impl RetryTracker {
         let wait = match attempt.failures.checked_sub(quiet_tries) {
             None => Duration::ZERO,
             Some(times) => {
-                let way_out = match site.avoidable && error.is_refusal() {
+                let way_out = match site.is_cured_by_protection && error.is_refusal() {
                     true => {
                         " If the platform owns this namespace, add it to the chart's protectedNamespaces (--protected-namespaces)."
                     }
@@ -154,7 +154,7 @@ impl RetryTracker {
         attempt.failures = attempt.failures.saturating_add(1);
     }
 
-    pub fn has_met(&self, change: &Change) -> bool {
+    pub fn has_seen(&self, change: &Change) -> bool {
         self.find(change).is_ok()
     }
 
@@ -226,7 +226,7 @@ mod tests {
     }
 
     fn site() -> WriteSite<'static> {
-        WriteSite { namespace: "shop", resources: Vec::new(), avoidable: false }
+        WriteSite { namespace: "shop", resources: Vec::new(), is_cured_by_protection: false }
     }
 
     #[test]

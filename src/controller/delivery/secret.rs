@@ -81,7 +81,7 @@ impl<'a> DesiredSecret<'a> {
     /// Whether replacing someone else's Secret has to wait. Their log-in may be the only one that works until every
     /// source has a verified credential.
     pub fn waits_to_replace(&self) -> bool {
-        self.replaces() && !(self.bundle.is_complete && self.is_for_current_spec())
+        self.replaces() && !(self.bundle.is_verified && self.is_for_current_spec())
     }
 
     /// Whether a retained Secret may be overwritten. A recreated resource does not know what that Secret holds, so it

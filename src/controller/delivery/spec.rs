@@ -63,8 +63,8 @@ impl DeliverySpec {
     }
 
     /// Whether a Secret that it once retained there would make the namespace a target, which it otherwise is not.
-    pub fn only_keeps(&self, name: &str, namespace: &CachedNamespace, has_runner: bool) -> bool {
-        self.credential().is_some_and(|it| it.targeting.only_keeps(name, namespace, has_runner))
+    pub fn serves_only_existing(&self, name: &str, namespace: &CachedNamespace, has_runner: bool) -> bool {
+        self.credential().is_some_and(|it| it.targeting.serves_only_existing(name, namespace, has_runner))
     }
 
     pub fn may_reach(&self, name: &str, namespace: &CachedNamespace) -> bool {
@@ -150,7 +150,7 @@ impl DeliverySpecs {
     }
 
     /// Those that may reach a namespace, and the `owners` of its Secrets. The oldest resource comes first.
-    pub fn around(
+    pub fn candidates(
         &self,
         name: &str,
         namespace: &CachedNamespace,
@@ -196,7 +196,7 @@ mod tests {
         specs.insert(spec("operator", "left", json!({})));
         let found = |owners: &[&str]| {
             let owners = owners.iter().map(|name| ResourceKey::new("operator", name)).collect();
-            let found = specs.around("shop", &CachedNamespace::default(), &owners);
+            let found = specs.candidates("shop", &CachedNamespace::default(), &owners);
             found.iter().map(|spec| &*spec.key.name).collect::<Vec<_>>().join(" ")
         };
         assert_eq!(found(&[]), "glob selector local");

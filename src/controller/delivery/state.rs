@@ -49,12 +49,14 @@ pub struct Comparison {
 }
 
 impl NamespaceState {
-    /// Returns whether anything is left.
-    pub fn forget_old(&mut self, now: Instant) -> bool {
+    pub fn forget_old(&mut self, now: Instant) {
         self.retries.forget_old(now);
-        !(self.retries.is_empty()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.retries.is_empty()
             && self.live_reads.is_empty()
             && self.comparisons.is_empty()
-            && self.genuine_copies.is_empty())
+            && self.genuine_copies.is_empty()
     }
 }

@@ -25,7 +25,7 @@ const LONGEST_REPLACEMENT_GRACE: Duration = Duration::from_secs(20);
 const ADMISSION_LAG: Duration = Duration::from_secs(2);
 /// Running pods may name a former Secret for months, in every namespace, and each check lists them all.
 const LONGEST_BETWEEN_POD_LISTS: Duration = Duration::from_secs(600);
-/// The first wait when the state holds a newer credential than the bundle. The new bundle ends the wait at once.
+/// The first wait when a state Secret holds a newer credential than the bundle. The new bundle ends the wait at once.
 const PUBLICATION_LAG: Duration = Duration::from_secs(1);
 const LONGEST_PUBLICATION_LAG: Duration = Duration::from_secs(20);
 
@@ -75,7 +75,8 @@ pub async fn sync(
     state.abandon()
 }
 
-/// The candidates that reach the namespace, own a Secret in it, or may have retained one that they would keep.
+/// The candidates that reach the namespace or own a Secret in it, and those that would serve a retained Secret here
+/// although they make no new copy.
 async fn concerned(
     namespace: &str,
     around: &Surroundings,
@@ -86,7 +87,7 @@ async fn concerned(
         consume_budget().await;
         let contents = NamespaceContents { has_runner: around.has_runner, has_copy: owns_a_secret };
         let reach = if is_unused { Reach::Outside } else { spec.reach(namespace, &around.cached, contents) };
-        if reach != Reach::Outside || owns_a_secret || around.only_keeps(namespace, &spec) {
+        if reach != Reach::Outside || owns_a_secret || around.serves_only_existing(namespace, &spec) {
             specs.push((spec, reach));
         }
     }
@@ -123,7 +124,7 @@ impl NamespaceState {
             let read = spec.credential().and_then(|it| self.live_reads.get(it.resource.secret_name()));
             if let Some(LiveSecret::Secret(secret)) = read.map(|read| &read.found)
                 && secret.is_retained_from(&spec.key)
-                && around.only_keeps(namespace, spec)
+                && around.serves_only_existing(namespace, spec)
             {
                 *reach = Reach::Target;
             }
@@ -159,12 +160,13 @@ impl NamespaceState {
         for change in &plan.changes {
             self.retries.notice(change);
             match &change.operation {
+                // A comparison shows that the shared Secret existed until just now, so its maker may be replacing it.
                 Operation::Create(desired)
                     if self.comparisons.remove(&change.name).is_some() && desired.shares =>
                 {
                     self.retries.postpone(change, REPLACEMENT_GRACE, LONGEST_REPLACEMENT_GRACE, now);
                 }
-                Operation::ReleaseIfUnused(_) if !self.retries.has_met(change) => {
+                Operation::ReleaseIfUnused(_) if !self.retries.has_seen(change) => {
                     self.check_use_later(change, now)
                 }
                 _ => {}
@@ -186,11 +188,11 @@ impl NamespaceState {
     ) -> bool {
         let result = Writer { context, namespace, state: self }.apply(change).await;
         let resources = change.specs.iter().map(|index| specs[*index].0.key.clone()).collect();
-        let avoidable = change.specs.iter().map(|index| &specs[*index]).any(|(spec, reach)| {
+        let is_cured_by_protection = change.specs.iter().map(|index| &specs[*index]).any(|(spec, reach)| {
             *reach == Reach::Target
                 && spec.credential().is_some_and(|it| it.targeting.would_skip_if_protected(namespace))
         });
-        let (site, now) = (WriteSite { namespace, resources, avoidable }, Instant::now());
+        let (site, now) = (WriteSite { namespace, resources, is_cured_by_protection }, Instant::now());
         match &result {
             Ok(WriteOutcome::Written) => self.retries.succeeded(change, site, now),
             Ok(WriteOutcome::OnlyRead) => self.retries.needed_no_write(change),
@@ -212,7 +214,7 @@ impl NamespaceState {
         let targets = view
             .specs
             .iter()
-            .filter(|(spec, reach)| *reach == Reach::Target || view.around.only_keeps(view.namespace, spec));
+            .filter(|(spec, reach)| *reach == Reach::Target || view.around.serves_only_existing(view.namespace, spec));
         let asked_for: BTreeSet<&str> =
             targets.filter_map(|(spec, _)| Some(spec.credential()?.resource.secret_name())).collect();
         let is_ours = |name: &str| view.secrets.get(name).is_some_and(|secret| secret.owner.is_some());

@@ -1,7 +1,7 @@
 //! The RunnerCredential controller: one GitLab runner per resource, with its token in a Secret beside it.
 //!
 //! GitLab has no idempotency key, so a runner is created with a mark in its description, and only after
-//! a search for that mark has found nothing. Where to search is written to the status beforehand.
+//! a search for that mark has found nothing. The GitLab and the project or group to search are written to status first.
 
 mod check;
 mod deletion;
@@ -35,8 +35,8 @@ use crate::{
 };
 
 const KIND: &str = "RunnerCredential";
-/// A tenant can make every call of a reconcile slow, and together they must not fail `/healthz`. Cutting a
-/// reconcile short is as safe as a crash.
+/// Below the three minutes after which `/healthz` takes a reconcile for stuck, since a tenant can make each of its
+/// calls slow. Cutting a reconcile short is as safe as a crash.
 const LONGEST_RECONCILE: Duration = Duration::from_secs(150);
 
 struct Context {
@@ -83,7 +83,6 @@ async fn reconcile(resource: Arc<RunnerCredential>, context: Arc<Context>) -> Re
 
     let Context { leader, caches, channels, .. } = &*context;
     let _activity = leader.cluster.health.activity("a RunnerCredential");
-    let deadline = leader.cleanup_deadline(&*resource).unwrap_or_default();
     let reconciling = leader.with_finalizer(&caches.runners, resource, |event| async move {
         match event {
             Event::Apply(_) => {
@@ -91,7 +90,10 @@ async fn reconcile(resource: Arc<RunnerCredential>, context: Arc<Context>) -> Re
                 runner.publish_status(&channels.api_tokens).await?;
                 Ok(Action::requeue(wait))
             }
-            Event::Cleanup(_) => runner.clean_up(deadline).await.map(|()| Action::await_change()),
+            Event::Cleanup(resource) => {
+ runner.clean_up(leader.cleanup_deadline(&*resource).unwrap_or_default()).await?;
+ Ok(Action::await_change())
+}
         }
     });
     timeout(LONGEST_RECONCILE, reconciling).await.map_err(ApiError::from)?

@@ -240,7 +240,7 @@ impl Resource {
     fn advance(&mut self, end: Time) -> Result<(), Violation> {
         loop {
             let steps = self.sources.iter().map(|source| source.reconciler.0);
-            let timers = self.write.iter().map(|(at, _)| *at).chain(self.merger.held_until());
+            let timers = self.write.iter().map(|(at, _)| *at).chain(self.merger.delayed_until());
             let next = steps.chain(timers).min().unwrap();
             self.now = next.min(end);
             for source in &mut self.sources {
@@ -341,7 +341,7 @@ fn beside_a_hanging_source_a_routine_token_waits_ten_seconds_and_one_that_was_as
             assert!(resource.now < START + seconds(640));
             resource.advance(resource.now + seconds(1) / 10).unwrap();
         };
-        while resource.merger.held_until().is_none() {
+        while resource.merger.delayed_until().is_none() {
             step(&mut resource);
         }
         let (held_since, writes) = (resource.now, resource.writes);

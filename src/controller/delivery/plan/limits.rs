@@ -96,7 +96,7 @@ impl<'a> PlanBuilder<'a, '_> {
     /// out. Until then the namespace counts as holding an old token, which keeps that token from being revoked.
     pub(super) fn look_for_retained(&mut self, index: usize, credential: &CachedCredential) {
         let (view, spec) = (self.view, &self.view.specs[index].0);
-        if spec.is_suspended() || !view.around.only_keeps(view.namespace, spec) {
+        if spec.is_suspended() || !view.around.serves_only_existing(view.namespace, spec) {
             return;
         }
         let name = credential.resource.secret_name();

@@ -60,14 +60,14 @@ pub struct Surroundings {
     pub has_runner: bool,
     /// The Secrets here that resources read from.
     pub sources: BTreeSet<String>,
-    /// In the operator's namespace.
+    /// The names that no copy may have. Only the operator's namespace has any.
     pub reserved: Option<ReservedNames>,
 }
 
 impl Surroundings {
-    /// See [`DeliverySpec::only_keeps`].
-    pub fn only_keeps(&self, namespace: &str, spec: &DeliverySpec) -> bool {
-        spec.only_keeps(namespace, &self.cached, self.has_runner)
+    /// See [`DeliverySpec::serves_only_existing`].
+    pub fn serves_only_existing(&self, namespace: &str, spec: &DeliverySpec) -> bool {
+        spec.serves_only_existing(namespace, &self.cached, self.has_runner)
     }
 
     fn reserves(&self, name: &str) -> bool {

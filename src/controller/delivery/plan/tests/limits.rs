@@ -240,7 +240,7 @@ async fn a_copy_that_cannot_be_stripped_still_gets_the_next_credential() {
     let before = view(narrow, specs, vec![("a", secret(stored.clone()))], vec![]);
     let first = plan(&before, &state, now).await;
     let [strip] = &first.changes[..] else { panic!("the renewal did not wait for the first try") };
-    let site = WriteSite { namespace: "shop", resources: Vec::new(), avoidable: false };
+    let site = WriteSite { namespace: "shop", resources: Vec::new(), is_cured_by_protection: false };
     state.retries.failed(strip, site, &ApiError { code: Some(403), ..ApiError::default() }, now);
 
     let second = plan(&before, &state, now).await;
