@@ -501,6 +501,18 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
+                      passwordKey:
+                        description: 'The key that holds the password. Default: password.'
+                        maxLength: 253
+                        nullable: true
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                      usernameKey:
+                        description: 'The key that holds the user name. Default: username.'
+                        maxLength: 253
+                        nullable: true
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
                     required:
                     - name
                     type: object
@@ -953,6 +965,20 @@ spec:
                           maxLength: 253
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                           type: string
+                        passwordKey:
+                          description: 'The key that holds the password. Default:
+                            password.'
+                          maxLength: 253
+                          nullable: true
+                          pattern: ^[-._a-zA-Z0-9]+$
+                          type: string
+                        usernameKey:
+                          description: 'The key that holds the user name. Default:
+                            username.'
+                          maxLength: 253
+                          nullable: true
+                          pattern: ^[-._a-zA-Z0-9]+$
+                          type: string
                       required:
                       - name
                       type: object
@@ -1209,6 +1235,10 @@ spec:
                         - message: may hold at most 64 globs; use a selector for more
                           rule: self.filter(name, name.contains('*') || name.contains('?')).size()
                             <= 64
+                      mountable:
+                        description: Also list the Secret under their secrets, which
+                          Tekton and OpenShift's builds read.
+                        type: boolean
                       names:
                         description: Names, or globs with `*` and `?`. With a selector
                           as well, both must match.
@@ -1753,9 +1783,7 @@ spec:
                       minItems: 1
                       type: array
                     scopes:
-                      default:
-                      - read_registry
-                      description: The scopes that a token may have.
+                      description: 'The scopes that a token may have. Default: read_registry.'
                       items:
                         maxLength: 32
                         type: string

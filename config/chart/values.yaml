@@ -111,6 +111,9 @@ monitoring:
   # Put on all three, for the selectors of your Prometheus.
   labels: {}
 
+# Put on every object of the chart, and on those that the operator makes for itself.
+commonLabels: {}
+
 # Passed to the pods as they are.
 podLabels: {}
 podAnnotations: {}

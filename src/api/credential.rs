@@ -210,11 +210,28 @@ pub(super) fn read_registry() -> Vec<String> {
     vec!["read_registry".to_owned()]
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct SecretSource {
     /// A Secret in the resource's own namespace, with a Docker config or the keys username and password.
     #[schemars(length(max = 253), pattern(OBJECT_NAME))]
     pub name: String,
+    /// The key that holds the user name. Default: username.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253), pattern(super::schema::DATA_KEY))]
+    pub username_key: Option<String>,
+    /// The key that holds the password. Default: password.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253), pattern(super::schema::DATA_KEY))]
+    pub password_key: Option<String>,
+}
+
+impl SecretSource {
+    /// The keys of the user name and the password, if the spec names either.
+    pub fn login_keys(&self) -> Option<[&str; 2]> {
+        let (username, password) = (self.username_key.as_deref(), self.password_key.as_deref());
+        username.or(password).map(|_| [username.unwrap_or("username"), password.unwrap_or("password")])
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -51,6 +51,7 @@ pub enum Reason {
     ForeignEntryRemains,
     TokenMayPush,
     ProtectedNamespace,
+    ClusterIdShared,
 
     InjectionMissed,
     NoPullSecret,

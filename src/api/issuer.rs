@@ -88,11 +88,17 @@ pub struct Grant {
     /// namespace's name and its label.
     #[schemars(length(min = 1, max = 64), inner(length(max = 512), pattern(GRANT_PATH)))]
     pub paths: Vec<String>,
-    /// The scopes that a token may have.
-    #[serde(default = "read_registry")]
+    /// The scopes that a token may have. Default: read_registry.
+    // The schema has no default, which the API server would write into the list of grants. That list is atomic, so
+    // GitOps tools would find it changed.
+    #[serde(default = "read_registry", skip_serializing_if = "is_read_registry")]
     #[schemars(length(min = 1, max = 7), inner(length(max = 32)))]
     #[schemars(extend("x-kubernetes-validations" = rules(&[KNOWN_SCOPES])))]
     pub scopes: Vec<String>,
+}
+
+fn is_read_registry(scopes: &[String]) -> bool {
+    scopes == read_registry()
 }
 
 /// What the operator last saw.

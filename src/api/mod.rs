@@ -25,7 +25,7 @@ pub mod target;
 mod token_health;
 
 pub use condition::{Condition, ConditionStatus, ConditionType, Conditions};
-pub use credential::{DeletionPolicy, RegistryCredential};
+pub use credential::{DeletionPolicy, RegistryCredential, SecretSource};
 pub use duration::{GoDuration, human_duration};
 pub use failure::{Failure, MintError, Reason};
 pub use reference::{CaBundleKind, CaBundleRef, PathOrId, ResourceKey, TokenRef, is_name};

@@ -19,6 +19,9 @@ pub const IGNORE: &str = "regcred.dev/ignore";
 
 /// Annotation on a Secret: the resource that it belongs to, as `NAMESPACE/NAME`.
 pub const OWNER: &str = "regcred.dev/owner";
+/// Annotation on a Secret: the Secret that these marks were put on, as `NAMESPACE/NAME`. Cloners and restores copy
+/// marks, and this tells their replicas from the original.
+pub const MARKED: &str = "regcred.dev/marked";
 /// Annotation on a Secret: the kind of its owner, when that is not RegistryCredential.
 pub const OWNER_KIND: &str = "regcred.dev/owner-kind";
 /// Annotation on a Secret, `"true"`: it holds someone else's content too, and is given back, not deleted.
@@ -29,6 +32,10 @@ pub const RETAINED_FROM: &str = "regcred.dev/retained-from";
 pub const APPLIED: &str = "regcred.dev/applied";
 /// Annotation on a ServiceAccount: the pull Secrets that regcred put on its list, between commas.
 pub const ADDED: &str = "regcred.dev/added";
+/// Annotation on a ServiceAccount: the names that regcred put under its `secrets`, between commas.
+pub const ADDED_MOUNTABLE: &str = "regcred.dev/added-mountable";
+/// Annotation on a ServiceAccount: the field manager that kept taking regcred's entry out of its list.
+pub const CONTESTED_BY: &str = "regcred.dev/contested-by";
 /// Annotation on a ServiceAccount, `"true"`: resources of its namespace may exchange its tokens.
 pub const IDENTITY: &str = "regcred.dev/identity";
 /// Annotation on a resource: a new value rotates now.

@@ -166,11 +166,14 @@ pub struct ServiceAccountTarget {
     /// Add the Secret to the imagePullSecrets of the selected ServiceAccounts.
     #[serde(default = "yes")]
     pub patch: bool,
+    /// Also list the Secret under their secrets, which Tekton and OpenShift's builds read.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub mountable: bool,
 }
 
 impl Default for ServiceAccountTarget {
     fn default() -> Self {
-        Self { selection: Selection::default(), patch: true }
+        Self { selection: Selection::default(), patch: true, mountable: false }
     }
 }
 

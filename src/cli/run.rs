@@ -48,6 +48,9 @@ pub struct Args {
     /// Marks this cluster's tokens in GitLab; a cloned cluster needs its own [default: the UID of kube-system]
     #[arg(long, env = "REGCRED_CLUSTER_ID", value_name = "ID", value_parser = values::cluster_id)]
     cluster_id: Option<String>,
+    /// Labels for the objects that the operator makes for itself, between commas
+    #[arg(long, env = "REGCRED_LABELS", value_name = "KEY=VALUE", value_delimiter = ',', value_parser = label)]
+    labels: Vec<Option<(String, String)>>,
     /// Certificates to trust for all resources, besides the system's
     #[arg(long, env = "REGCRED_CA_FILE", value_name = "PEM")]
     ca_file: Option<PathBuf>,
@@ -85,6 +88,33 @@ fn namespace_glob(text: &str) -> Result<String, &'static str> {
         .ok_or("a glob of namespaces has lower-case letters, digits, '-', '*' and '?', as in gke-*,gmp-*")
 }
 
+/// Refuses what the API server would, since no state could be written with it. An empty one is only a stray comma.
+fn label(text: &str) -> Result<Option<(String, String)>, &'static str> {
+    let is_name = |name: &str| {
+        let is_edge = |c: char| c.is_ascii_alphanumeric();
+        name.len() <= 63
+            && name.starts_with(is_edge)
+            && name.ends_with(is_edge)
+            && name.chars().all(|c| is_edge(c) || "-_.".contains(c))
+    };
+    if text.trim().is_empty() {
+        return Ok(None);
+    }
+    let (key, value) = text
+        .split_once('=')
+        .map(|(key, value)| (key.trim(), value.trim()))
+        .ok_or("give KEY=VALUE, as in team=platform")?;
+    let is_key = match key.split_once('/') {
+        Some(("regcred.dev", _)) => return Err("labels under regcred.dev are the operator's own"),
+        Some((prefix, name)) => values::object_name(prefix).is_ok_and(|it| it == prefix) && is_name(name),
+        None => is_name(key),
+    };
+    let rule = "a label's name and value have up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end";
+    (is_key && (value.is_empty() || is_name(value)))
+        .then(|| Some((key.to_owned(), value.to_owned())))
+        .ok_or(rule)
+}
+
 impl Args {
     async fn options(self) -> anyhow::Result<Options> {
         let hosts =
@@ -103,6 +133,7 @@ impl Args {
                 extra_roots: access::read_ca_file(self.ca_file.as_deref())?,
             },
             protected: ProtectedNamespaces { globs: self.protected_namespaces },
+            labels: self.labels.into_iter().flatten().collect(),
             concurrency: self.concurrency.into(),
         })
     }
@@ -110,13 +141,24 @@ impl Args {
 
 #[cfg(test)]
 mod tests {
-    use super::namespace_glob;
+    use super::*;
 
     #[test]
     fn a_glob_that_can_match_no_namespace_is_refused() {
         assert_eq!([" gke-*\n", ""].map(|text| namespace_glob(text).unwrap()), ["gke-*", ""]);
         for text in ["GKE-*", "gke-.*", "gke-* gmp-*", "'gke-*'", "{gke,gmp}-*", "gke\u{2011}*"] {
             assert!(namespace_glob(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_label_is_taken_as_typed_or_refused_before_the_api_server_would() {
+        assert_eq!(label(" example.com/team = a_b "), Ok(Some(("example.com/team".into(), "a_b".into()))));
+        assert_eq!([label("empty="), label(" ")], [Ok(Some(("empty".into(), String::new()))), Ok(None)]);
+        for text in
+            ["team", "=a", "team=a b", "team=-a", "Example.com/team=a", "a/b/c=d", "regcred.dev/managed=true"]
+        {
+            assert!(label(text).is_err(), "{text}");
         }
     }
 }

@@ -40,7 +40,8 @@ impl<T> Objects<T> {
         {
             key.namespace = before.namespace.clone();
         }
-        self.entries.insert(key, Cached { version, epoch: self.epoch, is_listed: false, value: value.into() });
+        self.entries
+            .insert(key, Cached { version, epoch: self.epoch, is_listed: false, value: value.into() });
     }
 }
 

@@ -24,7 +24,7 @@ mod store;
 mod watch;
 mod watch_client;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 pub use cache::Cache;
 pub use caches::Caches;
@@ -56,8 +56,20 @@ pub struct Cluster {
     pub namespace: Arc<str>,
     /// Tells this cluster's tokens from those of others in the same GitLab project.
     pub id: String,
+    /// From `--labels`.
+    pub labels: BTreeMap<String, String>,
+    pub has_webhook: bool,
     pub health: Health,
     pub metrics: Arc<Metrics>,
     /// Notified when etcd went back in time, which no watch reports.
     pub etcd_restores: tokio::sync::watch::Sender<()>,
+}
+
+impl Cluster {
+    /// Adds `--labels` to an object that regcred makes for itself. The labels that it has already stay.
+    pub fn label(&self, metadata: &mut kube::api::ObjectMeta) {
+        for (key, value) in &self.labels {
+            metadata.labels.get_or_insert_default().entry(key.clone()).or_insert_with(|| value.clone());
+        }
+    }
 }

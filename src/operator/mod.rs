@@ -5,7 +5,7 @@ mod leader;
 pub mod logging;
 mod watchdog;
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, sync::Arc, time::Duration};
 
 use ::http::{HeaderValue, header::USER_AGENT};
 use anyhow::{Context, bail};
@@ -41,6 +41,7 @@ pub struct Options {
     pub webhook_url: Option<Url>,
     pub policy: Policy,
     pub protected: ProtectedNamespaces,
+    pub labels: BTreeMap<String, String>,
     pub concurrency: usize,
 }
 
@@ -82,6 +83,8 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
             etcd_restores: Default::default(),
             namespace,
             id,
+            labels: options.labels.clone(),
+            has_webhook: options.webhook_addr.is_some(),
             health: health.clone(),
             metrics,
         });
@@ -90,6 +93,11 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
         let (watched, of) = (caches.clone(), cluster.clone());
         tasks.spawn(async move { watched.reflect(&of).await });
         caches.filled().await;
+        let (readiness, stopping) = (health.clone(), stop.clone());
+        let set_ready = move || {
+            readiness.set_ready(!stopping.is_cancelled());
+            tracing::info!("ready");
+        };
         if let Some(addr) = options.webhook_addr {
             let runtime =
                 watchdog::spawn_runtime("webhook").context("the webhook's thread cannot be started")?;
@@ -99,14 +107,14 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
             };
             let own = Arc::new(Cluster { client, ..Cluster::clone(&cluster) });
             let copies = Box::new(FirstCopies::new(own.clone(), caches.clone()));
-            let webhook = Webhook::start(cluster.clone(), addr, options.webhook_url.clone(), runtime).await?;
-            tasks.spawn(webhook.run(Injector::new(own, caches.clone(), copies)));
+            let webhook = Webhook::bind(cluster.clone(), addr, options.webhook_url.clone(), runtime)?;
+            tasks.spawn(webhook.run(Injector::new(own, caches.clone(), copies), set_ready));
+        } else {
+            set_ready();
         }
         anyhow::Ok(cluster)
     };
     let Some(cluster) = stop.run_until_cancelled(start).await.transpose()? else { return Ok(()) };
-    health.set_ready(true);
-    tracing::info!("ready");
 
     let (mut election, leadership) = Election::new(election_client, &cluster.namespace, identity());
     let (resign, resigning) = tokio::sync::oneshot::channel();

@@ -254,9 +254,14 @@ impl RotationPlanner {
         let mut known: BTreeSet<TokenId> = here.map(|handle| handle.id.clone()).collect();
         found.retain(|token| known.insert(token.id.clone()));
 
-        let sweep = self.sweeps.at(location);
+        let (mut sweep, schedule) = (self.sweeps.at(location), &self.desired.schedule);
+        let (ids, patience) =
+            (found.iter().map(|it| it.id.clone()), schedule.interval.unwrap_or_default() + schedule.overlap);
+        if sweep.as_mut().is_some_and(|sweep| sweep.spares(ids.collect(), patience, now)) {
+            return Ok(());
+        }
         // The first sweep may find the token that pods are using, if the state was lost, so its finds get an overlap.
-        // What later sweeps find was never delivered, and is revoked at once.
+        // What later sweeps find was never delivered here, and is revoked at once.
         let deadline = sweep.and_then(|sweep| if sweep.was_listed { Some(now) } else { sweep.deadline });
         let held = self.state.retired.iter().filter(|retired| retired.serial.is_none()).count();
         let room = MOST_SWEPT.saturating_sub(held).min(MOST_ENTRIES.saturating_sub(self.state.retired.len()));

@@ -46,6 +46,8 @@ pub struct Snapshot {
     pub unrevoked: Vec<(TokenHandle, Failure)>,
     /// The urgent sweeps that failed, and why. The location is `None` if it could not be found.
     pub unlisted: Vec<(Option<TokenLocation>, Failure)>,
+    /// Another cluster mints tokens under this cluster's id.
+    pub shares_cluster_id: bool,
     /// While the resource is ending, the tokens that are left.
     pub retired: Vec<TokenHandle>,
 }
@@ -111,6 +113,7 @@ impl RotationPlanner {
                 .collect(),
             unrevoked: self.unrevoked(),
             unlisted: self.unlisted(),
+            shares_cluster_id: self.sweeps.any(|sweep| sweep.is_shared),
             retired: retired()
                 .filter(|_| self.desired.ending)
                 .filter_map(|retired| retired.handle.clone())

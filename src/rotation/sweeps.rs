@@ -6,7 +6,11 @@ use std::collections::BTreeSet;
 use chrono::TimeDelta;
 
 use super::state::Time;
-use crate::{api::Failure, source::TokenLocation, util::backoff::Backoff};
+use crate::{
+    api::Failure,
+    source::{TokenId, TokenLocation},
+    util::backoff::Backoff,
+};
 
 /// How long after we stopped waiting for a mint the provider may still commit it.
 const LATE_COMMIT: TimeDelta = TimeDelta::seconds(65);
@@ -42,6 +46,10 @@ pub struct Sweep {
     pub failure: Option<Failure>,
     /// Nothing is minted here any more, so the location is forgotten after its requested sweeps.
     is_former: bool,
+    /// The unrecorded tokens that nothing of ours explains, and until when they are spared.
+    strangers: Option<(BTreeSet<TokenId>, Time)>,
+    /// New strangers keep appearing, so another cluster mints under this cluster's id.
+    pub is_shared: bool,
 }
 
 impl Sweeps {
@@ -159,6 +167,25 @@ impl Sweep {
         self.backoff.delay(due)
     }
 
+    /// Whether the unrecorded tokens that a listing has `found` must be left alone for now.
+    ///
+    /// They may be a former leader's, which nobody holds. They may also be in use in a clone of this cluster. A clone
+    /// replaces and revokes its own within `patience`, so only tokens that outlast that, with no new ones, are taken.
+    pub fn spares(&mut self, found: BTreeSet<TokenId>, patience: TimeDelta, now: Time) -> bool {
+        let is_explained = !self.was_listed || (self.has_uncertain_mint && !self.is_shared);
+        let must_end = self.deadline.is_some() || self.is_former;
+        self.strangers = match self.strangers.take() {
+            _ if found.is_empty() || is_explained || must_end => None,
+            Some((known, until)) if found.is_subset(&known) => (now < until).then_some((known, until)),
+            known => {
+                self.is_shared = known.is_some();
+                Some((found, now + patience))
+            }
+        };
+        self.is_shared &= self.strangers.is_some();
+        self.strangers.is_some()
+    }
+
     /// Takes in a listing that was begun at `since` or later, and of which the ledger took everything.
     pub fn succeeded(&mut self, location: &TokenLocation, since: Time, now: Time) {
         self.was_listed = true;
@@ -166,7 +193,9 @@ impl Sweep {
         // All resources at one location get the same second of the hour, so that they share a listing.
         let offset = (location.place() % HOUR as u64) as i64;
         let next = now.timestamp() + HOUR - (now.timestamp() - offset).rem_euclid(HOUR);
-        self.hourly = Time::from_timestamp(next, 0).filter(|_| !self.is_former);
+        let spared_until = self.strangers.as_ref().map(|(_, until)| *until);
+        self.hourly =
+            Time::from_timestamp(next, 0).into_iter().chain(spared_until).min().filter(|_| !self.is_former);
     }
 
     /// Backs off, and gives up on a former location in the end: later if `is_likely`, when a token may well be there.
@@ -190,4 +219,38 @@ impl Sweep {
 /// Caps the back-off, so that a failed revocation or listing is retried every few seconds around its deadline.
 pub fn urgent_retry_limit(deadline: Option<Time>, now: Time) -> Option<Time> {
     deadline.filter(|deadline| now < *deadline + LATE_COMMIT).map(|_| now + TimeDelta::seconds(10))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PATIENCE: TimeDelta = TimeDelta::minutes(15);
+
+    fn spares(sweep: &mut Sweep, ids: &[u64], minute: i64) -> (bool, bool) {
+        let (found, now) = (
+            ids.iter().map(|id| TokenId::from(*id)).collect(),
+            Time::UNIX_EPOCH + TimeDelta::minutes(minute),
+        );
+        (sweep.spares(found, PATIENCE, now), sweep.is_shared)
+    }
+
+    #[test]
+    fn a_token_that_stays_is_a_stray_and_tokens_that_keep_changing_are_a_clones() {
+        let sweep = &mut Sweep { was_listed: true, ..Sweep::default() };
+        assert_eq!([0, 14, 15].map(|minute| spares(sweep, &[7], minute).0), [true, true, false]);
+        assert_eq!(spares(sweep, &[8], 60), (true, false));
+        assert_eq!(spares(sweep, &[9, 10], 75), (true, true));
+        assert_eq!(spares(sweep, &[11], 90), (true, true));
+        // The clone was shut down, and left its last token.
+        assert_eq!(spares(sweep, &[11], 105), (false, false));
+    }
+
+    #[test]
+    fn a_leak_spares_nothing() {
+        let sweep = &mut Sweep { was_listed: true, ..Sweep::default() };
+        assert_eq!([(1, 0), (2, 15)].map(|(id, minute)| spares(sweep, &[id], minute).1), [false, true]);
+        sweep.deadline = Some(Time::UNIX_EPOCH);
+        assert!(!spares(sweep, &[3], 20).0);
+    }
 }

@@ -1,4 +1,5 @@
-//! Changes to one ServiceAccount's list of pull Secrets. Pure. Delivery and `regcred uninstall` both write these.
+//! Changes to one ServiceAccount's `imagePullSecrets` and `secrets`. Pure. Delivery and `regcred uninstall` both
+//! write these.
 
 use std::collections::HashSet;
 
@@ -19,63 +20,135 @@ pub enum Leftover {
     Disown,
 }
 
+/// The changes to one of the account's two lists.
 #[derive(Clone, Default, Hash, PartialEq, Eq)]
-pub struct AccountEdit {
+pub struct ListEdit {
     pub append: StringList,
     pub remove: StringList,
     pub disown: StringList,
 }
 
-/// A merge patch. The list is atomic, so only the resourceVersion protects others' entries.
+#[derive(Clone, Default, Hash, PartialEq, Eq)]
+pub struct AccountEdit {
+    pub pull_secrets: ListEdit,
+    pub mountable: ListEdit,
+    /// The value that [`names::CONTESTED_BY`] is to have.
+    pub contested_by: Option<Box<str>>,
+}
+
+/// What the resources ask of one account.
+#[derive(Default)]
+pub struct DesiredAccount<'a> {
+    pub pull_secrets: Vec<&'a str>,
+    pub mountable: Vec<&'a str>,
+    pub contested_by: Option<&'a str>,
+}
+
+/// A strategic merge patch. `imagePullSecrets` is atomic, so only the resourceVersion protects others' entries.
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct AccountPatch {
     metadata: Value,
     /// As a `Value`, each entry would take over half a kilobyte.
     image_pull_secrets: Option<Vec<LocalObjectReference>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    secrets: Vec<Value>,
 }
 
-impl AccountEdit {
-    /// What makes the account list the `wanted` Secrets. `None` if it is as it should be.
-    pub fn new(
-        account: &CachedAccount,
+impl ListEdit {
+    /// `added` are the names that regcred put on the `list` earlier.
+    fn new(
+        list: &StringList,
+        added: &StringList,
         wanted: &[&str],
         leftover: impl Fn(&str) -> Leftover,
-    ) -> Option<Self> {
+    ) -> Self {
         let wanted_set: HashSet<&str> = wanted.iter().copied().collect();
-        let listed: HashSet<&str> =
-            account.pull_secrets.iter().filter(|it| wanted_set.contains(it)).collect();
+        let listed: HashSet<&str> = list.iter().filter(|it| wanted_set.contains(it)).collect();
         let leftovers = |treatment| {
-            account.added.iter().filter(|it| !wanted_set.contains(it) && leftover(it) == treatment).collect()
+            added.iter().filter(|it| !wanted_set.contains(it) && leftover(it) == treatment).collect()
         };
-        let edit = Self {
+        Self {
             append: wanted.iter().copied().filter(|name| !listed.contains(name)).collect(),
             remove: leftovers(Leftover::Remove),
             disown: leftovers(Leftover::Disown),
-        };
-        (edit != Self::default()).then_some(edit)
+        }
     }
 
-    pub fn names(&self) -> impl Iterator<Item = &str> {
+    fn names(&self) -> impl Iterator<Item = &str> {
         self.append.iter().chain(self.remove.iter()).chain(self.disown.iter())
     }
 
-    pub fn patch(&self, account: &CachedAccount) -> AccountPatch {
-        let removed: HashSet<&str> = self.remove.iter().collect();
-        let kept = account.pull_secrets.iter().filter(|name| !removed.contains(name));
-        let list: Vec<_> = kept
-            .chain(self.append.iter())
-            .map(|name| LocalObjectReference { name: name.to_owned() })
-            .collect();
+    /// The new value of the annotation that holds `added`.
+    fn annotation(&self, added: &StringList) -> Option<String> {
         let touched: HashSet<&str> = self.names().collect();
-        let noted = account.added.iter().filter(|name| !touched.contains(name)).chain(self.append.iter());
-        let added = noted.collect::<Vec<_>>().join(",");
+        let names: Vec<_> =
+            added.iter().filter(|name| !touched.contains(name)).chain(self.append.iter()).collect();
+        (!names.is_empty()).then(|| names.join(","))
+    }
+}
+
+impl AccountEdit {
+    /// `None` if the account is as it should be.
+    pub fn new(
+        account: &CachedAccount,
+        desired: &DesiredAccount,
+        leftover: impl Fn(&str) -> Leftover,
+    ) -> Option<Self> {
+        let edit = Self {
+            pull_secrets: ListEdit::new(
+                &account.pull_secrets,
+                &account.added,
+                &desired.pull_secrets,
+                &leftover,
+            ),
+            mountable: ListEdit::new(
+                &account.mountable,
+                &account.added_mountable,
+                &desired.mountable,
+                &leftover,
+            ),
+            contested_by: desired.contested_by.map(Box::from),
+        };
+        (edit.names().next().is_some() || edit.contested_by != account.contested_by).then_some(edit)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.pull_secrets.names().chain(self.mountable.names())
+    }
+
+    pub fn disowned(&self) -> impl Iterator<Item = &str> {
+        self.pull_secrets.disown.iter().chain(self.mountable.disown.iter())
+    }
+
+    pub fn adds_anything(&self) -> bool {
+        !(self.pull_secrets.append.is_empty() && self.mountable.append.is_empty())
+    }
+
+    pub fn patch(&self, account: &CachedAccount) -> AccountPatch {
+        let Self { pull_secrets, mountable, contested_by } = self;
+        let removed: HashSet<&str> = pull_secrets.remove.iter().collect();
+        let kept = account.pull_secrets.iter().filter(|name| !removed.contains(name));
+        let list =
+            kept.chain(pull_secrets.append.iter()).map(|name| LocalObjectReference { name: name.to_owned() });
+        let leaving: HashSet<&str> = mountable.remove.iter().collect();
+        let (unlisted, staying): (Vec<_>, Vec<_>) =
+            account.mountable.iter().partition(|name| leaving.contains(name));
+        let secrets = unlisted.into_iter().map(|name| json!({"name": name, "$patch": "delete"}));
+        // The API server puts new entries first, unless the patch has them after an old one.
+        let last = staying.last().copied().filter(|_| !mountable.append.is_empty());
+        let appended = last.into_iter().chain(mountable.append.iter());
         AccountPatch {
             metadata: json!({
                 "resourceVersion": account.version,
-                "annotations": {names::ADDED: (!added.is_empty()).then_some(added)},
+                "annotations": {
+                    names::ADDED: pull_secrets.annotation(&account.added),
+                    names::ADDED_MOUNTABLE: mountable.annotation(&account.added_mountable),
+                    names::CONTESTED_BY: contested_by,
+                },
             }),
-            image_pull_secrets: (!list.is_empty()).then_some(list),
+            image_pull_secrets: Some(Vec::from_iter(list)).filter(|list| !list.is_empty()),
+            secrets: secrets.chain(appended.map(|name| json!({"name": name}))).collect(),
         }
     }
 }
@@ -83,7 +156,7 @@ impl AccountEdit {
 /// Takes away the names that regcred added. One whose Secret `stays` is left on the list, as the user's own.
 pub fn release_account(account: &CachedAccount, stays: impl Fn(&str) -> bool) -> Option<AccountPatch> {
     let leftover = |name: &str| if stays(name) { Leftover::Disown } else { Leftover::Remove };
-    AccountEdit::new(account, &[], leftover).map(|edit| edit.patch(account))
+    AccountEdit::new(account, &DesiredAccount::default(), leftover).map(|edit| edit.patch(account))
 }
 
 #[cfg(test)]
@@ -94,7 +167,14 @@ mod tests {
         let packed = |names: &[&str]| names.iter().copied().collect();
         let account =
             CachedAccount { pull_secrets: packed(list), added: packed(added), ..CachedAccount::default() };
-        let patch = json!(AccountEdit::new(&account, wanted, |_| leftover)?.patch(&account));
+        let patch = json!(
+            AccountEdit::new(
+                &account,
+                &DesiredAccount { pull_secrets: wanted.to_vec(), ..Default::default() },
+                |_| leftover
+            )?
+            .patch(&account)
+        );
         let list = patch["imagePullSecrets"].as_array().into_iter().flatten();
         let names = list.map(|entry| entry["name"].as_str().unwrap()).collect::<Vec<_>>().join(" ");
         Some((names, patch["metadata"]["annotations"][names::ADDED].clone()))

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{CachedResource, applied::AppliedKeys, targeting::Targeting, template};
 use crate::{
-    api::RegistryCredential,
+    api::{RegistryCredential, target::AdoptionPolicy},
     registry::{ImageSet, RegistryKey},
     source,
     util::hash::digest,
@@ -65,6 +65,18 @@ impl CachedCredential {
 
     pub fn is_on_demand(&self) -> bool {
         self.release_after.is_some()
+    }
+
+    /// Whether it adopts its Secret with `Share`. A missing Secret is then its maker's to create, and regcred makes
+    /// it only for a pod that needs it.
+    pub fn shares(&self) -> bool {
+        let target = &self.resource.spec.target.secret;
+        target.adopt && target.adoption_policy == AdoptionPolicy::Share
+    }
+
+    /// Whether a missing copy is made only for a pod that needs it: by the webhook, or by the leader, which watches pods.
+    pub fn is_made_for_pods(&self) -> bool {
+        self.is_on_demand() || self.shares()
     }
 
     /// Whether a kubelet would try the resource's credential for one of these images.

@@ -11,6 +11,8 @@ pub mod fixtures;
 pub mod grants;
 pub mod injection;
 pub mod labels;
+pub mod managed_fields;
+pub mod marks;
 pub mod objects;
 pub mod ownership;
 pub mod pod;

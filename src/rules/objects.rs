@@ -1,16 +1,17 @@
 //! What is kept of namespaces and ServiceAccounts. There may be tens of thousands.
 
 use k8s_openapi::api::core::v1::{Namespace, ServiceAccount};
-use kube::{api::ObjectMeta, core::ResourceExt};
+use kube::ResourceExt;
 
 use super::{
     consent::{Accepts, Consent},
     labels::{Labels, opts_out},
+    managed_fields::{PULL_SECRETS, blocks_applies, other_manager},
     targeting::ProtectedNamespaces,
 };
 use crate::{
     api::names,
-    util::{hash::digest, string_list::StringList},
+    util::{hash::digest, string_list::StringList, text::clean},
 };
 
 /// AKS puts this label on the namespaces of its add-ons.
@@ -66,30 +67,47 @@ pub struct CachedAccount {
     pub pull_secrets: StringList,
     /// The names that regcred put on the list.
     pub added: StringList,
+    /// The names under its `secrets`, and those of them that regcred put there.
+    pub mountable: StringList,
+    pub added_mountable: StringList,
+    /// See [`names::CONTESTED_BY`].
+    pub contested_by: Option<Box<str>>,
+    /// regcred has added to the list, and has yet to give up ownership of it.
+    pub blocks_applies: bool,
     /// Admission rejects a pod that names a pull Secret which this account does not.
     pub enforces_mountable_secrets: bool,
     pub opts_out: bool,
     /// The field manager most likely to have undone our write.
     pub other_manager: Option<Box<str>>,
+    /// That manager owns the list by a server-side apply.
+    pub is_list_applied: bool,
 }
 
 impl From<&ServiceAccount> for CachedAccount {
     fn from(account: &ServiceAccount) -> Self {
         let annotation = |key: &str| account.annotations().get(key).map_or("", String::as_str);
-        let added = annotation(names::ADDED).split(',').map(str::trim).filter(|name| !name.is_empty());
+        let listed_in =
+            |key| annotation(key).split(',').map(str::trim).filter(|name| !name.is_empty()).collect();
+        let (added, other): (StringList, _) =
+            (listed_in(names::ADDED), other_manager(&account.metadata, PULL_SECRETS));
         Self {
             identity: digest(&account.metadata.uid),
             version: account.metadata.resource_version.as_deref().unwrap_or_default().into(),
             labels: Labels::of(account.labels()),
             pull_secrets: account.image_pull_secrets.iter().flatten().map(|s| s.name.as_str()).collect(),
-            added: added.collect(),
+            blocks_applies: !added.is_empty() && blocks_applies(&account.metadata, PULL_SECRETS),
+            added,
+            mountable: account.secrets.iter().flatten().filter_map(|secret| secret.name.as_deref()).collect(),
+            added_mountable: listed_in(names::ADDED_MOUNTABLE),
+            contested_by: account.annotations().get(names::CONTESTED_BY).map(|name| clean(name, 128).into()),
             // The spellings that Go's ParseBool takes for true.
             enforces_mountable_secrets: matches!(
                 annotation("kubernetes.io/enforce-mountable-secrets"),
                 "1" | "t" | "T" | "true" | "True" | "TRUE"
             ),
             opts_out: opts_out(account.labels()),
-            other_manager: other_manager(&account.metadata, "f:imagePullSecrets"),
+            is_list_applied: other.as_ref().is_some_and(|(_, is_applied)| *is_applied),
+            other_manager: other.map(|(name, _)| name),
         }
     }
 }
@@ -100,20 +118,10 @@ impl CachedAccount {
     }
 }
 
-/// The other manager that owns `field`, or else the one that wrote last: removing a field leaves no owner.
-pub(super) fn other_manager(metadata: &ObjectMeta, field: &str) -> Option<Box<str>> {
-    let others = metadata.managed_fields.iter().flatten();
-    let other_manager = others
-        .filter(|entry| entry.manager.as_deref() != Some(names::FIELD_MANAGER))
-        .max_by_key(|entry| {
-            let owns = entry.fields_v1.as_ref().is_some_and(|fields| fields.0.get(field).is_some());
-            (owns, entry.time.as_ref().map(|time| time.0))
-        })?;
-    Some(crate::util::text::clean(other_manager.manager.as_deref()?, 128).into())
-}
-
 #[cfg(test)]
 mod tests {
+    use kube::api::ObjectMeta;
+
     use proptest::prelude::*;
 
     use super::*;

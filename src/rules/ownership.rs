@@ -27,6 +27,10 @@ pub enum Conflict<'a> {
     OtherResource(&'a ResourceKey),
     #[error("is owned by {0}, so it is never adopted. Remove that owner, {RENAME}.")]
     Controlled(&'a str),
+    #[error(
+        "is another tool's replica of a Secret of regcred's, so it is never adopted. Delete it, {RENAME}."
+    )]
+    Replica,
     #[error("is the source of a resource, so it is never adopted. Exclude this namespace, {RENAME}.")]
     Source,
     #[error("was made by someone else, and is not a mutable {} Secret. Delete it, {RENAME}.", .0.as_str())]
@@ -72,8 +76,10 @@ impl<'a> OwnershipCheck<'a> {
         let (secret, target) = (self.secret?, &self.resource.spec.target.secret);
         if let Some(controller) = &secret.controller {
             Some(Conflict::Controlled(controller))
-        } else if secret.retained_from.as_ref() == Some(self.key) {
+        } else if secret.is_reclaimable_by(self.key) {
             None
+        } else if secret.is_replica {
+            Some(Conflict::Replica)
         } else if is_source(name) {
             Some(Conflict::Source)
         } else if secret.type_ != Some(target.type_) || secret.immutable {
@@ -151,7 +157,7 @@ mod tests {
         let (key, other) = (&ResourceKey::new("shop", "pull"), &ResourceKey::new("shop", "other"));
         let owned_by = |key: &ResourceKey| Some(CachedSecret { owner: Some(key.clone()), ..hand_made() });
         let retained_from =
-            |key: &ResourceKey| Some(CachedSecret { retained_from: Some(key.clone()), ..hand_made() });
+            |key: &ResourceKey| Some(CachedSecret { reclaimable_by: [key.clone()].into(), ..hand_made() });
         let controlled = CachedSecret { controller: Some("a".into()), ..hand_made() };
         for (case, secret, claimant, is_source, expected) in [
             ("free", None, None, false, None),

@@ -25,8 +25,9 @@ pub struct SlimPod {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct PodMarks {
+    deletion_timestamp: Option<IgnoredAny>,
     labels: BTreeMap<String, String>,
     annotations: BTreeMap<String, IgnoredAny>,
 }
@@ -56,6 +57,10 @@ struct ImageVolume {
 }
 
 impl SlimPod {
+    pub fn is_being_deleted(&self) -> bool {
+        self.marks.deletion_timestamp.is_some()
+    }
+
     /// It has opted out, or can name no Secret.
     pub fn is_ignored(&self) -> bool {
         opts_out(&self.marks.labels) || self.marks.annotations.contains_key(MIRROR)

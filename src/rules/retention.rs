@@ -3,7 +3,9 @@
 //! The mark is honoured only on a Secret of the resource's Secret name in one of its targets. Forging it there gains
 //! nothing that forging the owner's marks would not.
 
-use k8s_openapi::api::core::v1::Secret;
+use std::time::Duration;
+
+use k8s_openapi::{api::core::v1::Secret, jiff::Timestamp};
 use kube::ResourceExt;
 
 use super::{consent::Accepts, secret::CachedSecret};
@@ -15,6 +17,15 @@ use crate::{
 /// The checksum is short: enough to notice an edit, but not to confirm a guess at the password. Annotations are shown
 /// in places where data is hidden.
 const CHECKSUM_DIGITS: usize = 4;
+
+/// A restore brings Secrets back before resources, so a new Secret whose resource is unknown stays for this long.
+const RESTORE_TAKES: Duration = Duration::from_secs(300);
+
+/// How much longer a Secret that was `created` then waits for its resource, if it does.
+pub fn restore_wait(created: Option<Timestamp>, now: Timestamp) -> Option<Duration> {
+    let age = Duration::try_from(now.duration_since(created?)).unwrap_or_default();
+    RESTORE_TAKES.checked_sub(age).filter(|wait| !wait.is_zero())
+}
 
 /// What becomes of a copy that its resource lets go of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,6 +8,7 @@ use kube::{
 };
 use serde_json::{Value, json};
 
+use super::marks::Replica;
 use crate::{
     api::{
         ResourceKey, names,
@@ -32,24 +33,36 @@ pub struct RunnerSecret {
     intact: bool,
 }
 
-/// The RunnerCredential that a Secret's marks name.
+/// The RunnerCredential that a Secret belongs to. A replica belongs to none.
 pub fn owner_of(secret: &impl ResourceExt) -> Option<ResourceKey> {
+    // The last release's marks do not name their Secret, but its owner always lives beside it.
+    let is_beside = |owner: &ResourceKey| secret.meta().namespace.as_deref() == Some(&owner.namespace);
+    named_owner(secret).filter(|owner| is_beside(owner) && Replica::of(secret).is_none())
+}
+
+fn named_owner(secret: &impl ResourceExt) -> Option<ResourceKey> {
     let annotation = |key| secret.annotations().get(key).map(String::as_str);
-    let owner = ResourceKey::parse(annotation(names::OWNER)?)?;
-    let marked = secret.labels().get(names::MANAGED).is_some_and(|value| value == "true")
-        && annotation(names::OWNER_KIND) == Some(KIND)
-        // Tools that copy Secrets between namespaces copy their marks too.
-        && secret.meta().namespace.as_deref() == Some(&owner.namespace);
-    marked.then_some(owner)
+    let is_marked = secret.labels().get(names::MANAGED).is_some_and(|value| value == "true")
+        && annotation(names::OWNER_KIND) == Some(KIND);
+    ResourceKey::parse(annotation(names::OWNER).filter(|_| is_marked)?)
 }
 
 impl RunnerSecret {
+    /// The Secret of a resource that was restored into another namespace. It counts as empty, since its token is the
+    /// original's.
+    pub fn restored(secret: &Secret) -> Option<Self> {
+        let owner = Replica::of(secret)?.restored_owner(&named_owner(secret)?)?;
+        let (name, version) = (secret.name_any(), secret.resource_version());
+        Some(Self { owner, name, version, created_at: None, record: None, token: None, intact: false })
+    }
+
     pub fn of(secret: Secret) -> Option<Self> {
         let value = |key| Some(&*secret.data.as_ref()?.get(key)?.0);
         let annotation = secret.annotations().get(RECORD);
         let record = annotation.and_then(|text| TokenRecord::parse(text));
         let token = value(TOKEN_KEY).and_then(|bytes| Token::parse(bytes).ok());
         let intact = secret.labels().get(RECORD).is_some_and(|value| value == "true")
+            && secret.annotations().contains_key(names::MARKED)
             && annotation == Some(&json!(record).to_string())
             && value(TOKEN_KEY) == token.as_ref().map(|token| token.expose().as_bytes())
             && value(REGISTRATION_TOKEN_KEY) == Some(b"");
@@ -80,7 +93,7 @@ impl RunnerSecret {
         Patch::Merge(json!({"metadata": {
             "resourceVersion": self.version,
             "labels": {names::MANAGED: null, RECORD: null},
-            "annotations": {names::OWNER: null, names::OWNER_KIND: null, RECORD: null},
+            "annotations": {names::OWNER: null, names::MARKED: null, names::OWNER_KIND: null, RECORD: null},
         }}))
     }
 }
@@ -94,6 +107,7 @@ pub fn filled(
 ) -> Secret {
     let annotations = [
         (names::OWNER, owner.to_string()),
+        (names::MARKED, ResourceKey::new(&owner.namespace, name).to_string()),
         (names::OWNER_KIND, KIND.to_owned()),
         (RECORD, json!(issued.record).to_string()),
     ];

@@ -9,7 +9,8 @@ use serde::Deserialize;
 
 use super::{
     applied::{AppliedKeys, DataDigest},
-    objects::other_manager,
+    managed_fields::{DATA, blocks_applies, other_manager},
+    marks::Replica,
     retention::retained_from,
     runner_secret,
 };
@@ -20,14 +21,22 @@ use crate::{
 
 #[derive(Clone, Default)]
 pub struct CachedSecret {
+    /// The [`digest`] of its UID.
+    pub identity: u64,
     pub version: Box<str>,
     pub created: Option<Timestamp>,
-    /// The RegistryCredential in its owner annotation, if it has the managed label too.
+    /// The RegistryCredential in its owner annotation, if it has the managed label too and is no replica.
     pub owner: Option<ResourceKey>,
     /// The name of the RunnerCredential that its marks assign it to.
     pub runner: Option<Arc<str>>,
-    /// See [`retained_from`].
-    pub retained_from: Option<ResourceKey>,
+    /// The resources that may take it over without adopting it: the one that [retained](retained_from) it, or those
+    /// for which it is a restored [`Replica`].
+    pub reclaimable_by: Box<[ResourceKey]>,
+    pub is_replica: bool,
+    /// It lacks [`names::MARKED`].
+    pub lacks_own_name: bool,
+    /// See [`blocks_applies`].
+    pub blocks_applies: bool,
     /// The controller, or other kind of regcred resource, that owns it.
     pub controller: Option<Box<str>>,
     /// `None` for one that no copy can have.
@@ -68,8 +77,8 @@ impl From<Secret> for CachedSecret {
 
 impl CachedSecret {
     /// Whether that resource may take it back.
-    pub fn is_retained_from(&self, resource: &ResourceKey) -> bool {
-        self.owner.is_none() && self.retained_from.as_ref() == Some(resource)
+    pub fn is_reclaimable_by(&self, resource: &ResourceKey) -> bool {
+        self.owner.is_none() && self.reclaimable_by.contains(resource)
     }
 
     pub fn with_content(mut secret: Secret) -> (Self, SecretContent) {
@@ -84,15 +93,25 @@ impl CachedSecret {
         let config = digest(data.get(names::PULL_SECRET_KEY).unwrap_or_default());
         let type_ = secret.type_.as_deref().and_then(SecretType::parse);
         let templated = DataDigest::of(applied.data.iter().map(|key| (key, data.get(key))));
+        let owner =
+            annotations.get(names::OWNER).filter(|_| managed).and_then(|mark| ResourceKey::parse(mark));
+        let replica = Replica::of(&secret);
+        let reclaimable_by = match (&replica, &owner) {
+            (Some(replica), Some(owner)) if replica.is_namesake() => {
+                replica.restored_owner(owner).into_iter().chain([owner.clone()]).collect()
+            }
+            _ => retained_from.into_iter().collect(),
+        };
         let cached = Self {
+            identity: digest(&secret.metadata.uid),
             version: secret.metadata.resource_version.as_deref().unwrap_or_default().into(),
             created: secret.metadata.creation_timestamp.as_ref().map(|time| time.0),
-            owner: annotations
-                .get(names::OWNER)
-                .filter(|_| managed)
-                .and_then(|mark| ResourceKey::parse(mark)),
+            owner: owner.filter(|_| replica.is_none()),
             runner: other_kind.and_then(|_| runner_secret::owner_of(&secret)).map(|owner| owner.name),
-            retained_from,
+            reclaimable_by,
+            is_replica: managed && replica.is_some(),
+            lacks_own_name: !annotations.contains_key(names::MARKED),
+            blocks_applies: blocks_applies(&secret.metadata, DATA),
             controller: controller
                 .map(|owner| format!("{} {}", owner.kind, owner.name))
                 .or_else(|| other_kind.map(|kind| format!("a {kind}")))
@@ -110,7 +129,7 @@ impl CachedSecret {
             },
             applied: applied.digest(labels, annotations),
             has_extras: !applied.is_empty(),
-            other_manager: other_manager(&secret.metadata, "f:data"),
+            other_manager: other_manager(&secret.metadata, DATA).map(|(name, _)| name),
         };
         (cached, SecretContent { data, applied })
     }

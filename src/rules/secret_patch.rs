@@ -13,7 +13,7 @@ use super::{
     retention::{self, Parting},
     secret::{CachedSecret, SecretContent},
 };
-use crate::api::names;
+use crate::api::{ResourceKey, names};
 
 /// The JSON of a request, in a type that cannot print the credential in it.
 #[derive(Serialize)]
@@ -63,13 +63,12 @@ pub fn release_secret(copy: &CachedSecret, content: &SecretContent, parting: Par
     Release::Patch(SecretJson(patch))
 }
 
-/// A patch that makes a retained Secret a copy again.
-pub fn reclaim_secret(retained: &CachedSecret) -> SecretJson {
-    let owner = retained.retained_from.as_ref().map(ToString::to_string);
+/// A patch that makes the retained or restored Secret `key` a copy of `owner`'s.
+pub fn reclaim_secret(key: &ResourceKey, secret: &CachedSecret, owner: &ResourceKey) -> SecretJson {
     SecretJson(json!({"metadata": {
-        "resourceVersion": retained.version,
+        "resourceVersion": secret.version,
         "labels": {names::MANAGED: "true"},
-        "annotations": {names::OWNER: owner, names::RETAINED_FROM: null},
+        "annotations": {names::OWNER: owner.to_string(), names::MARKED: key.to_string(), names::RETAINED_FROM: null},
     }}))
 }
 
@@ -92,6 +91,6 @@ pub fn unmarking(copy: &CachedSecret, applied: &AppliedKeys) -> Value {
     json!({"metadata": {
         "resourceVersion": copy.version,
         "labels": nulls(&applied.labels, &[names::MANAGED]),
-        "annotations": nulls(&applied.annotations, &[names::OWNER, names::ADOPTED, names::APPLIED, names::RETAINED_FROM]),
+        "annotations": nulls(&applied.annotations, &[names::OWNER, names::MARKED, names::ADOPTED, names::APPLIED, names::RETAINED_FROM]),
     }})
 }

@@ -38,7 +38,10 @@ pub use self::{
 };
 pub use crate::api::MintError;
 use crate::{
-    api::{CaBundleRef, Failure, SourceId, SourceSpec, TokenRef, credential::RegistryCredentialSpec},
+    api::{
+        CaBundleRef, Failure, SecretSource, SourceId, SourceSpec, TokenRef,
+        credential::RegistryCredentialSpec,
+    },
     gitlab::Destination,
     net::Client,
     registry::{Logins, RegistryKey, docker_config::StoredLogins},
@@ -65,8 +68,8 @@ pub fn all(spec: &RegistryCredentialSpec) -> impl Iterator<Item = &dyn Credentia
 }
 
 /// The Secrets whose log-ins a spec copies.
-pub fn copied_secrets(spec: &RegistryCredentialSpec) -> impl Iterator<Item = &str> {
-    all(spec).filter(|source| source.kind() == SourceKind::Copied).filter_map(CredentialSource::secret)
+pub fn copied_secrets(spec: &RegistryCredentialSpec) -> impl Iterator<Item = &SecretSource> {
+    spec.sources().filter_map(|it| it.source.secret.as_ref())
 }
 
 pub fn mints(spec: &RegistryCredentialSpec) -> bool {
@@ -200,7 +203,7 @@ pub enum Opened {
 pub trait Inputs: Send {
     async fn token(&mut self, reference: &TokenRef) -> Result<Token, Failure>;
 
-    async fn stored_logins(&mut self, secret: &str) -> Result<Arc<StoredLogins>, Failure>;
+    async fn stored_logins(&mut self, secret: &SecretSource) -> Result<Arc<StoredLogins>, Failure>;
 
     /// The identity of that ServiceAccount, if it allows resources to use it.
     async fn identity(&mut self, service_account: &str) -> Result<WorkloadIdentity, Failure>;

@@ -110,7 +110,10 @@ mod tests {
             Err(Failure::new(Reason::SecretNotFound, ""))
         }
 
-        async fn stored_logins(&mut self, _: &str) -> Result<Arc<StoredLogins>, Failure> {
+        async fn stored_logins(
+            &mut self,
+            _: &crate::api::SecretSource,
+        ) -> Result<Arc<StoredLogins>, Failure> {
             Err(Failure::new(Reason::SecretNotFound, ""))
         }
 

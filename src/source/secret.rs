@@ -26,7 +26,8 @@ impl CredentialSource for SecretSource {
     }
 
     fn key(&self) -> String {
-        format!("secret {}", self.name)
+        let keys = self.login_keys().map(|keys| format!(" {}", keys.join(" ")));
+        format!("secret {}{}", self.name, keys.unwrap_or_default())
     }
 
     fn describe(&self) -> String {
@@ -42,7 +43,7 @@ impl CredentialSource for SecretSource {
     }
 
     async fn open(&self, request: OpenRequest<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {
-        let stored = inputs.stored_logins(&self.name).await?;
+        let stored = inputs.stored_logins(self).await?;
         let name = format!("{}/{}", request.id.resource.namespace, self.name);
         logins(&name, &stored, request.registries).map(Opened::Logins)
     }

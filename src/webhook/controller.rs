@@ -41,7 +41,8 @@ pub struct CertificateController {
     /// Where this replica is to register itself. Without it, the chart has done so.
     endpoint: Option<Url>,
     has_registered: bool,
-    serving: Option<(ServingCertificate, watch::Sender<Arc<ServerConfig>>)>,
+    serving: Option<ServingCertificate>,
+    tls: watch::Sender<Option<Arc<ServerConfig>>>,
     /// The version of the Secret whose bundle is registered, and since when.
     trusted: Option<(Option<String>, Instant)>,
     writes: RecentWrites,
@@ -67,22 +68,24 @@ enum Error {
 impl CertificateController {
     pub fn new(cluster: Arc<Cluster>, endpoint: Option<Url>) -> Self {
         let writes = RecentWrites::new(WRITES_A_MINUTE, MINUTE);
-        Self { cluster, endpoint, has_registered: false, serving: None, trusted: None, writes, failures: 0 }
-    }
-
-    /// Waits for a certificate to serve; the result follows each renewal. A registration that keeps failing is not waited for: tokens must
-    /// rotate without it.
-    pub async fn first_certificate(&mut self) -> CurrentTls {
-        loop {
-            let wait = self.attempt().await;
-            match &self.serving {
-                Some((_, tls)) if self.trusted.is_some() || self.failures > 2 => return tls.subscribe(),
-                _ => sleep(wait).await,
-            }
+        Self {
+            cluster,
+            endpoint,
+            has_registered: false,
+            serving: None,
+            tls: watch::Sender::new(None),
+            trusted: None,
+            writes,
+            failures: 0,
         }
     }
 
-    pub async fn run(mut self) {
+    pub fn tls(&self) -> CurrentTls {
+        self.tls.subscribe()
+    }
+
+    pub async fn run(mut self, settled: impl FnOnce()) {
+        let mut settled = Some(settled);
         let named = |name| watcher::Config::default().fields(&format!("metadata.name={name}"));
         let secret =
             cluster::watch::<Secret>(&self.cluster, Some(&self.cluster.namespace), named(WEBHOOK_SECRET));
@@ -93,6 +96,9 @@ impl CertificateController {
         let mut changes = pin!(changes.ready_chunks(64));
         loop {
             let wait = self.attempt().await;
+            if let Some(settled) = settled.take_if(|_| self.trusted.is_some() || self.failures > 2) {
+                settled();
+            }
             let _ = timeout(wait, changes.next()).await;
         }
     }
@@ -154,7 +160,7 @@ impl CertificateController {
         let situation = RenewalContext {
             host: &host,
             now: Utc::now(),
-            serving: self.serving.as_ref().map(|(identity, _)| identity),
+            serving: self.serving.as_ref(),
             trusted_for: since.map(|since| since.elapsed()),
         };
         let wait = match keyring.plan(&situation)? {
@@ -179,13 +185,9 @@ impl CertificateController {
     }
 
     fn serve(&mut self, identity: &ServingCertificate) {
-        match &mut self.serving {
-            Some((served, _)) if served.certificate == identity.certificate => {}
-            Some((served, tls)) => {
-                tls.send_replace(identity.tls.clone());
-                *served = identity.clone();
-            }
-            None => self.serving = Some((identity.clone(), watch::Sender::new(identity.tls.clone()))),
+        if self.serving.as_ref().is_none_or(|served| served.certificate != identity.certificate) {
+            self.tls.send_replace(Some(identity.tls.clone()));
+            self.serving = Some(identity.clone());
         }
     }
 
@@ -193,10 +195,14 @@ impl CertificateController {
         self.writes.record(Instant::now());
         let (api, params, data) = (self.secrets(), LeaderClient::post_params(), Some(keyring.data()));
         match found {
-            Some(secret) => api.replace(WEBHOOK_SECRET, &params, &Secret { data, ..secret }).await,
+            Some(mut secret) => {
+                self.cluster.label(&mut secret.metadata);
+                api.replace(WEBHOOK_SECRET, &params, &Secret { data, ..secret }).await
+            }
             None => {
                 let type_ = Some("kubernetes.io/tls".to_owned());
-                let secret = Secret { metadata: metadata(WEBHOOK_SECRET), type_, data, ..Secret::default() };
+                let secret =
+                    Secret { metadata: self.metadata(WEBHOOK_SECRET), type_, data, ..Secret::default() };
                 api.create(&params, &secret).await
             }
         }
@@ -211,7 +217,8 @@ impl CertificateController {
             }
             (None, DesiredWebhook::Whole(webhook)) => {
                 let webhooks = serde_json::from_value(json!([webhook])).ok();
-                let configuration = Configuration { metadata: metadata(WEBHOOK_CONFIGURATION), webhooks };
+                let configuration =
+                    Configuration { metadata: self.metadata(WEBHOOK_CONFIGURATION), webhooks };
                 api.create(&LeaderClient::post_params(), &configuration).await
             }
             (None, DesiredWebhook::Bundle(_)) => return Err(Error::Unregistered),
@@ -226,9 +233,11 @@ impl CertificateController {
     fn configurations(&self) -> Api<Configuration> {
         Api::all(self.cluster.client.clone())
     }
-}
 
-fn metadata(name: &str) -> ObjectMeta {
-    let labels = [("app.kubernetes.io/name".to_owned(), "regcred".to_owned())];
-    ObjectMeta { name: Some(name.to_owned()), labels: Some(labels.into()), ..ObjectMeta::default() }
+    fn metadata(&self, name: &str) -> ObjectMeta {
+        let labels = Some([("app.kubernetes.io/name".to_owned(), "regcred".to_owned())].into());
+        let mut metadata = ObjectMeta { name: Some(name.to_owned()), labels, ..ObjectMeta::default() };
+        self.cluster.label(&mut metadata);
+        metadata
+    }
 }

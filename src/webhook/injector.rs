@@ -41,7 +41,7 @@ const READS_IN_ALL: usize = 32;
 /// The API server never waits longer for a webhook.
 const LONGEST_REVIEW: Duration = Duration::from_secs(30);
 
-/// Makes the copies of resources that deliver on demand. A kubelet may look for one within 10 ms of its pod's
+/// Makes the copies that exist only where a pod needs them. A kubelet may look for one within 10 ms of its pod's
 /// creation, which is too soon for the leader.
 #[async_trait]
 pub trait CopyMaker: Send + Sync {
@@ -116,7 +116,7 @@ impl Injector {
         let without_copy =
             NamespaceContents { has_runner: self.caches.has_runner(namespace), has_copy: false };
         let lacks_copy = |resource: &ServingResource| {
-            resource.credential.is_on_demand()
+            resource.credential.is_made_for_pods()
                 && !request.is_dry_run()
                 && self.caches.secrets.get(&resource.secret_in(namespace)).is_none()
                 && resource.targets(namespace, &cached, without_copy)

@@ -13,8 +13,8 @@ use axum::{Router, routing::post};
 use tokio::{net::TcpListener, runtime::Handle};
 use url::Url;
 
+use self::controller::CertificateController;
 pub use self::injector::{CopyMaker, Injector};
-use self::{controller::CertificateController, server::CurrentTls};
 use crate::cluster::{Cluster, socket};
 
 #[derive(Debug, thiserror::Error)]
@@ -30,16 +30,15 @@ pub enum StartError {
 
 pub struct Webhook {
     listener: TcpListener,
-    tls: CurrentTls,
     controller: CertificateController,
     path: String,
     runtime: Handle,
 }
 
 impl Webhook {
-    /// Binds, and waits for a certificate. With a `url`, it also registers itself there. Reviews will be served on
-    /// `runtime`, which should have a thread to itself: any pod can keep it busy.
-    pub async fn start(
+    /// With a `url`, it will register itself there. Reviews will be served on `runtime`, which should have a thread to
+    /// itself: any pod can keep it busy.
+    pub fn bind(
         cluster: Arc<Cluster>,
         addr: SocketAddr,
         url: Option<Url>,
@@ -51,18 +50,18 @@ impl Webhook {
             let _entered = runtime.enter();
             socket::listen(addr).map_err(|error| StartError::Bind(addr, error))?
         };
-        let mut controller = CertificateController::new(cluster, endpoint);
-        let tls = controller.first_certificate().await;
-        Ok(Self { listener, tls, controller, path, runtime })
+        Ok(Self { listener, controller: CertificateController::new(cluster, endpoint), path, runtime })
     }
 
-    /// Serves, and keeps the certificate and the registration right, for ever.
-    pub async fn run(self, injector: Injector) {
+    /// Serves, and keeps the certificate and the registration right, for ever. It calls `settled` once it is
+    /// set up, or has failed to be a few times: the rest of the operator must work without it.
+    pub async fn run(self, injector: Injector, settled: impl FnOnce()) {
         let routes = Router::new().without_v07_checks().route(&self.path, post(injector::handle));
-        let server = server::serve(self.listener, self.tls, routes.with_state(Arc::new(injector)));
+        let server =
+            server::serve(self.listener, self.controller.tls(), routes.with_state(Arc::new(injector)));
         tokio::select! {
             _ = self.runtime.spawn(server) => {}
-            () = self.controller.run() => {}
+            () = self.controller.run(settled) => {}
         }
     }
 }

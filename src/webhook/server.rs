@@ -40,8 +40,8 @@ const SMALL_REVIEW: (usize, usize) = (64 << 10, 1000);
 /// Twice the bytes of the largest object that the API server takes, and the values of several thousand containers.
 const LARGEST_REVIEW: (usize, usize) = (6 << 20, 150_000);
 
-/// What new connections are served with.
-pub type CurrentTls = watch::Receiver<Arc<ServerConfig>>;
+/// What new connections are served with. Until there is a certificate, they are closed.
+pub type CurrentTls = watch::Receiver<Option<Arc<ServerConfig>>>;
 
 /// Serves for ever.
 pub async fn serve(mut listener: TcpListener, tls: CurrentTls, routes: Router) {
@@ -50,13 +50,13 @@ pub async fn serve(mut listener: TcpListener, tls: CurrentTls, routes: Router) {
     loop {
         // Unlike tokio's, this waits out errors such as a lack of file descriptors.
         let (stream, peer) = Listener::accept(&mut listener).await;
+        let Some(tls) = tls.borrow().clone() else { continue };
         connections.retain(|(_, task)| !task.is_finished());
         // Refusing the new connection would let one caller lock the API server out.
         if connections.len() == MOST_CONNECTIONS {
             drop(connections.remove(oldest_of_busiest_address(&connections)));
         }
-        let task =
-            tokio::spawn(serve_connection(stream, peer.ip(), tls.borrow().clone().into(), routes.clone()));
+        let task = tokio::spawn(serve_connection(stream, peer.ip(), tls.into(), routes.clone()));
         connections.push((peer.ip(), AbortOnDropHandle::new(task)));
     }
 }

@@ -7,6 +7,9 @@ app.kubernetes.io/name: regcred
 {{- define "regcred.labels" -}}
 {{ include "regcred.selector" . }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+{{- range $key, $value := omit (.Values.commonLabels | default dict) "app.kubernetes.io/name" "app.kubernetes.io/version" }}
+{{ $key }}: {{ $value | quote }}
+{{- end }}
 {{- end }}
 
 {{- define "regcred.monitoringLabels" -}}

@@ -71,6 +71,9 @@ spec:
             {{- end }}
             - --concurrency={{ .Values.concurrency }}
             - --log-format={{ .Values.log.format }}
+            {{- range $key, $value := .Values.commonLabels }}
+            - {{ printf "--labels=%s=%s" $key $value | quote }}
+            {{- end }}
             {{- with .Values.protectedNamespaces }}
             - {{ printf "--protected-namespaces=%s" (join "," .) | quote }}
             {{- end }}

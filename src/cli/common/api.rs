@@ -36,6 +36,7 @@ pub struct ObjectApi<T> {
     namespace: Option<String>,
     requests: Request,
     list: ListFn,
+    is_built_in: bool,
     pub kind: String,
     parsed: PhantomData<fn() -> T>,
 }
@@ -47,6 +48,7 @@ impl<T: DeserializeOwned> ObjectApi<T> {
             namespace: namespace.map(str::to_owned),
             requests: Request::new(K::url_path(&(), namespace)),
             list: |client, namespace, config| Box::pin(cluster::list::<K>(client, namespace, config)),
+            is_built_in: K::group(&()).is_empty(),
             kind: K::kind(&()).into_owned(),
             parsed: PhantomData,
         }
@@ -87,7 +89,9 @@ impl<T: DeserializeOwned> ObjectApi<T> {
     /// A patch that has a `resourceVersion` fails with a conflict if the object has changed since.
     pub async fn merge(&self, name: &str, patch: Value) -> Result<T, ApiError> {
         let params = PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..Default::default() };
-        self.send(self.requests.patch(name, &params, &Patch::Merge(patch))).await
+        // As in kubectl, the patch is strategic for the kinds that allow it.
+        let patch = if self.is_built_in { Patch::Strategic(patch) } else { Patch::Merge(patch) };
+        self.send(self.requests.patch(name, &params, &patch)).await
     }
 
     /// Fails with a conflict if the object has changed since it was read.

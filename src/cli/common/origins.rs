@@ -16,7 +16,10 @@ use kube::{Api, api::ObjectMeta};
 
 use super::{Connection, ManifestObjects, Recipients, describe_api, recipients::Exposure, values};
 use crate::{
-    api::{CaBundleKind, CaBundleRef, Failure, Reason, ResourceKey, SourceId, SourceSpec, TokenRef, names},
+    api::{
+        CaBundleKind, CaBundleRef, Failure, Reason, ResourceKey, SecretSource, SourceId, SourceSpec,
+        TokenRef, names,
+    },
     cluster::{ApiError, CaBundle, references::parse},
     net::{Client, Net},
     registry::{RegistryKey, docker_config::StoredLogins},
@@ -175,9 +178,9 @@ impl Inputs for CommandInputs<'_> {
         parse::token(&key, &data, &reference.key)
     }
 
-    async fn stored_logins(&mut self, secret: &str) -> Result<Arc<StoredLogins>, Failure> {
-        let (key, data) = self.read(CaBundleKind::Secret, secret).await?;
-        let stored = parse::stored_logins(&key, &data)?;
+    async fn stored_logins(&mut self, secret: &SecretSource) -> Result<Arc<StoredLogins>, Failure> {
+        let (key, data) = self.read(CaBundleKind::Secret, &secret.name).await?;
+        let stored = parse::stored_logins(&key, &data, secret.login_keys())?;
         self.note_secret(&key, self.is_copying && matches!(stored, StoredLogins::Config(_)));
         Ok(Arc::new(stored))
     }

@@ -8,8 +8,8 @@ use kube::ResourceExt;
 
 use super::{AnyResource, AnySpec, CheckedToken, Connection, access, output, resource};
 use crate::{
-    api::{TokenRef, lineage, names, self_rotation},
-    registry::docker_config,
+    api::{ResourceKey, TokenRef, lineage, names, self_rotation},
+    cluster::references::parse,
     source,
     util::{data::Data, token::Token},
 };
@@ -58,14 +58,19 @@ impl SelfRotateArgs {
             AnySpec::Registry(spec) => Some(&**spec),
             _ => None,
         });
-        for name in specs.flat_map(source::copied_secrets).collect::<BTreeSet<_>>() {
+        for copied in specs.flat_map(source::copied_secrets).collect::<BTreeSet<_>>() {
+            let name = &copied.name;
             let shown = format!("Secret {namespace}/{name}");
             let secret = connection.within::<Secret>(namespace).get(name).await;
             let mut secret = secret.with_context(|| format!("cannot read {shown}"))?.unwrap_or_default();
-            if name == at.name {
+            if *name == at.name {
                 secret = with_token(Some(secret), at, token);
             }
-            let stored = docker_config::read(Data::of_secret(&mut secret).expose());
+            let stored = parse::stored_logins(
+                &ResourceKey::new(namespace, name),
+                &Data::of_secret(&mut secret),
+                copied.login_keys(),
+            );
             if stored.is_ok_and(|stored| stored.has_password(token)) {
                 return self.passes(at, Some(self_rotation::copied_from(&shown)));
             }

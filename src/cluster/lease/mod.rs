@@ -91,7 +91,8 @@ impl Election {
         }
         let sent = self.started.elapsed();
         let exists = lease.is_some();
-        let claim = self.claim(lease.unwrap_or_default());
+        let mut claim = self.claim(lease.unwrap_or_default());
+        cluster.label(&mut claim.metadata);
         let written = if exists {
             quickly(self.api.replace(names::LEASE, &LeaderClient::post_params(), &claim)).await?
         } else {

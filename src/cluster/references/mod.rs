@@ -30,7 +30,7 @@ use self::{
 };
 use super::{ApiError, LeaderClient, MetadataWatch, Subscription};
 use crate::{
-    api::{CaBundleKind, CaBundleRef, Failure, Reason, ResourceKey, TokenRef},
+    api::{CaBundleKind, CaBundleRef, Failure, Reason, ResourceKey, SecretSource, TokenRef},
     registry::{Login, docker_config::StoredLogins},
     source::{WorkloadIdentity, identity::Account},
     util::{data::Data, succession::Succession, token::Token, weak_map::WeakMap},
@@ -83,11 +83,13 @@ impl References {
         self.followed.revision.load(Ordering::Acquire)
     }
 
-    pub async fn stored_logins(&mut self, name: &str) -> Result<Arc<StoredLogins>, Failure> {
+    pub async fn stored_logins(&mut self, secret: &SecretSource) -> Result<Arc<StoredLogins>, Failure> {
+        let keys = secret.login_keys();
         let parse = |object: &ResourceKey, data: Option<&Data>| {
-            parse::stored_logins(object, existing(CaBundleKind::Secret, object, data)?).map(Arc::new)
+            parse::stored_logins(object, existing(CaBundleKind::Secret, object, data)?, keys).map(Arc::new)
         };
-        self.read(|cache| &cache.logins, ObjectKind::Secret, name, "", parse).await
+        let key = keys.map(|keys| keys.join(" ")).unwrap_or_default();
+        self.read(|cache| &cache.logins, ObjectKind::Secret, &secret.name, &key, parse).await
     }
 
     pub async fn token(&mut self, TokenRef { name, key }: &TokenRef) -> Result<Token, Failure> {

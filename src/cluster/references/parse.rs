@@ -36,8 +36,22 @@ pub fn ca_bundle(
     Ok(CaBundle::new(&format!("{kind:?} {object}"), value(kind, object, data, key)?))
 }
 
-pub fn stored_logins(secret: &ResourceKey, data: &Data) -> Result<StoredLogins, Failure> {
-    docker_config::read(data.expose()).map_err(|error| {
+/// With `keys`, the Secret holds one log-in, whose user name and password are under those.
+pub fn stored_logins(
+    secret: &ResourceKey,
+    data: &Data,
+    keys: Option<[&str; 2]>,
+) -> Result<StoredLogins, Failure> {
+    let entry = |name: &str, key| {
+        Ok::<_, Failure>((name.to_owned(), value(CaBundleKind::Secret, secret, data, key)?.to_vec()))
+    };
+    let logins = match keys {
+        Some([username, password]) => {
+            docker_config::read(&[entry("username", username)?, entry("password", password)?].into())
+        }
+        None => docker_config::read(data.expose()),
+    };
+    logins.map_err(|error| {
         Failure::new(Reason::SecretInvalid, format!("Secret {secret} is unusable: {error}."))
     })
 }
@@ -57,7 +71,7 @@ fn value<'a>(
     data.get(key).ok_or_else(|| {
         let keys = data.expose().keys().take(KEYS_SHOWN).map(String::as_str).collect::<Vec<_>>().join(", ");
         let has = if keys.is_empty() { "none".to_owned() } else { clean(&keys, KEYS_SHOWN) };
-        let cure = "Add that key, or set `key` in the reference";
+        let cure = "Add that key, or name the right one in the spec";
         let cause = format!("{kind:?} {object} has no key {key} (it has: {has})");
         let failure = Failure::new(Reason::SecretInvalid, format!("{cause}. {cure}."));
         Failure { cause: Some(cause.into()), ..failure }

@@ -10,7 +10,7 @@ use futures::future::join_all;
 
 use super::Context;
 use crate::{
-    api::{Failure, Reason, self_rotation::copied_from},
+    api::{Failure, Reason, SecretSource, self_rotation::copied_from},
     cluster::References,
     source,
     util::token::Token,
@@ -24,10 +24,10 @@ const SHORTEST_TOKEN: usize = 20;
 /// Why `token`, which is stored in the namespace `home`, must not be rotated. It fails if a Secret of that
 /// namespace cannot be read. An unreadable Secret elsewhere is skipped, so that no team can stop another's rotation.
 pub async fn obstacle(context: &Context, home: &str, token: &Token) -> Result<Option<String>, Failure> {
-    let mut copied = BTreeMap::<Arc<str>, BTreeSet<String>>::new();
+    let mut copied = BTreeMap::<Arc<str>, BTreeSet<SecretSource>>::new();
     for (key, cached) in context.caches.resources.collect(|key, it| Some((key.clone(), it.clone()))) {
         for secret in source::copied_secrets(&cached.resource.spec) {
-            copied.entry(key.namespace.clone()).or_default().insert(secret.to_owned());
+            copied.entry(key.namespace.clone()).or_default().insert(secret.clone());
         }
     }
     copied.retain(|namespace, _| may_search(namespace, home, token));
@@ -56,13 +56,13 @@ fn may_search(namespace: &str, home: &str, token: &Token) -> bool {
 async fn holder(
     context: &Context,
     namespace: &Arc<str>,
-    secrets: &BTreeSet<String>,
+    secrets: &BTreeSet<SecretSource>,
     token: &Token,
 ) -> Result<Option<String>, Failure> {
     let mut references = References::new(context.leader.clone(), namespace.clone(), || {});
-    for name in secrets {
-        match references.stored_logins(name).await {
-            Ok(stored) if stored.has_password(token) => return Ok(Some(name.clone())),
+    for secret in secrets {
+        match references.stored_logins(secret).await {
+            Ok(stored) if stored.has_password(token) => return Ok(Some(secret.name.clone())),
             Err(failure) if failure.reason == Reason::Unreachable => return Err(failure),
             _ => {}
         }

@@ -61,7 +61,12 @@ impl Debounce {
     }
 
     /// Spaces out the writes that change only counts or problems. Returns until when `new` has to wait, if it does.
-    pub fn rate_limit(&self, old: Option<&CredentialStatus>, new: &CredentialStatus, now: Time) -> Option<Time> {
+    pub fn rate_limit(
+        &self,
+        old: Option<&CredentialStatus>,
+        new: &CredentialStatus,
+        now: Time,
+    ) -> Option<Time> {
         let states = |status: &CredentialStatus| {
             status.conditions.iter().map(|it| (it.status, it.reason.clone())).collect::<Vec<_>>()
         };

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 
 use super::{Context, issuers::IssuerAccess, request};
 use crate::{
-    api::{CaBundleRef, DeletionPolicy, Failure, Reason, SourceId, SourceSpec, TokenRef},
+    api::{CaBundleRef, DeletionPolicy, Failure, Reason, SecretSource, SourceId, SourceSpec, TokenRef},
     cluster::References,
     net::{Client, Net},
     registry::{Image, docker_config::StoredLogins},
@@ -219,7 +219,7 @@ impl Inputs for CachedInputs {
         self.references.token(reference).await
     }
 
-    async fn stored_logins(&mut self, secret: &str) -> Result<Arc<StoredLogins>, Failure> {
+    async fn stored_logins(&mut self, secret: &SecretSource) -> Result<Arc<StoredLogins>, Failure> {
         self.references.stored_logins(secret).await
     }
 

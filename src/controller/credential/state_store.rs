@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::{ByteString, api::core::v1::Secret};
+use k8s_openapi::{ByteString, api::core::v1::Secret, jiff::Timestamp};
 use kube::{
     Api, ResourceExt,
     api::{DeleteParams, ObjectMeta},
@@ -19,6 +19,7 @@ use crate::{
 pub struct StateMark {
     pub source: SourceId,
     version: String,
+    created: Option<Timestamp>,
 }
 
 impl StateMark {
@@ -27,7 +28,8 @@ impl StateMark {
         let resource = ResourceKey::parse(secret.annotations().get(names::OWNER)?)?;
         let source = state_owner(&resource, &secret.name_any())
             .filter(|_| secret.labels().contains_key(names::STATE))?;
-        Some(Self { source, version: secret.resource_version().unwrap_or_default() })
+        let created = secret.creation_timestamp().map(|time| time.0);
+        Some(Self { source, version: secret.resource_version().unwrap_or_default(), created })
     }
 }
 
@@ -88,6 +90,17 @@ impl StateStore {
                 ),
             )),
         }
+    }
+
+    /// When a restore brought the Secret that holds `state`, if one seems to have. The Secret is made before its first
+    /// credential, so one that is younger than that, or has none of this cluster's, came from a backup.
+    pub fn restored_at(&self, state: &RotationState) -> Option<Timestamp> {
+        const CLOCK_SKEW_SECONDS: i64 = 10;
+        let created = self.marks.get(&self.secret)?.created?;
+        let issued_at = state.credentials().map(|credential| credential.issued_at.timestamp()).max();
+        issued_at
+            .is_none_or(|issued_at| issued_at + CLOCK_SKEW_SECONDS < created.as_second())
+            .then_some(created)
     }
 
     /// Whether the Secret is no longer as we left it. The cache may lag, so a live read decides.
@@ -194,7 +207,7 @@ impl StateStore {
         version: Option<String>,
         bytes: &[u8],
     ) -> Result<Secret, ApiError> {
-        let secret = Secret {
+        let mut secret = Secret {
             metadata: ObjectMeta {
                 name: Some(key.name.to_string()),
                 resource_version: version.clone(),
@@ -205,6 +218,7 @@ impl StateStore {
             data: Some([(STATE_KEY.to_owned(), ByteString(bytes.to_vec()))].into()),
             ..Secret::default()
         };
+        self.leader.cluster.label(&mut secret.metadata);
         let (api, params) = (self.api(), LeaderClient::post_params());
         let written = match version {
             Some(_) => self.send(api.replace(&key.name, &params, &secret)).await?,

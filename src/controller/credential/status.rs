@@ -8,6 +8,7 @@ use super::{
     overview::{Overview, SourceOverview},
     problems,
     verify::unmatched_image,
+    warnings::cluster_id_shared,
 };
 
 use crate::{
@@ -248,8 +249,16 @@ impl StatusInputs<'_> {
 
     fn warnings(&self) -> Vec<Problem> {
         let delivery = self.delivery.into_iter().flat_map(|delivery| &delivery.warnings);
-        let warnings: Vec<_> =
-            self.warning.iter().chain(delivery).take(MAX_PROBLEMS).cloned().map(problem).collect();
+        let clone = cluster_id_shared(self.resource, self.overview);
+        let warnings: Vec<_> = self
+            .warning
+            .iter()
+            .chain(&clone)
+            .chain(delivery)
+            .take(MAX_PROBLEMS)
+            .cloned()
+            .map(problem)
+            .collect();
         // DeliveryReport takes these as proof that a copy is genuine, so none goes before every namespace has had its turn.
         let before = self.resource.status.as_ref().map_or(&[][..], |status| &status.warnings);
         let drops_proof = before.iter().any(|it| it.is_about_protection() && !warnings.contains(it));

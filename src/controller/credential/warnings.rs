@@ -1,5 +1,6 @@
 //! What works as a spec asks, and is probably not what its author wants. Pure.
 
+use super::overview::Overview;
 use crate::{
     api::{
         Failure, Reason, RegistryCredential, ResourceKey,
@@ -24,6 +25,15 @@ pub fn token_may_push(cached: &CachedCredential) -> Option<ObjectProblem> {
             object: format!("RegistryCredential {}", ResourceKey::of(&*cached.resource)),
             failure: Failure::new(Reason::TokenMayPush, message),
         }
+    })
+}
+
+pub fn cluster_id_shared(resource: &RegistryCredential, overview: &Overview) -> Option<ObjectProblem> {
+    let message = "Tokens that this cluster did not mint keep appearing under its id, so a clone of it seems to be \
+                   running. regcred leaves them alone. Give the clone its own --cluster-id (the chart's clusterId).";
+    overview.snapshots().any(|snapshot| snapshot.shares_cluster_id).then(|| ObjectProblem {
+        object: format!("RegistryCredential {}", ResourceKey::of(resource)),
+        failure: Failure::new(Reason::ClusterIdShared, message),
     })
 }
 

@@ -3,6 +3,7 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use chrono::{TimeDelta, Utc};
+use k8s_openapi::jiff::Timestamp;
 use kube::{Resource, runtime::events::EventType};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -26,7 +27,7 @@ use crate::{
         CheckKind, DeliveredCopies, DesiredSource, PriorStatus, RotationAction, RotationOutcome,
         RotationPlanner, RotationStep, Snapshot, merge, state::Time,
     },
-    rules::credential::CachedCredential,
+    rules::{credential::CachedCredential, retention::restore_wait},
     source::MintError,
     util::hash::digest,
 };
@@ -78,6 +79,8 @@ struct SourceWorker {
     unreadable: Option<(Failure, Time)>,
     /// The resource as last seen.
     cached: Option<Arc<CachedCredential>>,
+    /// See [`StateStore::restored_at`].
+    restored_at: Option<Timestamp>,
     /// A live read found no such resource.
     is_gone: bool,
     /// The last deletion policy that is known.
@@ -95,6 +98,7 @@ impl SourceWorker {
             cached: context.caches.resources.get(&id.resource),
             planner: None,
             unreadable: None,
+            restored_at: None,
             is_gone: false,
             retain: false,
             pod_refusal: 0,
@@ -183,7 +187,10 @@ impl SourceWorker {
         let resource = self.cached.as_ref().map(|cached| &*cached.resource);
         // The planner looks for unrecorded tokens in a listing that is no older than `sweep_since`.
         let (state, sweep_since) = match loaded {
-            LoadedState::Found(state) => (*state, self.context.leader.led_since),
+            LoadedState::Found(state) => {
+                self.restored_at = self.store.restored_at(&state);
+                (*state, self.context.leader.led_since)
+            }
             LoadedState::Absent | LoadedState::Corrupt => (fresh_state(resource), Utc::now()),
         };
         let prior = resource.map(|resource| prior_status(resource, self.id.name.as_deref(), &state));
@@ -221,8 +228,11 @@ impl SourceWorker {
         })
     }
 
-    /// The cache may lag, so only a live read may start a clean-up.
+    /// The cache may lag, so only a live read may start a clean-up. A restored state first waits for its resource.
     async fn desired_if_gone(&mut self) -> Option<DesiredSource> {
+        if self.cached.is_none() && restore_wait(self.restored_at, Timestamp::now()).is_some() {
+            return None;
+        }
         if !self.is_gone {
             let (leader, key) = (&self.context.leader, &self.id.resource);
             let api = Raw::api::<RegistryCredential>(leader.client.clone(), Some(&key.namespace));

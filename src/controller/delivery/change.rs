@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::secret::DesiredSecret;
 use crate::{
+    api::ResourceKey,
     rules::{account_edit::AccountEdit, objects::CachedAccount, retention::Parting, secret::CachedSecret},
     util::hash::digest,
 };
@@ -33,11 +34,15 @@ pub enum Operation<'a> {
     Withdraw(Arc<CachedSecret>),
     /// Cut it down to a plain pull Secret, since the namespace consents to nothing more.
     Strip(Arc<CachedSecret>),
-    /// Put the owner's marks back on a Secret that it once retained.
-    Reclaim(Arc<CachedSecret>),
+    /// Put that owner's marks on a Secret that it once retained, or that was restored with it.
+    Reclaim(&'a ResourceKey, Arc<CachedSecret>),
     /// Release it unless a pod names it.
     ReleaseIfUnused(Arc<CachedSecret>),
     EditAccount(AccountEdit, Arc<CachedAccount>),
+    /// Give up ownership of the Secret's data, or of the account's list. A write does that at once, so these are left
+    /// only after a crash, or by the last release.
+    DisclaimSecret,
+    DisclaimAccount,
 }
 
 /// What a change is for, the least urgent first.
@@ -56,7 +61,7 @@ impl<'a> Change<'a> {
     }
 
     pub fn is_for_account(&self) -> bool {
-        matches!(self.operation, Operation::EditAccount(..))
+        matches!(self.operation, Operation::EditAccount(..) | Operation::DisclaimAccount)
     }
 
     /// Whether it is made for a suspended resource too. Reads are, and so is taking away what a namespace does not
@@ -64,7 +69,8 @@ impl<'a> Change<'a> {
     /// forbids.
     pub fn ignores_suspension(&self) -> bool {
         use Operation::*;
-        self.is_for_account() || matches!(self.operation, Compare(..) | Withdraw(_) | Strip(_))
+        self.is_for_account()
+            || matches!(self.operation, Compare(..) | Withdraw(_) | Strip(_) | DisclaimSecret)
     }
 
     /// Whether a copy keeps an older credential until this is done. That includes releasing an immutable or shared
@@ -87,36 +93,36 @@ impl<'a> Change<'a> {
     pub fn subject(&self) -> u64 {
         use Operation::*;
         let kind = match self.operation {
-            Create(_) | Update(..) | Recreate(..) | Release { .. } | Withdraw(_) | Reclaim(_) => "write",
+            Create(_) | Update(..) | Recreate(..) | Release { .. } | Withdraw(_) | Reclaim(..) => "write",
             // Tracked apart from other writes, since a renewal between two tries would reset its failures.
             Strip(_) => "strip",
             Read | Compare(..) => "read",
             ReleaseIfUnused(_) => "check use",
-            EditAccount(..) => "account",
+            EditAccount(_, ref account) => return Self::subject_of_account(&self.name, account),
+            DisclaimSecret => "disclaim",
+            DisclaimAccount => "disclaim account",
         };
         digest((kind, &self.name))
+    }
+
+    /// An account that is made anew starts with a clean record.
+    pub fn subject_of_account(name: &str, account: &CachedAccount) -> u64 {
+        digest(("account", name, account.identity))
     }
 
     /// Identifies the result that the change aims at. Meeting the same goal twice shows that someone undid the first
     /// write.
     pub fn goal(&self) -> u64 {
         use Operation::*;
+        let content = |DesiredSecret { bundle, credential, shares, is_plain, .. }: &DesiredSecret| {
+            digest((bundle.digest, bundle.template, bundle.data_digest, credential.applied, shares, is_plain))
+        };
+        // The object's identity is part of it: a pipeline that makes an object anew each time undoes nothing.
         match &self.operation {
-            Create(desired) | Update(desired, _) | Recreate(desired, _) | Compare(desired, _) => {
-                let DesiredSecret { bundle, credential, shares, is_plain, .. } = desired;
-                digest((
-                    bundle.digest,
-                    bundle.template,
-                    bundle.data_digest,
-                    credential.applied,
-                    shares,
-                    is_plain,
-                ))
-            }
-            EditAccount(edit, account) => digest((edit, account.identity)),
-            Read | Release { .. } | ReleaseIfUnused(_) | Withdraw(_) | Strip(_) | Reclaim(_) => {
-                digest(std::mem::discriminant(&self.operation))
-            }
+            Create(desired) | Recreate(desired, _) => content(desired),
+            Update(desired, copy) | Compare(desired, copy) => digest((content(desired), copy.identity)),
+            EditAccount(edit, _) => digest(edit),
+            other => digest(std::mem::discriminant(other)),
         }
     }
 
@@ -126,9 +132,10 @@ impl<'a> Change<'a> {
             Update(_, copy) | Compare(_, copy) if copy.owner.is_some() => Purpose::Refresh,
             // A copy is renewed only after it has been stripped.
             Strip(_) => Purpose::Refresh,
-            Read | Create(_) | Update(..) | Recreate(..) | Compare(..) | Reclaim(_) => Purpose::Provide,
-            EditAccount(edit, _) if !edit.append.is_empty() => Purpose::Provide,
+            Read | Create(_) | Update(..) | Recreate(..) | Compare(..) | Reclaim(..) => Purpose::Provide,
+            EditAccount(edit, _) if edit.adds_anything() => Purpose::Provide,
             EditAccount(..) | Release { .. } | ReleaseIfUnused(_) | Withdraw(_) => Purpose::CleanUp,
+            DisclaimSecret | DisclaimAccount => Purpose::CleanUp,
         }
     }
 
@@ -141,9 +148,9 @@ impl<'a> Change<'a> {
             | Release { copy, .. }
             | Withdraw(copy)
             | Strip(copy)
-            | Reclaim(copy) => copy.other_manager.as_deref(),
+            | Reclaim(_, copy) => copy.other_manager.as_deref(),
             EditAccount(_, account) => account.other_manager.as_deref(),
-            Read | Compare(..) | Create(_) | ReleaseIfUnused(_) => None,
+            Read | Compare(..) | Create(_) | ReleaseIfUnused(_) | DisclaimSecret | DisclaimAccount => None,
         }
     }
 }

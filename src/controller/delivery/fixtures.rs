@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::spec::{DeliverySpec, Intent};
+use super::{
+    secret::DesiredSecret,
+    spec::{DeliverySpec, Intent},
+};
 use crate::{
     api::ResourceKey,
     controller::channels::{Bundle, Channels, Publication},
@@ -64,4 +67,16 @@ pub fn spec(name: &str, spec: Value, source_key: Option<&str>) -> Arc<DeliverySp
 pub fn releasing(name: &str, retain: bool) -> Arc<DeliverySpec> {
     let (key, intent) = (ResourceKey::new("home", name), Intent::Release { retain });
     DeliverySpec { key, intent, recent_credentials: Vec::new() }.into()
+}
+
+pub fn copy_key() -> ResourceKey {
+    ResourceKey::new("shop", "a")
+}
+
+/// The Secret that the spec would create, as it is stored once regcred has given up ownership of it.
+pub fn created(spec: &DeliverySpec) -> Value {
+    let mut secret = json!(DesiredSecret::of(spec).unwrap().create(&copy_key()));
+    secret["metadata"]["namespace"] = "shop".into();
+    secret["metadata"]["managedFields"] = json!([{"manager": "regcred"}]);
+    secret
 }

@@ -31,7 +31,7 @@ pub struct SyncResult {
 #[derive(Clone, Default)]
 pub struct SpecOutcome {
     pub targeted: bool,
-    /// It has its Secret here, though perhaps with an old credential.
+    /// It has its Secret here, though perhaps with an old credential, or leaves a missing one to its maker.
     pub has_copy: bool,
     /// The names of its copies that lack the current credential, and so hold an older one.
     pub behind: Vec<Arc<str>>,
@@ -86,7 +86,9 @@ pub fn conclude(
     let mut outcomes = plan.outcomes.clone();
     for (outcome, (_, reach)) in outcomes.iter_mut().zip(view.specs) {
         outcome.targeted = *reach != Reach::Outside || outcome.is_foreign;
-        outcome.problem = outcome.obstacle.take().map(|obstacle| (obstacle, Purpose::Provide));
+        if let Some(obstacle) = outcome.obstacle.take() {
+            outcome.problem = Some((obstacle, Purpose::Provide));
+        }
     }
     let (mut wakes, mut failing) = (Vec::from_iter(plan.wake_at), false);
     for change in &plan.changes {
@@ -114,8 +116,9 @@ pub fn conclude(
         wakes.push(calm_at);
         // An object that someone keeps undoing may be missing at any moment, so it counts as worse than outdated.
         let purpose = if contest.purpose == Purpose::CleanUp { Purpose::CleanUp } else { Purpose::Provide };
-        for index in contest.resources.iter().filter_map(|key| indices.get(key)) {
-            outcomes[*index].note_problem(&contest.problem, purpose);
+        for (key, generation) in &contest.resources {
+            let index = indices.get(key).filter(|index| view.specs[**index].0.generation() == *generation);
+            index.into_iter().for_each(|index| outcomes[*index].note_problem(&contest.problem, purpose));
         }
     }
     SyncResult {

@@ -9,17 +9,19 @@ use crate::{
     api::{Failure, Reason, ResourceKey},
     cluster::ApiError,
     controller::channels::ObjectProblem,
+    rules::objects::CachedAccount,
     util::backoff::doubling,
 };
 
 /// This many repairs in a row are done at once; more make the object contested.
 const FREE_REPAIRS: u32 = 4;
-/// An object that stays as we left it for this long is no longer reported as contested.
-const CALM: Duration = Duration::from_secs(15);
-/// After this long without a need to write, the next write is a first one again.
-const MEMORY: Duration = Duration::from_secs(60);
-const LONGEST_CONTEST: Duration = Duration::from_secs(300);
-/// The longest wait after a failure. Nothing tells us that a quota or policy has changed, so only a retry finds out.
+/// An object that stays as we left it for this long is not contested, and its next write is a first one again. Argo CD's
+/// self-heal waits up to five minutes between its tries.
+const CALM: Duration = Duration::from_secs(360);
+/// Helm or kubectl undo a write at each deploy. That is a contest only if a script runs them more often than this.
+const BETWEEN_DEPLOYS: Duration = Duration::from_secs(30);
+/// The longest wait between two writes. Nothing tells us that a quota or policy has changed, so only a retry finds out,
+/// and pods may need what a rival has undone.
 const LONGEST_RETRY: Duration = Duration::from_secs(20);
 
 /// Sorted by subject. After a first delivery every namespace has a few, and a map would double their size.
@@ -41,14 +43,15 @@ struct WriteAttempt {
 /// A problem, and the resources whose status should show it.
 pub struct WriteProblem {
     pub problem: ObjectProblem,
-    pub resources: Vec<ResourceKey>,
+    /// Each with the generation of its spec. A new spec may be the cure, so the problem is not shown for it.
+    pub resources: Vec<(ResourceKey, Option<i64>)>,
     pub purpose: Purpose,
 }
 
 /// Where a change happens, and for whom.
 pub struct WriteSite<'a> {
     pub namespace: &'a str,
-    pub resources: Vec<ResourceKey>,
+    pub resources: Vec<(ResourceKey, Option<i64>)>,
     /// Only a glob or selector of the administrator's reaches the namespace, so protecting it would cure a refusal.
     pub is_cured_by_protection: bool,
 }
@@ -86,12 +89,27 @@ impl RetryTracker {
         recent.filter_map(|attempt| Some((attempt.problem.as_deref()?, attempt.at + CALM)))
     }
 
+    /// Whether a controller has had that account's list repaired as often in a row as is done without a wait.
+    pub fn is_account_contested(&self, name: &str, account: &CachedAccount, now: Instant) -> bool {
+        let index = self
+            .0
+            .binary_search_by_key(&Change::subject_of_account(name, account), |attempt| attempt.subject);
+        index.is_ok_and(|index| self.0[index].repairs >= FREE_REPAIRS && !self.0[index].is_old(now))
+            && !is_command(account.other_manager.as_deref())
+    }
+
     pub fn succeeded(&mut self, change: &Change, site: WriteSite, now: Instant) {
         let attempt = self.entry(change, now);
         let was_undone = std::mem::take(&mut attempt.undone);
-        if attempt.goal == change.goal() {
+        if is_command(change.other_manager()) && attempt.at + BETWEEN_DEPLOYS < now {
+            attempt.repairs = 0;
+        } else if attempt.goal == change.goal() {
             let is_repair = attempt.failures == 0 && attempt.at < now;
             attempt.repairs += u32::from(is_repair);
+        } else if !was_undone && attempt.failures == 0 && attempt.problem.is_some() {
+            // A rotation between two tries of a slow rival neither ends the contest nor prolongs it.
+            attempt.goal = change.goal();
+            return;
         } else if !was_undone {
             attempt.repairs = 0;
         }
@@ -100,13 +118,13 @@ impl RetryTracker {
             attempt.problem = None;
             return;
         };
-        attempt.not_before = now + doubling(Duration::from_secs(2), excess, LONGEST_CONTEST);
+        attempt.not_before = now + doubling(Duration::from_secs(2), excess, LONGEST_RETRY);
         let other_manager =
             change.other_manager().map_or("Something".to_owned(), |name| format!("The field manager {name}"));
         let cure = if change.is_for_account() {
-            "Make it ignore imagePullSecrets and the annotation regcred.dev/added, or leave this ServiceAccount out"
+            "List the Secret under imagePullSecrets in the ServiceAccount's own manifest"
         } else {
-            "Make it leave this Secret alone, or set another spec.target.secret.name"
+            "Take the Secret out of its manifests, or set another spec.target.secret.name"
         };
         attempt.problem = Some(site.problem(change, Reason::Contested, |object| {
             format!("{other_manager} keeps undoing regcred's changes to {object}. {cure}.")
@@ -159,7 +177,7 @@ impl RetryTracker {
     }
 
     pub fn forget_old(&mut self, now: Instant) {
-        self.0.retain(|attempt| attempt.not_before + MEMORY > now);
+        self.0.retain(|attempt| !attempt.is_old(now));
         self.0.shrink_to_fit();
     }
 
@@ -187,10 +205,21 @@ impl RetryTracker {
             gap
         });
         let attempt = &mut self.0[index];
-        if attempt.not_before + MEMORY <= now {
+        if attempt.is_old(now) {
             *attempt = first();
         }
         attempt
+    }
+}
+
+/// Whether a field manager runs once for each deploy, and heals nothing by itself.
+fn is_command(manager: Option<&str>) -> bool {
+    manager.is_some_and(|name| name == "helm" || name.starts_with("kubectl"))
+}
+
+impl WriteAttempt {
+    fn is_old(&self, now: Instant) -> bool {
+        self.not_before + CALM <= now
     }
 }
 
@@ -212,12 +241,27 @@ mod tests {
     use super::*;
     use crate::{
         controller::delivery::change::Operation,
-        rules::{account_edit::AccountEdit, objects::CachedAccount},
+        rules::{
+            account_edit::{AccountEdit, DesiredAccount, Leftover},
+            objects::CachedAccount,
+        },
     };
 
+    fn managed_by(manager: &str) -> CachedAccount {
+        CachedAccount { other_manager: Some(manager.into()), ..CachedAccount::default() }
+    }
+
     fn appending(secret: &str) -> Change<'static> {
-        let account = CachedAccount { other_manager: Some("argocd".into()), ..CachedAccount::default() };
-        let edit = AccountEdit { append: [secret].into_iter().collect(), ..AccountEdit::default() };
+        appending_to(managed_by("argocd"), secret)
+    }
+
+    fn appending_to(account: CachedAccount, secret: &str) -> Change<'static> {
+        let edit = AccountEdit::new(
+            &account,
+            &DesiredAccount { pull_secrets: vec![secret], ..Default::default() },
+            |_| Leftover::Keep,
+        )
+        .unwrap();
         Change {
             name: "default".into(),
             specs: Vec::new(),
@@ -230,7 +274,7 @@ mod tests {
     }
 
     #[test]
-    fn a_reverter_gets_few_writes_an_hour_and_is_named_but_a_new_goal_never_waits() {
+    fn a_reverter_gets_three_writes_a_minute_and_is_named_but_a_new_goal_never_waits() {
         let (mut retries, start) = (RetryTracker::default(), Instant::now());
         let (mut now, mut writes) = (start, 0);
         while now < start + Duration::from_secs(3600) {
@@ -239,19 +283,38 @@ mod tests {
             assert_eq!(retries.delay(&appending("b"), now), None);
             now = retries.delay(&appending("a"), now).unwrap_or(now + Duration::from_millis(10));
         }
-        // Six at once, eight as the wait doubles to 256 s, then one every five minutes.
-        assert_eq!(writes, 6 + 8 + 10);
+        // Six at once, four as the wait doubles to 16 s, then one every 20 s.
+        assert_eq!(writes, 6 + 4 + 178);
         let failure = &retries.problem(&appending("a")).unwrap().problem.failure;
         assert!(failure.reason == Reason::Contested && failure.message.contains("argocd"));
     }
 
     #[test]
-    fn a_repair_now_and_then_is_no_contest() {
+    fn self_healing_is_a_contest_and_deploys_or_rare_repairs_are_none() {
+        let is_contest = |manager, seconds_apart| {
+            let (mut retries, mut now) = (RetryTracker::default(), Instant::now());
+            for _ in 0..20 {
+                now += Duration::from_secs(seconds_apart);
+                retries.succeeded(&appending_to(managed_by(manager), "a"), site(), now);
+            }
+            let recreated = CachedAccount { identity: 1, ..managed_by(manager) };
+            assert!(!retries.is_account_contested("default", &recreated, now));
+            (
+                retries.contested(now).count() == 1,
+                retries.is_account_contested("default", &managed_by(manager), now),
+            )
+        };
+        assert_eq!([is_contest("argocd", 300), is_contest("argocd", 400)], [(true, true), (false, false)]);
+        assert_eq!([is_contest("helm", 40), is_contest("kubectl", 25)], [(false, false), (true, false)]);
+    }
+
+    #[test]
+    fn a_rotation_neither_ends_a_contest_nor_prolongs_it() {
         let (mut retries, start) = (RetryTracker::default(), Instant::now());
-        for minutes in 0..20 {
-            retries.succeeded(&appending("a"), site(), start + Duration::from_secs(120) * minutes);
-        }
-        assert!(retries.problem(&appending("a")).is_none());
+        let at = |seconds| start + Duration::from_secs(seconds);
+        (0..6).for_each(|second| retries.succeeded(&appending("a"), site(), at(second)));
+        retries.succeeded(&appending("b"), site(), at(300));
+        assert_eq!([301, 366].map(|second| retries.contested(at(second)).count()), [1, 0]);
     }
 
     #[test]

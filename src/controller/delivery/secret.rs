@@ -42,12 +42,10 @@ impl<'a> DesiredSecret<'a> {
     /// `None` without a credential to deliver.
     pub fn of(spec: &'a DeliverySpec) -> Option<Self> {
         let credential = spec.credential()?;
-        let target = &credential.resource.spec.target.secret;
-        let shares = target.adopt && target.adoption_policy == AdoptionPolicy::Share;
         Some(Self {
             owner: &spec.key,
             credential,
-            shares,
+            shares: credential.shares(),
             is_plain: false,
             leaves_extras: false,
             bundle: spec.bundle()?,
@@ -90,6 +88,11 @@ impl<'a> DesiredSecret<'a> {
         self.bundle.has_every_source && self.bundle.reservations.unproven.is_empty()
     }
 
+    /// Whether a deploy tool may apply the Secret too, now or later.
+    pub fn adopts(&self) -> bool {
+        self.credential.resource.spec.target.secret.adopt
+    }
+
     pub fn has_type_of(&self, copy: &CachedSecret) -> bool {
         copy.type_ == Some(self.target().type_)
     }
@@ -104,7 +107,9 @@ impl<'a> DesiredSecret<'a> {
     /// Whether the copy may hold a newer credential than the bundle. The webhook fills first copies from the state
     /// Secrets, which get a credential before delivery does.
     pub fn may_be_older_than(&self, copy: &CachedSecret) -> bool {
-        self.credential.is_on_demand() && !self.recent_credentials.contains(&copy.credential)
+        self.credential.is_made_for_pods()
+            && copy.owner.is_some()
+            && !self.recent_credentials.contains(&copy.credential)
     }
 
     /// Whether the result depends on entries that the copy holds already. The cache then cannot tell if the copy is
@@ -138,24 +143,24 @@ impl<'a> DesiredSecret<'a> {
             || copy.data.keys != self.bundle.data_digest.keys
     }
 
-    pub fn create(&self, name: &str) -> SecretJson {
-        let mut secret = self.fields(None, &Data::default());
+    pub fn create(&self, key: &ResourceKey) -> SecretJson {
+        let mut secret = self.fields(key, None, &Data::default());
         secret["apiVersion"] = "v1".into();
         secret["kind"] = "Secret".into();
         secret["type"] = self.target().type_.as_str().into();
-        secret["metadata"]["name"] = name.into();
+        secret["metadata"]["name"] = (*key.name).into();
         SecretJson(secret)
     }
 
     /// A merge patch, which leaves others' labels, annotations and keys alone.
-    pub fn update(&self, copy: &CachedSecret, content: &SecretContent) -> SecretJson {
+    pub fn update(&self, key: &ResourceKey, copy: &CachedSecret, content: &SecretContent) -> SecretJson {
         if self.has_the_metadata_of(copy) {
             return SecretJson(
                 json!({"metadata": {"resourceVersion": copy.version}, "data": self.unshared_data(&content.data)}),
             );
         }
         if self.leaves_extras {
-            let mut patch = self.fields(Some(copy), &content.data);
+            let mut patch = self.fields(key, Some(copy), &content.data);
             patch["metadata"]["resourceVersion"] = json!(copy.version);
             return SecretJson(patch);
         }
@@ -166,7 +171,7 @@ impl<'a> DesiredSecret<'a> {
         if self.replaces() {
             patch["metadata"]["annotations"][LAST_APPLIED] = Value::Null;
         }
-        overlay(&mut patch, self.fields(Some(copy), &content.data));
+        overlay(&mut patch, self.fields(key, Some(copy), &content.data));
         SecretJson(patch)
     }
 
@@ -182,7 +187,7 @@ impl<'a> DesiredSecret<'a> {
     /// Whether only the data needs a change, as in a routine rotation. Such a patch is cheaper for the API server.
     fn has_the_metadata_of(&self, copy: &CachedSecret) -> bool {
         copy.owner.as_ref() == Some(self.owner)
-            && !(copy.shared || self.replaces() || self.depends_on_content_of(copy))
+            && !(copy.shared || copy.lacks_own_name || self.replaces() || self.depends_on_content_of(copy))
     }
 
     fn is_for_current_spec(&self) -> bool {
@@ -197,11 +202,12 @@ impl<'a> DesiredSecret<'a> {
         }
     }
 
-    fn fields(&self, copy: Option<&CachedSecret>, data: &Data) -> Value {
+    fn fields(&self, key: &ResourceKey, copy: Option<&CachedSecret>, data: &Data) -> Value {
         let (target, mut applied) = (self.target(), AppliedKeys::asked_for(self.target()));
         let mut secret = json!({"metadata": {"labels": target.labels, "annotations": target.annotations}});
         secret["metadata"]["labels"][names::MANAGED] = "true".into();
         secret["metadata"]["annotations"][names::OWNER] = self.owner.to_string().into();
+        secret["metadata"]["annotations"][names::MARKED] = key.to_string().into();
         if self.shares {
             let merged = self.merge(copy, data);
             if merged.adopted {
@@ -262,16 +268,16 @@ mod tests {
     use k8s_openapi::api::core::v1::Secret;
 
     use super::*;
-    use crate::controller::delivery::fixtures::rotated;
+    use crate::controller::delivery::fixtures::{copy_key, created, rotated};
 
     /// The patch that takes a copy to the next password, after `change` was made to the copy.
     fn rotation(secret: Value, change: Value) -> Value {
         let spec = |passwords| rotated("a", json!({"target": {"secret": secret}}), None, passwords);
-        let SecretJson(mut copy) = DesiredSecret::of(&spec(&["old"])).unwrap().create("a");
+        let mut copy = created(&spec(&["old"]));
         overlay(&mut copy, json!({"metadata": {"resourceVersion": "7"}}));
         overlay(&mut copy, change);
         let (copy, content) = CachedSecret::with_content(serde_json::from_value::<Secret>(copy).unwrap());
-        DesiredSecret::of(&spec(&["old", "new"])).unwrap().update(&copy, &content).0
+        DesiredSecret::of(&spec(&["old", "new"])).unwrap().update(&copy_key(), &copy, &content).0
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, mem::take, sync::Arc, time::Duration};
 
+use k8s_openapi::jiff::Timestamp;
 use tokio::{task::coop::consume_budget, time::Instant};
 
 use super::{
@@ -18,7 +19,7 @@ use crate::rules::targeting::{NamespaceContents, Reach};
 
 /// A namespace with more to write than fits in this time queues up again, so that none can keep a slot to itself.
 const WRITING_TIME: Duration = Duration::from_millis(300);
-/// A deploy script may delete a Secret and create it again, and would fail if we were quicker.
+/// A deploy script may delete a Secret and create it again while a pod needs it, and would fail if we were quicker.
 const REPLACEMENT_GRACE: Duration = Duration::from_secs(5);
 const LONGEST_REPLACEMENT_GRACE: Duration = Duration::from_secs(20);
 /// Admission reads ServiceAccounts from a cache, so pods may get an old name for a moment longer.
@@ -44,7 +45,7 @@ pub async fn sync(
     candidates: Vec<Candidate>,
 ) -> SyncResult {
     let (began, mut deadline) = (Instant::now(), None);
-    let Some(around) = surroundings(context, namespace) else { return state.abandon() };
+    let Some(around) = surroundings(context, namespace, &candidates) else { return state.abandon() };
     let mut specs = concerned(namespace, &around, candidates).await;
     while context.caches.namespace(namespace).is_some_and(|namespace| !namespace.terminating) {
         state.target_retained(namespace, &around, &mut specs);
@@ -94,11 +95,17 @@ async fn concerned(
     specs
 }
 
-fn surroundings(Context { caches, leader, .. }: &Context, namespace: &str) -> Option<Surroundings> {
+fn surroundings(context: &Context, namespace: &str, candidates: &[Candidate]) -> Option<Surroundings> {
+    let Context { caches, leader, pods, .. } = context;
+    let needed =
+        candidates.iter().map(|it| &it.spec.key).filter(|key| pods.demand.lock().is_needed(namespace, key));
     let operator_namespace = leader.cluster.namespace.clone();
     Some(Surroundings {
         cached: caches.namespace(namespace)?,
         has_runner: caches.has_runner(namespace),
+        has_webhook: leader.cluster.has_webhook,
+        needed: needed.cloned().collect(),
+        clock: Timestamp::now(),
         sources: caches.sources_in(namespace),
         reserved: (namespace == &*operator_namespace).then(|| caches.reserved_names()),
         operator_namespace,
@@ -123,7 +130,7 @@ impl NamespaceState {
         for (spec, reach) in specs.iter_mut().filter(|(_, reach)| *reach != Reach::Target) {
             let read = spec.credential().and_then(|it| self.live_reads.get(it.resource.secret_name()));
             if let Some(LiveSecret::Secret(secret)) = read.map(|read| &read.found)
-                && secret.is_retained_from(&spec.key)
+                && secret.is_reclaimable_by(&spec.key)
                 && around.serves_only_existing(namespace, spec)
             {
                 *reach = Reach::Target;
@@ -187,7 +194,12 @@ impl NamespaceState {
         specs: &[(Arc<DeliverySpec>, Reach)],
     ) -> bool {
         let result = Writer { context, namespace, state: self }.apply(change).await;
-        let resources = change.specs.iter().map(|index| specs[*index].0.key.clone()).collect();
+        let resources = change
+            .specs
+            .iter()
+            .map(|index| &specs[*index].0)
+            .map(|it| (it.key.clone(), it.generation()))
+            .collect();
         let is_cured_by_protection = change.specs.iter().map(|index| &specs[*index]).any(|(spec, reach)| {
             *reach == Reach::Target
                 && spec.credential().is_some_and(|it| it.targeting.would_skip_if_protected(namespace))
@@ -211,10 +223,9 @@ impl NamespaceState {
     /// Drops the live reads and comparisons that no spec needs. A read of someone else's Secret that blocks a copy
     /// stays, so that its deletion starts a sync.
     fn forget_unneeded(&mut self, view: &NamespaceView) {
-        let targets = view
-            .specs
-            .iter()
-            .filter(|(spec, reach)| *reach == Reach::Target || view.around.serves_only_existing(view.namespace, spec));
+        let targets = view.specs.iter().filter(|(spec, reach)| {
+            *reach == Reach::Target || view.around.serves_only_existing(view.namespace, spec)
+        });
         let asked_for: BTreeSet<&str> =
             targets.filter_map(|(spec, _)| Some(spec.credential()?.resource.secret_name())).collect();
         let is_ours = |name: &str| view.secrets.get(name).is_some_and(|secret| secret.owner.is_some());

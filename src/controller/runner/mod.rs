@@ -91,9 +91,9 @@ async fn reconcile(resource: Arc<RunnerCredential>, context: Arc<Context>) -> Re
                 Ok(Action::requeue(wait))
             }
             Event::Cleanup(resource) => {
- runner.clean_up(leader.cleanup_deadline(&*resource).unwrap_or_default()).await?;
- Ok(Action::await_change())
-}
+                runner.clean_up(leader.cleanup_deadline(&*resource).unwrap_or_default()).await?;
+                Ok(Action::await_change())
+            }
         }
     });
     timeout(LONGEST_RECONCILE, reconciling).await.map_err(ApiError::from)?

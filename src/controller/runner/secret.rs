@@ -58,7 +58,8 @@ impl RunnerSecrets {
             Some(self.leader.secret_watch.subscription(key(name), move || _ = wake.send(&owner)));
         let named = self.leader.read_live(&key(name)).await?;
         let exists = named.is_some();
-        self.current = ours(named);
+        let restored = named.as_ref().and_then(RunnerSecret::restored).filter(|it| it.owner == self.owner);
+        self.current = restored.or_else(|| ours(named));
         self.is_taken = exists && self.current.is_none();
 
         let mut others = self.caches.secrets.within(&self.owner.namespace);
@@ -89,7 +90,8 @@ impl RunnerSecrets {
     /// Creates the Secret, or patches it under its resourceVersion.
     pub async fn write(&mut self, name: &str, issued: &IssuedToken) -> Result<(), Failure> {
         let (leader, namespace) = (&self.leader, &self.owner.namespace);
-        let secret = filled(&self.owner, name, self.version(), issued);
+        let mut secret = filled(&self.owner, name, self.version(), issued);
+        leader.cluster.label(&mut secret.metadata);
         let write = async {
             if self.current.is_none() {
                 let api = Api::<Secret>::namespaced(leader.client.clone(), namespace);

@@ -24,11 +24,26 @@ fn a_token_revoked_by_hand_is_replaced_in_minutes_though_no_pod_complains() {
 }
 
 #[test]
-fn a_token_that_a_deposed_replica_minted_is_swept_within_the_hour() {
+fn a_token_that_a_deposed_replica_minted_is_swept_once_it_proves_to_be_no_clones() {
     let mut story = Story::calm();
     let stranger = story.mint_elsewhere();
     story.run(HOUR + 1);
-    assert_eq!([story.world.logs_in(0), story.world.logs_in(stranger)], [true, false]);
+    assert!(story.world.logs_in(stranger), "a clone of the cluster might be using it");
+    story.run(12 * HOUR + 300);
+    assert_eq!(
+        [story.delivered().is_some_and(|it| story.world.logs_in(it)), story.world.logs_in(stranger)],
+        [true, false]
+    );
+}
+
+#[test]
+fn a_clone_of_the_cluster_keeps_its_tokens() {
+    let mut story = Story::settled(Spec::new(DAY, 600, 300, DAY));
+    for _ in 0..18 {
+        let clones = story.mint_elsewhere();
+        story.run(600);
+        assert!(story.world.logs_in(clones));
+    }
 }
 
 #[test]

@@ -17,7 +17,7 @@ use super::{
     CredentialSource, DefaultRotation, Inputs, OpenRequest, Opened, ServiceUrl, SourceKind, exchange,
 };
 use crate::{
-    api::{Failure, Reason, SourceId, harbor::HarborSource},
+    api::{Failure, Reason, SecretSource, SourceId, harbor::HarborSource},
     registry::{Login, docker_config::StoredLogins},
 };
 
@@ -69,7 +69,8 @@ impl CredentialSource for HarborSource {
 
 /// The account that makes the robots. Its Secret may also be a pull Secret with an entry for this Harbor.
 async fn creator(inputs: &mut dyn Inputs, secret: &str, url: &ServiceUrl) -> Result<Login, Failure> {
-    let (stored, host) = (inputs.stored_logins(secret).await?, url.host());
+    let source = SecretSource { name: secret.to_owned(), ..SecretSource::default() };
+    let (stored, host) = (inputs.stored_logins(&source).await?, url.host());
     let login = match &*stored {
         StoredLogins::Bare(login) => Some(login),
         StoredLogins::Config(logins) => {

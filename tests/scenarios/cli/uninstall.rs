@@ -30,6 +30,7 @@ impl Installation {
         let hand_made = if prefix == "two" { project.login() } else { Login::new("me", "my-own-password") };
         w.pull_secret(&blog, "pull", &project.prefix, &hand_made).await?;
         let metadata = json!({"namespace": shop, "name": "web"});
+        w.run_pod(&shop, "needs-it", &format!("{}:1", project.prefix), None, json!({})).await?;
         let own_list = json!([{"name": "mine"}]);
         w.create(json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata, "imagePullSecrets": own_list}))
             .await?;
@@ -42,6 +43,7 @@ impl Installation {
         for resource in &resources {
             resource.ready().await?;
         }
+        eventually("the pod has its Secret", async || w.login(&shop, "pull").await).await?;
         ensure!(w.pull_secrets_of(&shop, "web").await? == ["mine", "pull"]);
         Ok(Self { shop, blog, project, hand_made, resources })
     }

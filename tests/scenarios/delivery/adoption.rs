@@ -14,7 +14,8 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::shared(entries_that_others_add_meanwhile_survive_the_release),
         Scenario::shared(no_entry_that_the_kubelet_reads_as_ours_keeps_a_dead_password),
         Scenario::shared(a_hand_made_copy_of_the_same_credential_is_given_back_too),
-        Scenario::shared(a_secret_that_we_made_ourselves_is_deleted_as_usual),
+        Scenario::shared(a_missing_secret_is_made_only_for_a_pod_and_then_deleted_as_usual),
+        Scenario::shared(a_deleted_secret_returns_for_a_pod_unless_that_is_leaving),
         Scenario::shared(some_secrets_are_never_adopted),
     ]
 }
@@ -90,8 +91,6 @@ async fn holds_against_a_job_that_rewrites_the_secret(w: World) -> Result<()> {
                 }
                 _ => {
                     app.copy().delete().await?;
-                    // The time that a second kubectl takes to start. Its create fails if we got in first.
-                    tokio::time::sleep(millis(200)).await;
                     w.create(made.clone()).await?;
                 }
             }
@@ -184,11 +183,28 @@ async fn a_hand_made_copy_of_the_same_credential_is_given_back_too(w: World) -> 
     same(by_hand.get().await?["data"].take(), before)
 }
 
-async fn a_secret_that_we_made_ourselves_is_deleted_as_usual(w: World) -> Result<()> {
+async fn a_missing_secret_is_made_only_for_a_pod_and_then_deleted_as_usual(w: World) -> Result<()> {
     let app = App::ready(&w, adopting()).await?;
+    throughout(A_WHILE, "the name is left free", async || same(app.copy().exists().await?, false)).await?;
+    w.run_pod(&app.namespace, "web", &format!("{}:1", our_key(&w, &app)), None, json!({})).await?;
     app.serves(&app.namespace).await?;
     app.remove().await?;
     app.is_absent_from(&app.namespace).await
+}
+
+async fn a_deleted_secret_returns_for_a_pod_unless_that_is_leaving(w: World) -> Result<()> {
+    let app = App::prepare(&w).await?;
+    w.create(hand_made(&w, &app, "dead-job-token")).await?;
+    let pod = w.run_pod(&app.namespace, "web", &format!("{}:1", our_key(&w, &app)), None, json!({})).await?;
+    app.start(adopting()).await?;
+    app.copy().delete().await?;
+    app.serves(&app.namespace).await?;
+
+    pod.patch(json!({"metadata": {"finalizers": ["example.com/slow-to-stop"]}})).await?;
+    pod.delete().await?;
+    app.copy().delete().await?;
+    throughout(secs(12), "the name is left free", async || same(app.copy().exists().await?, false)).await?;
+    pod.patch(json!({"metadata": {"finalizers": null}})).await
 }
 
 async fn some_secrets_are_never_adopted(w: World) -> Result<()> {

@@ -22,6 +22,9 @@ async fn a_pruned_resource_takes_its_secrets_back(w: World) -> Result<()> {
         let target = json!({"secret": {"adopt": adopt, "labels": {"team": "shop"}}});
         let spec = json!({"deletionPolicy": "Retain", "rotation": {"overlap": "1s"}, "target": target});
         app.start(spec.clone()).await?;
+        // With `adopt`, only a pod has the Secret made.
+        let image = format!("{}/{}:1", w.registry().host(), app.project);
+        w.run_pod(&app.namespace, "web", &image, None, json!({})).await?;
         app.serves(&app.namespace).await?;
         let (retained, before) = (app.token().await?, app.copy().get().await?);
         app.remove().await?;

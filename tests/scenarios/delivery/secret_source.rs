@@ -14,6 +14,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::shared(a_wrong_password_is_reported_by_either_kind_of_registry),
         Scenario::shared(a_password_that_no_registry_asked_for_is_not_called_verified),
         Scenario::shared(every_form_of_source_gives_the_same_copy),
+        Scenario::shared(a_login_is_read_from_the_keys_that_the_spec_names),
         Scenario::shared(a_change_spreads_at_once_and_in_place),
         Scenario::shared(the_last_good_copies_outlive_a_bad_or_missing_source),
         Scenario::shared(an_unusable_source_is_explained),
@@ -270,6 +271,7 @@ async fn a_source_is_not_overwritten_by_its_own_copy(w: World) -> Result<()> {
     let source = w.object("Secret", &shop, "regcred");
     let before = source.get().await?;
 
+    w.run_pod(&guest, "web", &format!("{}/app:1", w.registry().host()), None, json!({})).await?;
     let target = json!({"secret": {"adopt": true}, "namespaces": {"names": [shop, guest]}});
     let resource =
         copy_of(&w, &shop, "regcred", json!({"source": {"secret": {"name": "regcred"}}, "target": target}))
@@ -280,4 +282,17 @@ async fn a_source_is_not_overwritten_by_its_own_copy(w: World) -> Result<()> {
     resource.gone().await?;
     same(writes(&w, "secrets", &shop), 0)?;
     same(source.get().await?, before)
+}
+
+async fn a_login_is_read_from_the_keys_that_the_spec_names(w: World) -> Result<()> {
+    let (shop, login) = (w.namespace("shop").await?, robot(&w, "robot"));
+    let data = json!({"user": login.username, "api-key": login.password, "password": "of a database"});
+    w.secret_with(&shop, "vendor-source", data).await?;
+    let keys = |password| json!({"source": {"secret": {"usernameKey": "user", "passwordKey": password}}});
+    let spec = merged(keys("apikey"), json!({"registries": [w.registry().host()]}));
+    let resource = copy_of(&w, &shop, "vendor", spec).await?;
+    reports(&resource, "Issued", "SecretInvalid", &["apikey"]).await?;
+    resource.patch(json!({"spec": keys("api-key")})).await?;
+    resource.ready().await?;
+    holds(&w, &shop, "vendor", &login).await
 }

@@ -5,6 +5,7 @@ use kube::api::{Patch, PatchParams};
 use testbed::prelude::*;
 
 use crate::credential::app::*;
+use crate::pods::support::{admitted, pod};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
@@ -14,6 +15,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::shared(a_late_recreated_or_stripped_account_is_patched),
         Scenario::shared(only_selected_accounts_are_patched),
         Scenario::shared(with_patching_off_no_account_is_written),
+        Scenario::shared(a_mountable_secret_is_listed_beside_the_accounts_own),
         Scenario::shared(two_resources_share_an_account),
     ]
 }
@@ -38,7 +40,8 @@ async fn lists(w: &World, account: &Object, names: &[&str]) -> Result<()> {
 async fn a_rival_that_strips_our_entry_is_named_and_not_fought(w: World) -> Result<()> {
     let app = App::ready(&w, json!({})).await?;
     app.serves(&app.namespace).await?;
-    account(&w, &app.namespace, "synced", json!({}), &["theirs"]).await?;
+    let since = ready_since(&app.resource).await?;
+    let synced = account(&w, &app.namespace, "synced", json!({}), &["theirs"]).await?;
     let accounts = Api::<ServiceAccount>::namespaced(w.client(), &app.namespace);
     let as_rival = PatchParams { field_manager: Some("argocd-controller".into()), ..Default::default() };
     let rival = async {
@@ -48,25 +51,53 @@ async fn a_rival_that_strips_our_entry_is_named_and_not_fought(w: World) -> Resu
         }
     };
     let story = async {
-        reports(&app.resource, "Delivered", "Contested", &["argocd-controller", "synced"]).await?;
-        let before = writes(&w, "serviceaccounts", &app.namespace);
+        let words = ["argocd-controller", "synced", "leaves it out", "own manifest"];
+        let (contest, marked) = eventually("regcred gives way", async || {
+            let (contest, marked) = (app.resource.condition("Delivered").await?, synced.get().await?);
+            mentions(&contest.message, &words)?;
+            same(&marked["metadata"]["annotations"]["regcred.dev/contested-by"], "argocd-controller")?;
+            Ok((contest, marked))
+        })
+        .await?;
+        same(&contest.reason, "Contested")?;
         app.rotate().await?;
-        throughout(secs(5), "it has backed off", async || {
-            let more = writes(&w, "serviceaccounts", &app.namespace) - before;
-            ensure!(more <= 3, "{more} more writes");
-            Ok(())
+        let image = format!("{}/{}:1", w.registry().host(), app.project);
+        let pod = pod(&image, json!({"serviceAccountName": "synced"}));
+        throughout(secs(5), "nothing moves, and pods get the Secret", async || {
+            same(&synced.get().await?["metadata"]["annotations"], &marked["metadata"]["annotations"])?;
+            same(w.pull_secrets_of(&app.namespace, "synced").await?, ["theirs"])?;
+            same(&app.resource.condition("Delivered").await?, &contest)?;
+            same(admitted(&w, &app.namespace, pod.clone()).await?, ["theirs", app.name()])
         })
         .await?;
         let bystander = account(&w, &app.namespace, "bystander", json!({}), &[]).await?;
-        lists(&w, &bystander, &[app.name()]).await?;
-
-        app.change(json!({"target": {"serviceAccounts": {"exclude": ["synced"]}}})).await?;
-        app.resource.ready().await
+        lists(&w, &bystander, &[app.name()]).await
     };
     tokio::select! {
-        failed = rival => failed,
-        outcome = story => outcome,
+        failed = rival => return failed,
+        outcome = story => outcome?,
     }
+
+    accounts.patch("synced", &as_rival, &Patch::Merge(list(&["theirs", app.name()]))).await?;
+    app.resource.wait_for("Delivered", "True", "").await?;
+    same(ready_since(&app.resource).await?, since)
+}
+
+async fn a_mountable_secret_is_listed_beside_the_accounts_own(w: World) -> Result<()> {
+    let app = App::prepare(&w).await?;
+    let (builder, theirs) =
+        (account(&w, &app.namespace, "builder", json!({}), &[]).await?, json!({"name": "git"}));
+    builder.patch(json!({"secrets": [theirs]})).await?;
+    app.start(json!({"target": {"serviceAccounts": {"mountable": true}}})).await?;
+    let mounts = async |expected: Value| {
+        eventually("its secrets are as asked", async || same(&builder.get().await?["secrets"], &expected))
+            .await
+    };
+    mounts(json!([theirs, {"name": app.name()}])).await?;
+    lists(&w, &builder, &[app.name()]).await?;
+    app.remove().await?;
+    mounts(json!([theirs])).await?;
+    same(&builder.get().await?["metadata"]["annotations"], &Value::Null)
 }
 
 async fn entries_that_others_add_at_the_same_moment_survive(w: World) -> Result<()> {

@@ -7,7 +7,7 @@ mod on_demand;
 mod other_webhook;
 mod replacement;
 mod stories;
-mod support;
+pub mod support;
 
 use testbed::prelude::*;
 

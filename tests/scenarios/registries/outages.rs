@@ -44,10 +44,11 @@ async fn rides_out(
     works(&resource).await?;
     let (first, calls) = (w.login(shop, name).await?, server.calls().len());
 
-    let quoting = json!({"errors": [{"code": "UNKNOWN", "message": format!("bad $({secret})")}]});
+    // Each provider would put it this way. Other words are not shown at all.
+    let quoting = json!({"errors": [{"code": "UNKNOWN", "message": format!("Invalid token: $({secret})")}]});
     server.fail_with(Some((503, &quoting.to_string())));
     resource.annotate("regcred.dev/rotate", "now").await?;
-    fails(&resource, "Unreachable", &["503: bad [redacted])"]).await?;
+    fails(&resource, "Unreachable", &["503: Invalid token: [redacted])"]).await?;
     server.fail_with(Some((429, "")));
     fails(&resource, "RateLimited", &["429"]).await?;
     resource.ready().await?;

@@ -174,6 +174,7 @@ async fn kill_9_leaves_one_runner(w: World) -> Result<()> {
     resource.ready().await?;
     let runner = ci.only_runner("runner").await?;
     ensure!(w.gitlab().count("", Operation::CreateRunner) == 1);
+    resource.wait_for("ApiTokenFresh", "True", "").await?;
     operator.stop().await?;
 
     // A restart writes nothing.

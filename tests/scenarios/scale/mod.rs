@@ -78,9 +78,13 @@ impl<'a> Fleet<'a> {
         fleet.settled(operator, NAMESPACES).await?;
         let requests = operator.proxy().requests();
         once_in_each_namespace("Secrets", requests.iter().filter(|request| writes_a_copy(request)))?;
-        let patches =
-            requests.iter().filter(|request| request.is_write() && request.resource == "serviceaccounts");
-        once_in_each_namespace("ServiceAccounts", patches)?;
+        // One write adds the entry, and the next gives up ownership of the list.
+        let mut patches: Vec<_> =
+            requests.iter().filter(|it| it.is_write() && it.resource == "serviceaccounts").collect();
+        patches.sort_by_key(|request| &request.namespace);
+        for first in [0, 1] {
+            once_in_each_namespace("ServiceAccounts", patches.iter().copied().skip(first).step_by(2))?;
+        }
         fleet.has_minted(1)?;
         Ok(fleet)
     }

@@ -29,6 +29,11 @@ impl Demand {
         self.0.get(namespace).and_then(|uses| uses.get(resource)).is_some_and(|it| *it != CopyUse::Released)
     }
 
+    /// Whether a pod is known that needs the copy now, and not only lately.
+    pub fn is_needed(&self, namespace: &str, resource: &ResourceKey) -> bool {
+        matches!(self.0.get(namespace).and_then(|uses| uses.get(resource)), Some(CopyUse::NeededBy(_)))
+    }
+
     pub fn namespaces_of(&self, resource: &ResourceKey) -> Vec<Arc<str>> {
         self.0.keys().filter(|namespace| self.wants(namespace, resource)).cloned().collect()
     }
@@ -42,7 +47,7 @@ impl Demand {
             .or_insert(CopyUse::IdleSince(now));
     }
 
-    /// Takes in what a pod needs, or needed if it has `ended`. Returns whether any of that is newly wanted.
+    /// Takes in what a pod needs, or needed if it has `ended`. Returns whether any of that is newly needed.
     pub fn saw_pod(
         &mut self,
         namespace: &str,
@@ -51,15 +56,13 @@ impl Demand {
         ended: bool,
         now: Instant,
     ) -> bool {
+        let is_news = !ended && needs.iter().any(|resource| !self.is_needed(namespace, resource));
         let uses = self.0.get_mut(namespace).into_iter().flat_map(BTreeMap::values_mut);
         uses.filter(|it| **it == CopyUse::NeededBy(pod)).for_each(|it| *it = CopyUse::IdleSince(now));
-        let mut is_news = false;
         for &resource in needs {
-            let is_wanted = self.wants(namespace, resource);
-            if ended && !is_wanted {
+            if ended && !self.wants(namespace, resource) {
                 continue;
             }
-            is_news |= !is_wanted;
             let known = self
                 .0
                 .entry(namespace.into())

@@ -44,7 +44,7 @@ impl FirstCopies {
         let Some(desired) = spec.as_ref().and_then(|spec| DesiredSecret::for_copy(spec, None)) else {
             return Ok(());
         };
-        let body = desired.create(&copy.name);
+        let body = desired.create(&copy);
         let created = post_secret(&self.cluster.client, namespace, body, LeaderClient::post_params()).await;
         self.cluster.metrics.write("secret", created.is_ok());
         match created {

@@ -1,4 +1,4 @@
-//! Keeps [`Demand`] up to date, for as long as any resource delivers on demand.
+//! Keeps [`Demand`] up to date, for as long as any resource delivers on demand or leaves its Secret to a maker.
 //!
 //! One watch brings every unfinished pod, and each is dropped once it has been held against the resources.
 //! Pods are listed again only when something else that decides their needs has changed, and before a release.
@@ -46,7 +46,7 @@ pub struct PodTracker {
     /// The namespaces to sync.
     queue: Queue<Arc<str>>,
     pub demand: Mutex<Demand>,
-    /// Those that deliver on demand.
+    /// Those whose Secret is [made for pods](CachedCredential::is_made_for_pods).
     resources: Mutex<BTreeMap<ResourceKey, Arc<CachedCredential>>>,
     /// Asks for a list of all pods.
     relist: Notify,
@@ -74,12 +74,12 @@ impl PodTracker {
 
     /// The resources that deliver on demand.
     pub fn resources(&self) -> Vec<ResourceKey> {
-        self.resources.lock().keys().cloned().collect()
+        self.resources.lock().iter().filter(|(_, it)| it.is_on_demand()).map(|(key, _)| key.clone()).collect()
     }
 
     pub fn resource_changed(&self, key: &ResourceKey) {
         let cached = self.caches.resources.get(key);
-        let Some(credential) = cached.filter(|it| it.is_on_demand()) else {
+        let Some(credential) = cached.filter(|it| it.is_made_for_pods()) else {
             let mut resources = self.resources.lock();
             if resources.remove(key).is_some() {
                 self.demand.lock().forget_resource(key);
@@ -112,7 +112,8 @@ impl PodTracker {
     pub async fn run(&self) {
         let watch_while_needed = async {
             loop {
-                match self.resources().is_empty() {
+                let is_idle = self.resources.lock().is_empty();
+                match is_idle {
                     true => self.relist.notified().await,
                     false => self.watch_until_outdated().await,
                 }
@@ -221,7 +222,9 @@ impl PodTracker {
         let namespace = caches.namespace(name)?;
         let mut near = resources.iter().filter(|(_, it)| it.targeting.may_reach(name, &namespace)).peekable();
         near.peek()?;
-        let pod = pod.read::<SlimPod>().filter(|pod| !pod.is_ignored())?.spec;
+        let pod = pod.read::<SlimPod>().filter(|pod| !pod.is_ignored())?;
+        // After `helm uninstall`, a Secret made for the last pods would be in the way of the next install.
+        let (is_leaving, pod) = (pod.is_being_deleted(), pod.spec);
         // If the account is yet to be cached, its arrival has the namespace listed.
         let account = caches.accounts.get(&ResourceKey::new(name, pod.account())).unwrap_or_default();
         let images = pod.images();
@@ -229,7 +232,8 @@ impl PodTracker {
         // sync decides whether a new copy may be made.
         let with_copy = NamespaceContents { has_copy: true, ..NamespaceContents::default() };
         let needs = near.filter(|(_, it)| {
-            it.covers(&images)
+            (it.is_on_demand() || !is_leaving)
+                && it.covers(&images)
                 && it.targeting.reach(name, &namespace, with_copy) != Reach::Outside
                 && it.targeting.selects_account(pod.account(), &account)
         });

@@ -69,8 +69,11 @@ impl<'a> PlanBuilder<'a, '_> {
             return desired;
         }
         let has_others_content = present.is_some_and(|it| it.shared || it.owner.is_none());
-        let adopts = desired.credential.resource.spec.target.secret.adopt;
-        DesiredSecret { is_plain: true, shares: desired.shares || (adopts && has_others_content), ..desired }
+        DesiredSecret {
+            is_plain: true,
+            shares: desired.shares || (desired.adopts() && has_others_content),
+            ..desired
+        }
     }
 
     /// Why the namespace does not accept all that the resource asks for.
@@ -132,7 +135,7 @@ impl<'a> PlanBuilder<'a, '_> {
         let copies = || {
             view.secrets.iter().filter(|(name, copy)| {
                 copy.owner.as_ref() == Some(&spec.key)
-                    || (&***name == wanted && copy.is_retained_from(&spec.key))
+                    || (&***name == wanted && copy.is_reclaimable_by(&spec.key))
             })
         };
         let problem = |name: &str, reason, what: &str| {

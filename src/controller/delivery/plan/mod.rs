@@ -15,6 +15,7 @@ use std::{
     sync::Arc,
 };
 
+use k8s_openapi::jiff::Timestamp;
 use tokio::{task::coop::consume_budget, time::Instant};
 
 use super::{
@@ -32,7 +33,7 @@ use crate::{
         credential::CachedCredential,
         objects::{CachedAccount, CachedNamespace},
         ownership::{OwnershipCheck, ReservedNames, is_own_source},
-        retention::Parting,
+        retention::{Parting, restore_wait},
         secret::CachedSecret,
         targeting::Reach,
     },
@@ -58,6 +59,10 @@ pub struct Surroundings {
     pub cached: Arc<CachedNamespace>,
     pub operator_namespace: Arc<str>,
     pub has_runner: bool,
+    pub has_webhook: bool,
+    /// Of the resources whose Secret is made for pods, those that a pod here needs now.
+    pub needed: BTreeSet<ResourceKey>,
+    pub clock: Timestamp,
     /// The Secrets here that resources read from.
     pub sources: BTreeSet<String>,
     /// The names that no copy may have. Only the operator's namespace has any.
@@ -101,6 +106,8 @@ struct PlanBuilder<'a, 's> {
     owners: BTreeMap<Arc<str>, usize>,
     /// The specs that reach a protected namespace only through a copy, and whose copy may be forged.
     unproven: HashSet<usize>,
+    /// The owners of Secrets for which there is no spec, whether or not a restore may yet bring them.
+    unknown: BTreeSet<ResourceKey>,
     withdrawals: Vec<Change<'a>>,
     releases: Vec<Change<'a>>,
 }
@@ -108,9 +115,20 @@ struct PlanBuilder<'a, 's> {
 pub async fn plan<'a>(view: &NamespaceView<'a>, state: &NamespaceState, now: Instant) -> NamespacePlan<'a> {
     let plan =
         NamespacePlan { outcomes: vec![SpecOutcome::default(); view.specs.len()], ..Default::default() };
-    let (claims, leftovers, owners, unproven, withdrawals, releases) = Default::default();
-    let mut builder =
-        PlanBuilder { view, state, now, plan, claims, leftovers, owners, unproven, withdrawals, releases };
+    let (claims, leftovers, owners, unproven, unknown, withdrawals, releases) = Default::default();
+    let mut builder = PlanBuilder {
+        view,
+        state,
+        now,
+        plan,
+        claims,
+        leftovers,
+        owners,
+        unproven,
+        unknown,
+        withdrawals,
+        releases,
+    };
     for (index, (spec, reach)) in view.specs.iter().enumerate() {
         let Some(credential) = spec.credential() else { continue };
         if *reach != Reach::Outside {
@@ -173,26 +191,37 @@ impl<'a> PlanBuilder<'a, '_> {
         if ours.is_some() || desired.is_some() {
             self.claims.insert(name, index);
         }
+        let live = self.state.live_reads.get(name).map(|read| &read.found);
+        // On demand, a namespace is a target only because a pod needs the Secret.
+        let is_left_to_maker = desired.is_some_and(|it| it.shares)
+            && matches!(live, Some(LiveSecret::Nothing))
+            && !(spec.is_on_demand() || self.view.around.needed.contains(&spec.key));
+        if is_left_to_maker {
+            // Accounts name it already, so that a pod which the webhook misses pulls as soon as it is made.
+            self.plan.outcomes[index].has_copy = true;
+            self.owners.insert(name.into(), index);
+        }
         if spec.is_suspended() || !self.plan.outcomes[index].has_copy {
             self.leftovers.insert(name.into(), Leftover::Keep);
         }
-        let Some(desired) = desired else {
+        let Some(desired) = desired.filter(|_| !is_left_to_maker) else {
             self.plan.outcomes[index].behind.extend(ours.map(|_| name.into()));
             return;
         };
-        let operation = match (copy, self.state.live_reads.get(name).map(|read| &read.found)) {
+        let operation = match (copy, live) {
             (Some(copy), _) if copy.owner.is_some() => self.refresh(desired, name, copy),
-            (Some(copy), _) if copy.is_retained_from(&spec.key) => {
-                desired.may_take_back().then(|| Operation::Reclaim(copy.clone()))
+            (Some(copy), _) if copy.is_reclaimable_by(&spec.key) => {
+                desired.may_take_back().then(|| Operation::Reclaim(&spec.key, copy.clone()))
             }
             (Some(_), _) if desired.waits_to_replace() => None,
             (Some(copy), _) => Some(Operation::Update(desired, copy.clone())),
             (None, Some(LiveSecret::Nothing)) => Some(Operation::Create(desired)),
             // Create without reading first: the name is most likely free, and that saves a request.
-            (None, None) if !desired.shares => Some(Operation::Create(desired)),
+            (None, None) if !desired.adopts() => Some(Operation::Create(desired)),
             (None, _) => Some(Operation::Read),
         };
-        if operation.is_none() && desired.shares && self.plan.outcomes[index].obstacle.is_none() {
+        let is_written = matches!(operation, None | Some(Operation::DisclaimSecret));
+        if is_written && desired.shares && self.plan.outcomes[index].obstacle.is_none() {
             self.plan.outcomes[index].obstacle = self.withheld_entry(name);
         }
         self.plan.changes.extend(operation.map(|operation| Change::of_secret(name.into(), index, operation)));
@@ -249,8 +278,9 @@ impl<'a> PlanBuilder<'a, '_> {
         if !is_given_back
             && holds_credential
             && (desired.is_plain || copy.applied == desired.credential.applied)
+            && (!copy.lacks_own_name || copy.immutable || desired.credential.resource.spec.suspend)
         {
-            None
+            (desired.adopts() && copy.blocks_applies).then_some(Operation::DisclaimSecret)
         } else if is_given_back || copy.immutable {
             release()
         } else {
@@ -262,11 +292,16 @@ impl<'a> PlanBuilder<'a, '_> {
         if copy.deleting {
             return;
         }
-        if self.plan.orphans.len() < MOST_ORPHANS {
-            self.plan.orphans.insert(owner.clone());
+        if self.unknown.len() < MOST_ORPHANS {
+            self.unknown.insert(owner.clone());
+        }
+        let owner = self.unknown.get(owner);
+        match restore_wait(copy.created, self.view.around.clock) {
+            Some(wait) => self.plan.wake_at = self.plan.wake_at.into_iter().chain([self.now + wait]).min(),
+            None => self.plan.orphans.extend(owner.cloned()),
         }
         // Consent goes by the owner's namespace alone, so it is enforced even while the owner is unknown.
-        match self.plan.orphans.get(owner).and_then(|owner| self.withdrawal(owner, copy)) {
+        match owner.and_then(|owner| self.withdrawal(owner, copy)) {
             Some(operation) => self.withdraw(None, name, operation),
             None => _ = self.leftovers.insert(name.clone(), Leftover::Keep),
         }

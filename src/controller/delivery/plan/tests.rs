@@ -8,7 +8,7 @@ use crate::{
     api::names,
     cluster::MetadataWatch,
     controller::delivery::{
-        fixtures::{releasing, rotated, spec},
+        fixtures::{copy_key, created, releasing, rotated, spec},
         state::{Comparison, LiveRead},
     },
     util::string_list::StringList,
@@ -22,7 +22,7 @@ fn secret(json: Value) -> CachedSecret {
 
 /// The Secret that the spec would create.
 fn copy(spec: &DeliverySpec) -> CachedSecret {
-    secret(json!(DesiredSecret::of(spec).unwrap().create("any")))
+    secret(created(spec))
 }
 
 fn foreign(mut json: Value) -> CachedSecret {
@@ -51,7 +51,16 @@ fn steps_in(
 
 fn surroundings() -> Surroundings {
     let (cached, sources) = (Arc::default(), ["source".to_owned()].into());
-    Surroundings { cached, operator_namespace: "home".into(), has_runner: false, sources, reserved: None }
+    Surroundings {
+        cached,
+        operator_namespace: "home".into(),
+        has_runner: false,
+        has_webhook: true,
+        needed: BTreeSet::new(),
+        clock: Timestamp::UNIX_EPOCH,
+        sources,
+        reserved: None,
+    }
 }
 
 fn view<'a>(
@@ -92,11 +101,14 @@ fn steps_around(
         Operation::Release { parting, .. } => format!("release {name} retain={}", parting.stays()),
         Operation::Withdraw(_) => format!("withdraw {name}"),
         Operation::Strip(_) => format!("strip {name}"),
-        Operation::Reclaim(_) => format!("reclaim {name}"),
+        Operation::DisclaimSecret | Operation::DisclaimAccount => format!("disclaim {name}"),
+        Operation::Reclaim(..) => format!("reclaim {name}"),
         Operation::ReleaseIfUnused(_) => format!("release {name} if unused"),
-        Operation::EditAccount(edit, _) => {
-            format!("+{:?} -{:?} ~{:?}", edit.append, edit.remove, edit.disown).replace('"', "")
-        }
+        Operation::EditAccount(edit, _) => format!(
+            "+{:?} -{:?} ~{:?}",
+            edit.pull_secrets.append, edit.pull_secrets.remove, edit.pull_secrets.disown
+        )
+        .replace('"', ""),
     });
     let obstacles = plan
         .outcomes
@@ -273,7 +285,7 @@ fn a_shared_secret_is_compared_once_for_each_version() {
 fn only_the_labels_that_were_asked_for_matter() {
     let a = [(spec("a", json!({"target": {"secret": {"labels": {"team": "shop"}}}}), None), Reach::Target)];
     let labelled = |key: &str| {
-        let mut json = json!(DesiredSecret::of(&a[0].0).unwrap().create("a"));
+        let mut json = created(&a[0].0);
         json["metadata"]["labels"][key] = "changed".into();
         steps(&a, vec![("a", secret(json))], &["a"])
     };
@@ -298,4 +310,52 @@ fn tenants_take_turns_within_a_namespace() {
     };
     let specs = [of("busy", "a"), of("busy", "b"), of("busy", "c"), of("calm", "z")];
     assert_eq!(steps(&specs, vec![], &[])[..2], ["create a for a", "create z for z"]);
+}
+
+#[test]
+fn a_copy_without_a_resource_waits_five_minutes_for_a_restore_to_bring_it() {
+    let a = spec("a", json!({}), None);
+    let at_age = |seconds: i64| {
+        let restored = CachedSecret { created: Some(Timestamp::from_second(-seconds).unwrap()), ..copy(&a) };
+        steps(&[], vec![("a", restored)], &["a"])
+    };
+    assert!(at_age(-60).is_empty() && at_age(299).is_empty());
+    assert_eq!(at_age(300), ["orphan home/a"]);
+}
+
+#[test]
+fn a_replica_is_left_alone_unless_its_resource_asks_for_that_very_secret() {
+    let a = spec("a", json!({"target": {"secret": {"adopt": true}}}), None);
+    let replica_of = |original: &str| {
+        let mut json = created(&a);
+        json["metadata"]["annotations"][names::MARKED] = original.into();
+        secret(json)
+    };
+    for (original, as_target) in [("other/a", "reclaim a"), ("shop/b", "Conflict"), ("?", "Conflict")] {
+        assert_eq!(steps(&[(a.clone(), Reach::Target)], vec![("a", replica_of(original))], &[]), [as_target]);
+        assert!(steps(&[(a.clone(), Reach::Outside)], vec![("a", replica_of(original))], &[]).is_empty());
+        assert!(steps(&[], vec![("a", replica_of(original))], &[]).is_empty());
+    }
+}
+
+#[test]
+fn a_copy_of_the_last_release_is_marked_and_its_account_disclaimed() {
+    let a = [(spec("a", json!({}), None), Reach::Target)];
+    let released = CachedSecret { lacks_own_name: true, ..copy(&a[0].0) };
+    let account = CachedAccount { blocks_applies: true, ..account_with(&["a"]) };
+    let planned = steps_in(&mut NamespaceState::default(), &a, vec![("a", released)], vec![account]);
+    assert_eq!(planned, ["update a", "disclaim 0"]);
+}
+
+#[test]
+fn a_contested_account_goes_without_its_entry_only_if_the_webhook_serves_its_pods() {
+    let planned = |has_webhook, inject| {
+        let a = [(spec("a", json!({"target": {"pods": {"inject": inject}}}), None), Reach::Target)];
+        let account = CachedAccount { contested_by: Some("argocd".into()), ..CachedAccount::default() };
+        let (around, state) =
+            (Surroundings { has_webhook, ..surroundings() }, &mut NamespaceState::default());
+        steps_around(&around, state, &a, vec![("a", copy(&a[0].0))], vec![account])
+    };
+    assert!(planned(true, true).is_empty());
+    assert_eq!([planned(false, true), planned(true, false)], [["+[a] -[] ~[]"], ["+[a] -[] ~[]"]]);
 }

@@ -4,12 +4,20 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::ServiceAccount;
 
+use kube::api::Patch;
+
 use super::{WriteOutcome, Writer};
 use crate::{
-    api::ResourceKey,
+    api::{ResourceKey, names},
     cluster::ApiError,
-    rules::{account_edit::AccountEdit, objects::CachedAccount},
+    rules::{
+        account_edit::AccountEdit,
+        managed_fields::{PULL_SECRETS, blocks_applies},
+        objects::CachedAccount,
+    },
 };
+
+const KIND: &str = "serviceaccount";
 
 impl Writer<'_> {
     pub(super) async fn edit_account(
@@ -18,10 +26,18 @@ impl Writer<'_> {
         cached: &Arc<CachedAccount>,
         edit: &AccountEdit,
     ) -> Result<WriteOutcome, ApiError> {
-        let is_all_ours = cached.pull_secrets.iter().eq(cached.added.iter());
-        match self.count("serviceaccount", self.patch(&key.name, edit.patch(cached)).await) {
-            Ok(account) if is_all_ours => self.remember_account(key, cached, Some(account)),
-            Ok(account) => self.remember_account(key, cached, Some(self.disclaim(account).await)),
+        let written = self.patch::<ServiceAccount>(&key.name, Patch::Strategic(edit.patch(cached))).await;
+        match self.count(KIND, written) {
+            Ok(mut account) => {
+                if account.image_pull_secrets.is_some() && blocks_applies(&account.metadata, PULL_SECRETS) {
+                    let applier = cached.other_manager.as_deref().filter(|_| cached.is_list_applied);
+                    // If this fails, the next plan asks for it again.
+                    account = self
+                        .count(KIND, self.disclaim(&account, names::ADDED, applier).await)
+                        .unwrap_or(account);
+                }
+                self.remember_account(key, cached, Some(account));
+            }
             Err(error) if error.is_not_found() => self.remember_account(key, cached, None),
             Err(error) => {
                 if !error.is_refusal()
@@ -32,6 +48,16 @@ impl Writer<'_> {
                 return Err(error);
             }
         }
+        Ok(WriteOutcome::Written)
+    }
+
+    pub(super) async fn disclaim_account(&self, key: &ResourceKey) -> Result<WriteOutcome, ApiError> {
+        let cached = self.context.caches.accounts.get(key).unwrap_or_default();
+        let account = match self.get::<ServiceAccount>(&key.name).await? {
+            Some(live) => Some(self.count(KIND, self.disclaim(&live, names::ADDED, None).await)?),
+            None => None,
+        };
+        self.remember_account(key, &cached, account);
         Ok(WriteOutcome::Written)
     }
 

@@ -6,10 +6,8 @@ mod usage;
 
 use std::{fmt::Debug, sync::Arc};
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
 use kube::{Api, ResourceExt, api::Patch};
 use serde::Serialize;
-use serde_json::json;
 
 pub use self::secrets::post_secret;
 use super::{
@@ -18,9 +16,10 @@ use super::{
     state::NamespaceState,
 };
 use crate::{
-    api::{ResourceKey, names},
+    api::ResourceKey,
     cluster::{ApiError, LeaderClient, Namespaced, Raw},
     rules::{
+        managed_fields::disclaimer,
         retention::Parting,
         secret_patch::{reclaim_secret, strip_secret},
     },
@@ -65,7 +64,11 @@ impl Writer<'_> {
                 let content = self.content_of(key, copy).await?;
                 self.patch_secret(key, strip_secret(copy, &content), None).await
             }
-            Operation::Reclaim(copy) => self.patch_secret(key, reclaim_secret(copy), None).await,
+            Operation::Reclaim(owner, copy) => {
+                self.patch_secret(key, reclaim_secret(key, copy, owner), None).await
+            }
+            Operation::DisclaimSecret => self.disclaim_secret(key).await,
+            Operation::DisclaimAccount => self.disclaim_account(key).await,
             Operation::Compare(desired, copy) => {
                 let content = self.content_of(key, copy).await?;
                 self.compare(key, desired, copy, &content);
@@ -86,8 +89,12 @@ impl Writer<'_> {
         Raw::get(&self.context.leader.client, self.namespace, name).await
     }
 
-    async fn patch<K: Namespaced>(&self, name: &str, patch: impl Serialize + Debug) -> Result<K, ApiError> {
-        self.api::<K>().patch(name, &LeaderClient::patch_params(), &Patch::Merge(patch)).await?.parse()
+    async fn patch<K: Namespaced>(
+        &self,
+        name: &str,
+        patch: Patch<impl Serialize + Debug>,
+    ) -> Result<K, ApiError> {
+        self.api::<K>().patch(name, &LeaderClient::patch_params(), &patch).await?.parse()
     }
 
     /// Counts a write in the metrics, under `kind`.
@@ -96,17 +103,13 @@ impl Writer<'_> {
         result
     }
 
-    /// Gives up ownership of the fields just written, if someone applies this object server-side. Helm 4
-    /// does, without force, and its next upgrade would fail with a conflict. A write always takes
-    /// ownership, so this needs one of its own.
-    async fn disclaim<K: Namespaced>(&self, written: K) -> K {
-        let is_ours = |entry: &&ManagedFieldsEntry| entry.manager.as_deref() == Some(names::FIELD_MANAGER);
-        let others: Vec<_> = written.managed_fields().iter().filter(|entry| !is_ours(entry)).collect();
-        if !others.iter().any(|entry| entry.operation.as_deref() == Some("Apply")) {
-            return written;
-        }
-        let patch =
-            json!({"metadata": {"resourceVersion": written.resource_version(), "managedFields": others}});
-        self.patch(&written.name_any(), patch).await.unwrap_or(written)
+    /// Gives up ownership of what was just written: see [`disclaimer`].
+    async fn disclaim<K: Namespaced>(
+        &self,
+        written: &K,
+        mark: &str,
+        applier: Option<&str>,
+    ) -> Result<K, ApiError> {
+        self.patch(&written.name_any(), Patch::Merge(disclaimer(written.meta(), mark, applier))).await
     }
 }

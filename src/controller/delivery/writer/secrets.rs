@@ -3,7 +3,11 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Namespace, Secret};
-use kube::{Client, Resource, ResourceExt, api::PostParams, core::Request};
+use kube::{
+    Client, Resource,
+    api::{Patch, PostParams},
+    core::Request,
+};
 
 use super::{WriteOutcome, Writer};
 use crate::{
@@ -17,6 +21,7 @@ use crate::{
     },
     rules::{
         adoption::foreign_entry,
+        managed_fields::{DATA, blocks_applies},
         objects::CachedNamespace,
         retention::Parting,
         secret::{CachedSecret, SecretContent, has_managed_label},
@@ -57,8 +62,7 @@ impl Writer<'_> {
         key: &ResourceKey,
         desired: &DesiredSecret<'_>,
     ) -> Result<WriteOutcome, ApiError> {
-        let secret =
-            self.count(KIND, self.post(desired.create(&key.name), LeaderClient::post_params()).await)?;
+        let secret = self.count(KIND, self.post(desired.create(key), LeaderClient::post_params()).await)?;
         self.remember(key, None, Some(secret), Some(desired));
         Ok(self.announce(key))
     }
@@ -71,7 +75,7 @@ impl Writer<'_> {
         copy: &CachedSecret,
     ) -> Result<WriteOutcome, ApiError> {
         let dry_run = PostParams { dry_run: true, ..LeaderClient::post_params() };
-        match self.post(desired.create(&key.name), dry_run).await {
+        match self.post(desired.create(key), dry_run).await {
             Err(error) if !error.is_conflict() => return Err(error),
             _ => self.carry_out(key, copy, Release::Delete).await?,
         };
@@ -97,9 +101,9 @@ impl Writer<'_> {
             }
         }
         let body = if desired.depends_on_content_of(copy) {
-            desired.update(copy, &self.content_of(key, copy).await?)
+            desired.update(key, copy, &self.content_of(key, copy).await?)
         } else {
-            desired.update(copy, &SecretContent::default())
+            desired.update(key, copy, &SecretContent::default())
         };
         self.patch_secret(key, body, Some(desired)).await
     }
@@ -140,14 +144,26 @@ impl Writer<'_> {
         desired: Option<&DesiredSecret<'_>>,
     ) -> Result<WriteOutcome, ApiError> {
         let cached = self.context.caches.secrets.get(key);
-        let mut secret: Secret = self.count(KIND, self.patch(&key.name, body).await)?;
-        if cached.as_ref().is_some_and(|cached| cached.adopted)
-            || secret.annotations().contains_key(names::ADOPTED)
+        let mut secret: Secret = self.count(KIND, self.patch(&key.name, Patch::Merge(body)).await)?;
+        let is_given_back = cached.as_ref().is_some_and(|cached| cached.adopted);
+        if (is_given_back || desired.is_some_and(DesiredSecret::adopts))
+            && blocks_applies(&secret.metadata, DATA)
         {
-            secret = self.disclaim(secret).await;
+            // If this fails, the next plan asks for it again.
+            secret = self.disclaim(&secret, names::OWNER, None).await.unwrap_or(secret);
         }
         self.remember(key, cached, Some(secret), desired);
         Ok(self.announce(key))
+    }
+
+    pub(super) async fn disclaim_secret(&mut self, key: &ResourceKey) -> Result<WriteOutcome, ApiError> {
+        let cached = self.context.caches.secrets.get(key);
+        let secret = match self.get::<Secret>(&key.name).await? {
+            Some(live) => Some(self.disclaim(&live, names::OWNER, None).await?),
+            None => None,
+        };
+        self.remember(key, cached, secret, None);
+        Ok(WriteOutcome::Written)
     }
 
     /// Reads the Secret's content. Fails with a conflict if it has changed since the plan was made.
@@ -227,9 +243,11 @@ impl Writer<'_> {
         // The namespace is being deleted, or the Secret has gone. Both count as a lost race, which status does not
         // show.
         let is_stale = error.is_not_found() || error.has_cause("NamespaceTerminating");
+        // Admission refuses a create, for a quota say, before the API server looks whether the name is taken.
+        let may_exist = creating && !self.state.live_reads.contains_key(&key.name);
         if creating && is_stale {
             let _ = self.read_namespace().await;
-        } else if error.is_conflict() || is_stale || !error.is_refusal() {
+        } else if error.is_conflict() || is_stale || may_exist || !error.is_refusal() {
             let _ = self.read_secret(key).await;
         }
         if is_stale { ApiError { code: Some(409), ..error } } else { error }

@@ -143,7 +143,8 @@ impl<'a> Crossing<'a> {
             };
             w.typed_secret(first, &self.secret_name, self.secret_type(), data).await?;
         }
-        if self.combination.form == Form::OnDemand {
+        // These make a Secret only for a pod.
+        if self.combination.form == Form::OnDemand || self.combination.adoption == Adoption::Share {
             let images = (0..MOST_SOURCES + STEPS).map(|index| self.project(&format!("p{index}")).prefix);
             let images = images.chain([self.vendor.image.clone()]).enumerate();
             let containers: Value =

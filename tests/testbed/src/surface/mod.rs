@@ -58,13 +58,14 @@ impl Surface {
 
 fn is_compatible(attribute: &str, old: &Value, new: &Value) -> bool {
     match attribute {
+        _ if old == new => true,
         "required" => is_subset(new, old),
         _ if old.is_null() => HARMLESS_GAINS.contains(&attribute),
         _ if new.is_null() => false,
         _ if attribute.starts_with("max") => new.as_f64() >= old.as_f64(),
         _ if attribute.starts_with("min") => new.as_f64() <= old.as_f64(),
         _ if OPEN_LISTS.contains(&attribute) => is_subset(old, new),
-        _ => old == new,
+        _ => false,
     }
 }
 
@@ -87,7 +88,10 @@ impl FromStr for Surface {
         let mut surface = Self::default();
         for line in text.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
             let (item, attributes) = line.find(" {").map_or((line, "{}"), |at| line.split_at(at));
-            surface.add(item, serde_json::from_str(attributes).with_context(|| format!("in {line}"))?);
+            // A null is kept, so that an amendment can take an attribute away.
+            let attributes: Map<_, _> =
+                serde_json::from_str(attributes).with_context(|| format!("in {line}"))?;
+            surface.0.entry(item.into()).or_default().extend(attributes);
         }
         Ok(surface)
     }

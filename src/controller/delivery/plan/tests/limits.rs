@@ -36,7 +36,7 @@ fn planned(around: &Surroundings, spec: &Arc<DeliverySpec>, reach: Reach, copy: 
 
 /// The spec's copy, after it was let go of and stayed.
 fn released(spec: &DeliverySpec, parting: Parting) -> CachedSecret {
-    let made = json!(DesiredSecret::of(spec).unwrap().create("a"));
+    let made = created(spec);
     let (copy, content) = CachedSecret::with_content(serde_json::from_value(made.clone()).unwrap());
     let Release::Patch(patch) = release_secret(&copy, &content, parting) else { panic!("it was deleted") };
     secret(merged(made, &json!(patch)))
@@ -98,7 +98,10 @@ fn with_consent_to_pull_secrets_alone_a_copy_loses_the_rest_and_stays_fresh() {
     let changes = plan_for(&view, &NamespaceState::default()).changes;
     let [Change { operation: Operation::Update(desired, _), .. }] = &changes[..] else { panic!("no update") };
     let next = rotated("a", json!({}), None, &["next"]);
-    assert_eq!(json!(desired.create("a")), json!(DesiredSecret::of(&next).unwrap().create("a")));
+    assert_eq!(
+        json!(desired.create(&copy_key())),
+        json!(DesiredSecret::of(&next).unwrap().create(&copy_key()))
+    );
 
     let opaque = spec("a", asking(json!({"type": "Opaque", "data": {"token": "$(password)"}})), None);
     assert_eq!(planned(narrow, &opaque, Reach::NotAccepted, copy(&opaque))[0], "withdraw a");
@@ -163,7 +166,7 @@ fn a_retained_secret_is_taken_back_only_by_its_resource_in_a_target_under_its_na
     for adopt in [false, true] {
         let a = spec("a", json!({"target": {"secret": {"adopt": adopt}}}), None);
         let retained = || released(&a, Parting::Retain);
-        assert_eq!(released(&a, Parting::Unmark).retained_from, None);
+        assert!(released(&a, Parting::Unmark).reclaimable_by.is_empty());
         assert_eq!(steps(&[(a.clone(), Reach::Target)], vec![("a", retained())], &[]), ["reclaim a"]);
         assert!(steps(&[(a.clone(), Reach::Outside)], vec![("a", retained())], &[]).is_empty());
         assert!(
@@ -232,7 +235,7 @@ fn a_protected_namespace_is_searched_for_a_retained_secret_and_a_pod_in_need_is_
 async fn a_copy_that_cannot_be_stripped_still_gets_the_next_credential() {
     let narrow = &accepting(names::ACCEPT_FROM);
     let asked = json!({"target": {"secret": {"labels": {"a": "b"}, "data": {"token": "$(password)"}}}});
-    let mut stored = json!(DesiredSecret::of(&spec("a", asked.clone(), None)).unwrap().create("a"));
+    let mut stored = created(&spec("a", asked.clone(), None));
     let changed = merged(asked, &json!({"target": {"secret": {"labels": {"a": "c"}}}}));
     let specs = &[(rotated("a", changed, None, &["p", "next"]).into(), Reach::Target)];
     let (mut state, now) = (NamespaceState::default(), Instant::now());
@@ -249,8 +252,8 @@ async fn a_copy_that_cannot_be_stripped_still_gets_the_next_credential() {
     };
     assert_ne!(renewal.subject(), strip.subject());
     let (held, content) = CachedSecret::with_content(serde_json::from_value(stored.clone()).unwrap());
-    let renewed = merged(stored.clone(), &json!(desired.update(&held, &content)));
-    let next = json!(DesiredSecret::of(&rotated("a", json!({}), None, &["next"])).unwrap().create("a"));
+    let renewed = merged(stored.clone(), &json!(desired.update(&copy_key(), &held, &content)));
+    let next = created(&rotated("a", json!({}), None, &["next"]));
     stored["data"][names::PULL_SECRET_KEY] = next["data"][names::PULL_SECRET_KEY].clone();
     stored["metadata"]["resourceVersion"] = "".into();
     assert_eq!(renewed, stored);
