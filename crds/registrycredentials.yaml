@@ -460,6 +460,18 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
+                      passwordKey:
+                        description: "The key that holds the password. Default: password."
+                        maxLength: 253
+                        nullable: true
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                      usernameKey:
+                        description: "The key that holds the user name. Default: username."
+                        maxLength: 253
+                        nullable: true
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
                     required:
                     - name
                     type: object
@@ -884,6 +896,18 @@ spec:
                           maxLength: 253
                           pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                           type: string
+                        passwordKey:
+                          description: "The key that holds the password. Default: password."
+                          maxLength: 253
+                          nullable: true
+                          pattern: ^[-._a-zA-Z0-9]+$
+                          type: string
+                        usernameKey:
+                          description: "The key that holds the user name. Default: username."
+                          maxLength: 253
+                          nullable: true
+                          pattern: ^[-._a-zA-Z0-9]+$
+                          type: string
                       required:
                       - name
                       type: object
@@ -1125,6 +1149,11 @@ spec:
                         x-kubernetes-validations:
                         - message: may hold at most 64 globs; use a selector for more
                           rule: self.filter(name, name.contains('*') || name.contains('?')).size() <= 64
+                      mountable:
+                        description: >-
+                          Also list the Secret under their secrets, which Tekton and OpenShift's builds
+                          read.
+                        type: boolean
                       names:
                         description: Names, or globs with `*` and `?`. With a selector as well, both must match.
                         items:

@@ -190,9 +190,7 @@ spec:
                       minItems: 1
                       type: array
                     scopes:
-                      default:
-                      - read_registry
-                      description: The scopes that a token may have.
+                      description: "The scopes that a token may have. Default: read_registry."
                       items:
                         maxLength: 32
                         type: string

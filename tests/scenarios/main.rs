@@ -10,9 +10,11 @@ mod contract;
 mod credential;
 mod crossings;
 mod delivery;
+mod deploys;
 mod doctor;
 mod faults;
 mod install;
+mod page;
 mod pods;
 mod readers;
 mod registries;
@@ -28,6 +30,7 @@ fn main() -> std::process::ExitCode {
         compatibility::scenarios(),
         api_token::scenarios(),
         install::scenarios(),
+        deploys::scenarios(),
         pods::scenarios(),
         registries::scenarios(),
         credential::scenarios(),

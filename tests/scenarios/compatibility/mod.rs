@@ -1,5 +1,6 @@
 //! What was written against the last release keeps working, and what that release stored still opens.
 
+mod marks;
 mod steps;
 mod surface;
 mod upgrade;
@@ -10,11 +11,11 @@ use testbed::prelude::*;
 
 pub fn scenarios() -> Vec<Scenario> {
     let scenarios = [upgrade::scenarios(), steps::scenarios(), surface::scenarios()].into_iter().flatten();
-    scenarios.map(|scenario| scenario.needs([Program::ReleasedRegcred])).collect()
+    scenarios.map(|scenario| scenario.needs([Program::ReleasedRegcred])).chain(marks::scenarios()).collect()
 }
 
 /// One version of regcred.
-struct Version {
+pub struct Version {
     binary: PathBuf,
     /// The root of its files.
     source: PathBuf,
@@ -22,7 +23,11 @@ struct Version {
 
 impl Version {
     fn released(site: &Site) -> Self {
-        let binary = site.program(Program::ReleasedRegcred);
+        Self::of(site, Program::ReleasedRegcred)
+    }
+
+    fn of(site: &Site, release: Program) -> Self {
+        let binary = site.program(release);
         Self { source: binary.with_file_name(""), binary }
     }
 

@@ -36,9 +36,10 @@ async fn takes_over_from_the_release(w: World) -> Result<()> {
 }
 
 /// Each version brings its own CRDs, as its chart does.
-async fn install(w: &World, version: &Version) -> Result<Operator> {
-    w.apply_yaml(&version.crds().await?, "").await?;
-    for kind in ["RegistryCredential", "RegistryIssuer", "RunnerCredential"] {
+pub async fn install(w: &World, version: &Version) -> Result<Operator> {
+    for definition in w.apply_yaml(&version.crds().await?, "").await? {
+        let definition = definition.get().await?;
+        let kind = text(&definition["spec"]["names"]["kind"]);
         eventually(&format!("{kind} is served"), async || w.list(kind, "", "").await).await?;
     }
     version.start(w).await

@@ -1,7 +1,6 @@
 //! Finishing an adoption, and `docs/migration.md` followed command for command.
 
 use std::cell::Cell;
-use std::path::PathBuf;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use testbed::gitlab::Role;
@@ -9,6 +8,7 @@ use testbed::pod_spec;
 use testbed::prelude::*;
 
 use crate::credential::app::*;
+use crate::page::Page;
 
 const SECRET: &str = "gitlab-registry";
 const PROJECTS: [&str; 2] = ["team/app", "other/app"];
@@ -53,38 +53,6 @@ async fn apply_by_hand(w: &World, namespace: &str, name: &str, config: Value) ->
     Ok(w.object("Secret", namespace, name))
 }
 
-/// The shell blocks of the page, pointed at the testbed.
-struct Page {
-    blocks: std::vec::IntoIter<String>,
-    folder: PathBuf,
-}
-
-impl Page {
-    fn open(w: &World, api_token: &str) -> Result<Self> {
-        let page = std::fs::read_to_string(testbed::repository().join("docs/migration.md"))?;
-        let blocks = page.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next());
-        let blocks: Vec<_> =
-            blocks.map(|block| block.replace("https://gitlab.com", w.gitlab().url())).collect();
-        let folder = w.state_dir("shell")?;
-        std::fs::write(folder.join("token.txt"), format!("{api_token}\n"))?;
-        std::os::unix::fs::symlink(w.program(Program::Kubectl), folder.join("kubectl"))?;
-        std::os::unix::fs::symlink(testbed::regcred_binary(), folder.join("regcred"))?;
-        Ok(Self { blocks: blocks.into_iter(), folder })
-    }
-
-    /// Runs the next block, which must end with that exit code.
-    async fn next(&mut self, w: &World, code: i32) -> Result<String> {
-        let block = self.blocks.next().context("the page has fewer steps")?;
-        let shell = Cmd::new("sh").args(["-ec", &block]).current_dir(&self.folder);
-        let shell = shell.env("PATH", format!("{}:/usr/bin:/bin", self.folder.display()));
-        let shell = shell.env("KUBECONFIG", w.kubeconfig()).env("KUBECACHEDIR", self.folder.join("cache"));
-        let output = shell.env("SSL_CERT_FILE", w.ca_file()).output().await?;
-        let said = format!("{}{}", output.stdout, output.stderr);
-        ensure!(output.code == code, "exit code {}:\n{block}{said}", output.code);
-        Ok(said)
-    }
-}
-
 /// As a node does: with each entry whose key starts the image's name, until one works.
 async fn pull(w: &World, image: &str) -> Result<()> {
     let mut result = Err(anyhow!("no entry is for {image}"));
@@ -124,7 +92,8 @@ async fn the_page_leads_from_a_personal_token_to_a_plain_copy(w: World) -> Resul
     }
     w.start_operator().await?;
 
-    let (mut page, is_done) = (Page::open(&w, &member_of_both(Role::Maintainer))?, Cell::new(false));
+    let mut page = Page::open(&w, "migration.md", &member_of_both(Role::Maintainer), &[Program::Kubectl])?;
+    let is_done = Cell::new(false);
     let resource = w.object("RegistryCredential", "shop", "gitlab");
     let old_entry =
         |report: &str| report.lines().find(|line| line.contains("personal token")).map(str::to_owned);
@@ -138,7 +107,7 @@ async fn the_page_leads_from_a_personal_token_to_a_plain_copy(w: World) -> Resul
         ensure!(!unused.contains("deployment/"), "{unused}");
         page.next(&w, 0).await?;
         same(old_entry(&page.next(&w, 0).await?), None)?;
-        ensure!(page.blocks.next().is_none(), "the page has more steps");
+        ensure!(page.is_done(), "the page has more steps");
         gitlab.revoke_api_token(&personal.password);
         is_done.set(true);
         Ok(())

@@ -4,7 +4,7 @@ mod admission;
 mod cargo;
 mod chart;
 mod dns;
-mod files;
+pub mod files;
 mod gitops;
 mod helm;
 mod image;

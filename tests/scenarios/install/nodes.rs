@@ -6,6 +6,7 @@ use testbed::prelude::*;
 
 use super::files;
 use super::{dns, helm, image};
+use crate::deploys::argocd::{self, ArgoCd};
 
 const SECRET: &str = "gitlab";
 
@@ -17,6 +18,12 @@ pub fn scenarios() -> Vec<Scenario> {
             .without_crds()
             .on_release_build()
             .needs(needs),
+        Scenario::own(argo_cd_installs_the_shipped_application_and_finds_no_drift)
+            .with_nodes()
+            .without_crds()
+            .on_release_build()
+            .needs(needs.into_iter().chain(argocd::PROGRAMS))
+            .full_only(),
     ]
 }
 
@@ -66,23 +73,53 @@ async fn story(w: &World) -> Result<()> {
     uninstall(w, &resource, &shop, &project).await
 }
 
-/// Installs from a private registry, with GitLab found through DNS.
-async fn install(w: &World) -> Result<()> {
+async fn argo_cd_installs_the_shipped_application_and_finds_no_drift(w: World) -> Result<()> {
+    let (argocd, values) = tokio::try_join!(ArgoCd::start(&w), publish_image(&w))?;
+    argocd.trust_lasting_token().await?;
+    Cmd::new("cp").arg("-r").arg(files::path("config")).arg(&argocd.checkout).run().await?;
+    argocd.commit().await?;
+    let values = merged(values, json!({"hostAliases": [{"ip": w.address(), "hostnames": [w.host()]}]}));
+    let source = json!({"spec": {"source": {"helm": {"valuesObject": values}}}});
+    let application = w.apply(merged(argocd.shipped("regcred")?, source)).await?;
+    let synced_at = async || {
+        let status = argocd::refreshed(&application).await?;
+        ensure!(
+            status["sync"]["status"] == "Synced" && status["health"]["status"] == "Healthy",
+            "{status:#}"
+        );
+        Ok(status["operationState"]["startedAt"].clone())
+    };
+    let first_sync = eventually("regcred is installed", synced_at).await?;
+
+    let (shop, project) = (w.namespace("shop").await?, w.project("app"));
+    w.credential(&shop, SECRET, &project, json!({})).await?.ready().await?;
+    eventually("the webhook injects", async || injects(&w, &shop, &project).await).await?;
+    pods_pull_on_both_nodes(&w, &shop, &project).await?;
+    ensure!(synced_at().await? == first_sync, "Argo CD had to heal something");
+    Ok(())
+}
+
+/// Pushes the operator's image to a private registry, and returns the chart's values for it.
+async fn publish_image(w: &World) -> Result<Value> {
     let ((layout, _), platform) = (image::build(w).await?, w.project("regcred"));
     let lasting = platform.login();
     w.registry().push_layout(&layout, &platform.path, env!("CARGO_PKG_VERSION"), &lasting).await?;
     helm::restricted_namespace(w).await?;
     w.pull_secret(OPERATOR_NAMESPACE, "regcred-image", &platform.prefix, &lasting).await?;
-    let values = json!({
+    Ok(json!({
         "image": {"repository": platform.prefix},
         "imagePullSecrets": [{"name": "regcred-image"}],
         "caBundle": w.ca_pem(),
         "allowedHosts": [w.host()],
-        "dnsPolicy": "None",
-        "dnsConfig": {"nameservers": [w.address()]},
         // A gap is an unanswered call here, not one that a loaded machine answered slowly.
         "webhook": {"timeoutSeconds": 30},
-    });
+    }))
+}
+
+/// Installs from a private registry, with GitLab found through DNS.
+async fn install(w: &World) -> Result<()> {
+    let dns = json!({"dnsPolicy": "None", "dnsConfig": {"nameservers": [w.address()]}});
+    let values = merged(publish_image(w).await?, dns);
     helm::release(w.command(Program::Helm), "install", &files::path("config/chart"), &values).run().await?;
     two_replicas_serve(w).await
 }

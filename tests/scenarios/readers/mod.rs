@@ -6,6 +6,7 @@ mod tools;
 use std::collections::BTreeMap;
 
 use testbed::prelude::*;
+pub use tools::git;
 
 use crate::credential::app::data;
 

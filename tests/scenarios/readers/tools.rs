@@ -42,7 +42,7 @@ fn isolated(command: Cmd, w: &World) -> Result<Cmd> {
         .env("no_proxy", "*"))
 }
 
-fn git(w: &World) -> Result<Cmd> {
+pub fn git(w: &World) -> Result<Cmd> {
     isolated(Cmd::new("git"), w)
 }
 

@@ -2,11 +2,14 @@
 
 /// The commit of the last release, whose users and stored objects today's regcred must go on serving.
 const RELEASE: &str = "592e938c01724fc1bde4f7b36c34349de13c4412";
+const FIRST_RELEASE: &str = "3f373690489a12249866de02bab05a63901848e0";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Program {
     Actionlint,
     ApiServer,
+    /// The command line, which is also each of the servers.
+    ArgoCd,
     Buildah,
     Busybox,
     CargoDeny,
@@ -16,6 +19,8 @@ pub enum Program {
     ControllerManager,
     Etcd,
     Etcdctl,
+    /// regcred as it was first released, with state format 1.
+    FirstRegcred,
     Helm,
     Ip,
     JFrogCli,
@@ -32,6 +37,7 @@ pub enum Program {
     PythonGitlab,
     /// A Python that can import harborapi.
     PythonHarbor,
+    Redis,
     Registry,
     /// regcred as it was released, built from this repository's history.
     ReleasedRegcred,
@@ -148,8 +154,10 @@ impl Program {
             }
             Self::Helm => {
                 let release =
-                    beside(format!("https://get.helm.sh/helm-v3.19.0-linux-{arch}.tar.gz"), ".sha256sum");
-                any(&["helm"], vec![conda("kubernetes-helm"), release])
+                    beside(format!("https://get.helm.sh/helm-v4.0.0-linux-{arch}.tar.gz"), ".sha256sum");
+                // Helm 3 has no server-side apply.
+                let demand = Demand::Prints(&["version", "--short"], "v4.".into());
+                Entry { names: &["helm"], demand, sources: vec![conda("kubernetes-helm"), release] }
             }
             Self::Kustomize => {
                 let file = format!("kustomize_v5.7.1_linux_{arch}.tar.gz");
@@ -162,6 +170,8 @@ impl Program {
                 let release = github("rhysd/actionlint", "v1.7.7", file, "actionlint_1.7.7_checksums.txt");
                 any(&["actionlint"], vec![conda("actionlint"), release])
             }
+            Self::ArgoCd => any(&["argocd"], vec![conda("argocd-cli")]),
+            Self::Redis => any(&["redis-server"], vec![conda("redis-server")]),
             Self::CargoDeny => any(&["cargo-deny"], vec![conda("cargo-deny")]),
             Self::JFrogCli => any(&["jf"], vec![conda("jfrog-cli")]),
             Self::Ip => any(&["ip"], vec![Apt("iproute2")]),
@@ -171,8 +181,9 @@ impl Program {
                 &["luacheck"],
                 vec![DebianLua(&["lua-check", "lua-argparse", "lua-filesystem", "lua5.1"])],
             ),
-            Self::ReleasedRegcred => {
-                Entry { names: &["regcred"], demand: Demand::NeverInstalled, sources: vec![Commit(RELEASE)] }
+            Self::ReleasedRegcred | Self::FirstRegcred => {
+                let commit = if self == Self::FirstRegcred { FIRST_RELEASE } else { RELEASE };
+                Entry { names: &["regcred"], demand: Demand::NeverInstalled, sources: vec![Commit(commit)] }
             }
             Self::Shellcheck => any(&["shellcheck"], vec![conda("shellcheck"), Debian("shellcheck")]),
             Self::Ruff => any(&["ruff"], vec![conda("ruff"), Pip("ruff")]),

@@ -1,0 +1,1 @@
+image: {repository: "", tag: "", secrets: []}
