@@ -12,6 +12,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::alone(refuses_wrong_values_by_name).needs([Program::Helm]),
         Scenario::alone(spells_the_image_as_asked).needs([Program::Helm]),
         Scenario::alone(passes_settings_to_the_operator).needs([Program::Helm]),
+        Scenario::alone(common_labels_reach_every_object_and_the_operator).needs([Program::Helm]),
         Scenario::alone(the_right_to_tokens_can_be_withheld).needs([Program::Helm]),
         Scenario::alone(service_monitor_finds_the_metrics_port).needs([Program::Helm]),
     ]
@@ -167,5 +168,20 @@ async fn service_monitor_finds_the_metrics_port(site: Site) -> Result<()> {
         named(&pod["spec"]["containers"][0]["ports"], &port["targetPort"]).context("no such target port")?;
     let flag = format!("--http-addr=[::]:{}", port["containerPort"]);
     ensure!(items(&pod["spec"]["containers"][0]["args"]).iter().any(|arg| *arg == flag), "no {flag}");
+    Ok(())
+}
+
+async fn common_labels_reach_every_object_and_the_operator(site: Site) -> Result<()> {
+    let labels = json!({"team": "platform", "example.com/tier": "0"});
+    let objects =
+        helm::render(&site, &json!({"image": {"repository": "regcred"}, "commonLabels": labels})).await?;
+    let pod = &find(&objects, "Deployment", "regcred")?["spec"]["template"];
+    for metadata in objects.iter().filter(|it| it.is_object()).chain([pod]).map(|it| &it["metadata"]) {
+        ensure!(merged(metadata["labels"].clone(), labels.clone()) == metadata["labels"], "{metadata}");
+    }
+    let args = items(&pod["spec"]["containers"][0]["args"]);
+    for flag in ["--labels=team=platform", "--labels=example.com/tier=0"] {
+        ensure!(args.contains(&flag.into()), "{args:?}");
+    }
     Ok(())
 }
