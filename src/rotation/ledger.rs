@@ -108,6 +108,9 @@ impl RotationPlanner {
     /// Starts the overlap of the tokens that the current one has replaced everywhere. Delivery withholds a token
     /// that was made for an earlier spec from the copies that lack it, so such a token replaces nothing.
     pub(super) fn start_overlaps(&mut self, now: Time) {
+        // On demand, a retained Secret is found only once a pod is seen to need it. Its token was not replaced after all.
+        let swept = self.state.retired.iter_mut().filter(|it| it.serial.is_none() && it.deadline.is_none());
+        swept.filter(|it| self.copies.may_hold(it)).for_each(|it| it.replaced_at = None);
         let is_for_spec = |it: &Credential| it.is_empty() || it.source_key == self.desired.source_key;
         let current = self.state.current.as_ref().filter(|it| !it.is_expired(now) && is_for_spec(it));
         if current.is_some_and(|current| self.is_tried(current)) {

@@ -37,6 +37,19 @@ fn a_token_that_a_deposed_replica_minted_is_swept_once_it_proves_to_be_no_clones
 }
 
 #[test]
+fn a_retained_token_lives_on_if_its_secret_is_found_during_the_overlap() {
+    let mut story = Story::new(Spec::new(DAY, 12 * HOUR, 300, DAY));
+    let retained = story.mint_elsewhere();
+    story.run(200);
+    story.has_foreign = true;
+    story.run(HOUR);
+    assert!(story.world.logs_in(retained));
+    story.has_foreign = false;
+    story.run(310);
+    assert!(!story.world.logs_in(retained));
+}
+
+#[test]
 fn a_clone_of_the_cluster_keeps_its_tokens() {
     let mut story = Story::settled(Spec::new(DAY, 600, 300, DAY));
     for _ in 0..18 {

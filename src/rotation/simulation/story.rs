@@ -21,12 +21,20 @@ pub struct Story {
     pub actions: Vec<(Time, RotationAction)>,
     /// No copy can be written, and all hold the credential with this serial.
     pub stuck_with: Option<u64>,
+    /// See [`DeliveredCopies::has_foreign`].
+    pub has_foreign: bool,
 }
 
 impl Story {
     pub fn new(spec: Spec) -> Self {
         let mut world = World::new(spec, fastrand::Rng::with_seed(0), None, false);
-        Self { planner: world.new_planner(), world, actions: Vec::new(), stuck_with: None }
+        Self {
+            planner: world.new_planner(),
+            world,
+            actions: Vec::new(),
+            stuck_with: None,
+            has_foreign: false,
+        }
     }
 
     /// A few seconds after the first token.
@@ -47,7 +55,7 @@ impl Story {
     }
 
     pub fn run_for(&mut self, span: TimeDelta) {
-        let Self { planner, world, actions, stuck_with } = self;
+        let Self { planner, world, actions, stuck_with, has_foreign } = self;
         let end = world.now + span;
         while world.now < end {
             planner.set_desired(world.spec.desired.clone(), world.now);
@@ -57,7 +65,8 @@ impl Story {
                 tried,
                 is_blocked: !held.is_empty(),
                 held,
-                ..DeliveredCopies::default()
+                has_foreign: *has_foreign,
+                unknown_before: None,
             });
             let step = planner.next(world.now);
             world.check_step(&step).unwrap();
