@@ -108,7 +108,7 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
             let own = Arc::new(Cluster { client, ..Cluster::clone(&cluster) });
             let copies = Box::new(FirstCopies::new(own.clone(), caches.clone()));
             let webhook = Webhook::bind(cluster.clone(), addr, options.webhook_url.clone(), runtime)?;
-            tasks.spawn(webhook.run(Injector::new(own, caches.clone(), copies), set_ready));
+            tasks.spawn(webhook.run(Injector::new(own, caches.clone(), copies), set_ready, stop.clone()));
         } else {
             set_ready();
         }

@@ -9,8 +9,10 @@ mod server;
 
 use std::{io, net::SocketAddr, sync::Arc};
 
-use axum::{Router, routing::post};
+use axum::{Router, middleware::map_response, response::Response, routing::post};
+use http::{HeaderValue, header::CONNECTION};
 use tokio::{net::TcpListener, runtime::Handle};
+use tokio_util::sync::CancellationToken;
 use url::Url;
 
 use self::controller::CertificateController;
@@ -55,8 +57,19 @@ impl Webhook {
 
     /// Serves, and keeps the certificate and the registration right, for ever. It calls `settled` once it is
     /// set up, or has failed to be a few times: the rest of the operator must work without it.
-    pub async fn run(self, injector: Injector, settled: impl FnOnce()) {
-        let routes = Router::new().without_v07_checks().route(&self.path, post(injector::handle));
+    pub async fn run(self, injector: Injector, settled: impl FnOnce(), stopping: CancellationToken) {
+        // The API server keeps using a connection after the Service has dropped this replica, and would lose the
+        // review that is under way when the process ends.
+        let close_if_stopping = map_response(move |mut response: Response| {
+            if stopping.is_cancelled() {
+                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            std::future::ready(response)
+        });
+        let routes = Router::new()
+            .without_v07_checks()
+            .route(&self.path, post(injector::handle))
+            .layer(close_if_stopping);
         let server =
             server::serve(self.listener, self.controller.tls(), routes.with_state(Arc::new(injector)));
         tokio::select! {
