@@ -25,14 +25,7 @@ pub use source::ecr::sigv4;
 
 /// Runs the command line, of which the operator is one command.
 pub fn main() -> std::process::ExitCode {
-    install_tls_provider();
     cli::main()
-}
-
-/// rustls has no default provider of its own here, and reqwest panics without one.
-fn install_tls_provider() {
-    // The only error is that one is installed already.
-    let _ = net::tls_provider().install_default();
 }
 
 /// Property tests draw the same cases on every run, unless `PROPTEST_RNG_SEED` names others.

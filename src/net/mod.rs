@@ -38,7 +38,6 @@ pub use self::{
     request::Request,
     service::Service,
     time::{ClockOffset, Timestamp},
-    tls::provider as tls_provider,
 };
 use self::{limit::CallLimits, resolve::Resolver, tls::Roots};
 use crate::api::{Failure, Reason};
@@ -104,7 +103,7 @@ impl Net {
     fn new_pool(&self, ca_pem: Option<&[u8]>) -> Result<reqwest::Client, Failure> {
         let failed =
             |error: &dyn Display| Failure::new(Reason::Unreachable, format!("cannot set up HTTPS: {error}"));
-        let tls = self.0.roots.clone().with(ca_pem)?.into_config().map_err(|error| failed(&error))?;
+        let tls = self.0.roots.clone().with(ca_pem)?.into_config();
         reqwest::Client::builder()
             .tls_backend_preconfigured(tls)
             .dns_resolver(self.0.resolver.clone())

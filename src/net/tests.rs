@@ -30,7 +30,6 @@ async fn serve_http() -> String {
 
 /// The URL and the PEM of a server whose certificate is as `openssl req -x509` makes it.
 async fn serve_https(name: &str, last_year: i32) -> (String, String) {
-    crate::install_tls_provider();
     let mut params = CertificateParams::new([name.to_owned()]).unwrap();
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.not_after = rcgen::date_time_ymd(last_year, 1, 1);

@@ -3,12 +3,12 @@
 use std::sync::{Arc, LazyLock};
 
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, Error, NamedGroup, RootCertStore, SignatureScheme,
+    CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
     client::{
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor, verify_server_name,
     },
-    crypto::{CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature},
+    crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature},
     pki_types::{CertificateDer, Der, ServerName, TrustAnchor, UnixTime, pem::PemObject},
     server::ParsedCertificate,
 };
@@ -24,15 +24,6 @@ static SYSTEM: LazyLock<RootCertStore> = LazyLock::new(|| {
     store.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
     store
 });
-
-/// The cryptography of every connection, to the API server too.
-#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but it is the provider that kube uses")]
-pub fn provider() -> CryptoProvider {
-    let mut provider = rustls::crypto::ring::default_provider();
-    // rustls would offer P-384 first, which makes a handshake several times dearer for both ends.
-    provider.kx_groups.sort_by_key(|group| group.name() != NamedGroup::X25519);
-    provider
-}
 
 #[derive(Clone, Debug)]
 pub(super) struct Roots {
@@ -66,14 +57,11 @@ impl Roots {
         Ok(self)
     }
 
-    pub fn into_config(self) -> Result<ClientConfig, Error> {
-        let provider = Arc::new(provider());
-        let verifier = Verifier { roots: self, algorithms: provider.signature_verification_algorithms };
-        Ok(ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()?
-            .dangerous()
-            .with_custom_certificate_verifier(Arc::new(verifier))
-            .with_no_client_auth())
+    pub fn into_config(self) -> ClientConfig {
+        let builder = ClientConfig::builder();
+        let algorithms = builder.crypto_provider().signature_verification_algorithms;
+        let verifier = Arc::new(Verifier { roots: self, algorithms });
+        builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth()
     }
 }
 
@@ -84,13 +72,22 @@ fn read_bundle(bundle: &[u8]) -> Vec<CertificateDer<'static>> {
     CertificateDer::pem_slice_iter(pem.as_bytes()).filter_map(Result::ok).collect()
 }
 
-/// The standard checks, with one allowance that container runtimes make too: a server may present
-/// the very certificate that a person named, although it is marked as a CA. That is what
-/// `openssl req -x509` makes, and many self-hosted servers run on it.
+/// The standard checks, with one allowance that Go's clients, and so container runtimes, make too: a server may
+/// present the very certificate that is in the bundle, whoever signed it and even if it is marked as a CA, as
+/// those of `openssl req -x509` are. rustls has no option for this.
 #[derive(Debug)]
 struct Verifier {
     roots: Roots,
     algorithms: WebPkiSupportedAlgorithms,
+}
+
+/// Whether all that is wrong is who signed a certificate, or that it is a CA. Its dates are checked before either.
+fn is_about_the_chain(fault: &CertificateError) -> bool {
+    match fault {
+        CertificateError::UnknownIssuer => true,
+        CertificateError::Other(other) => format!("{other:?}").contains("CaUsedAsEndEntity"),
+        _ => false,
+    }
 }
 
 impl ServerCertVerifier for Verifier {
@@ -105,10 +102,8 @@ impl ServerCertVerifier for Verifier {
         let parsed = ParsedCertificate::try_from(presented)?;
         let (store, algorithms) = (&self.roots.store, self.algorithms.all);
         match verify_server_cert_signed_by_trust_anchor(&parsed, store, intermediates, now, algorithms) {
-            // The dates are checked before this fault is raised. rustls has no variant for it.
-            Err(Error::InvalidCertificate(CertificateError::Other(fault)))
-                if format!("{fault:?}").contains("CaUsedAsEndEntity")
-                    && self.roots.given.contains(&fingerprint(presented)) => {}
+            Err(Error::InvalidCertificate(fault))
+                if is_about_the_chain(&fault) && self.roots.given.contains(&fingerprint(presented)) => {}
             result => result?,
         }
         verify_server_name(&parsed, name)?;

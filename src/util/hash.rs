@@ -13,6 +13,6 @@ pub fn digest(value: impl Hash) -> u64 {
 
 /// A hash that is the same in every process and release, for what is stored: 128 bits of SHA-256, in hex.
 pub fn fingerprint(bytes: &[u8]) -> String {
-    let hash = ring::digest::digest(&ring::digest::SHA256, bytes);
+    let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes);
     hash.as_ref().iter().take(16).map(|byte| format!("{byte:02x}")).collect()
 }

@@ -1,7 +1,7 @@
 //! AWS Signature Version 4, for a request to the path `/` with no query. Pure.
 
+use aws_lc_rs::{digest, hmac};
 use chrono::{DateTime, Utc};
-use ring::{digest, hmac};
 
 const ALGORITHM: &str = "AWS4-HMAC-SHA256";
 

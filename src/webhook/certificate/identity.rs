@@ -7,7 +7,6 @@ use rcgen::{CertificateParams, DnType, ExtendedKeyUsagePurpose, KeyPair};
 use rustls::{
     RootCertStore, ServerConfig,
     client::{WebPkiServerVerifier, danger::ServerCertVerifier},
-    crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
 };
 
@@ -45,8 +44,7 @@ impl ServingCertificate {
     /// `None` unless both can be read and belong together.
     pub fn read(certificate: &[u8], key: &[u8]) -> Option<Self> {
         let der = CertificateDer::from_pem_slice(certificate).ok()?;
-        let tls = ServerConfig::builder_with_provider(CryptoProvider::get_default()?.clone());
-        let tls = tls.with_safe_default_protocol_versions().ok()?.with_no_client_auth();
+        let tls = ServerConfig::builder().with_no_client_auth();
         let tls = tls.with_single_cert(vec![der.clone()], PrivateKeyDer::from_pem_slice(key).ok()?).ok()?;
         Some(Self {
             certificate: format!("{}\n", str::from_utf8(certificate).ok()?.trim()),

@@ -5,7 +5,6 @@ use super::*;
 const HOST: &str = "regcred-webhook.regcred-system.svc";
 
 fn start() -> DateTime<Utc> {
-    crate::install_tls_provider();
     "2030-01-01T00:00:00Z".parse().unwrap()
 }
 

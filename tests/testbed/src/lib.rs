@@ -74,8 +74,3 @@ pub fn regcred_binary() -> std::path::PathBuf {
 pub fn repository() -> std::path::PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("the crate is two levels down").into()
 }
-
-#[expect(deprecated, reason = "ring is the provider that regcred itself uses")]
-pub fn install_tls_provider() {
-    rustls::crypto::ring::default_provider().install_default().ok();
-}

@@ -63,7 +63,6 @@ pub fn enter(
     programs: impl IntoIterator<Item = (Program, String)>,
     regcred: impl FnOnce() -> Result<PathBuf>,
 ) -> Result<()> {
-    crate::install_tls_provider();
     if let Some(sandbox) = handed_over() {
         return SANDBOX.get_or_init(|| sandbox).furnish();
     }

@@ -95,11 +95,6 @@ async fn run(job: Job) -> Result<Value> {
 }
 
 fn main() -> Result<()> {
-    #[expect(deprecated, reason = "ring is the provider that regcred itself uses")]
-    let mut provider = rustls::crypto::ring::default_provider();
-    // Like regcred, or the baseline would pay more for its handshakes.
-    provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
-    provider.install_default().ok();
     let job = serde_json::from_str(&std::io::read_to_string(std::io::stdin())?)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     println!("{}", runtime.block_on(run(job))?);

@@ -42,11 +42,9 @@ pub fn spawn(config: Config, state: Shared) -> Result<oneshot::Sender<()>> {
     Ok(stop)
 }
 
-#[expect(deprecated, reason = "ring is the one provider that the workspace builds")]
 fn acceptor(config: &Config) -> Result<TlsAcceptor> {
     let chain = CertificateDer::pem_slice_iter(config.cert_pem.as_bytes()).collect::<Result<_, _>>()?;
-    let tls = rustls::ServerConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
-        .with_safe_default_protocol_versions()?
+    let tls = rustls::ServerConfig::builder()
         .with_no_client_auth()
         .with_single_cert(chain, PrivateKeyDer::from_pem_slice(config.key_pem.as_bytes())?)?;
     Ok(Arc::new(tls).into())

@@ -9,7 +9,6 @@ use crate::image::sha256;
 use crate::wait::secs;
 
 pub async fn download(url: &str, checksums: &str, program: &str, folder: &Path) -> Result<()> {
-    crate::install_tls_provider();
     let client = reqwest::Client::builder().connect_timeout(secs(30)).read_timeout(secs(60)).build()?;
     let get = async |url: &str| client.get(url).send().await?.error_for_status()?.bytes().await;
 

@@ -1,9 +1,9 @@
 //! Checks AWS Signature Version 4 as a server does, for the path `/` with no query. It shares no code
 //! with regcred's signer.
 
+use aws_lc_rs::hmac::{HMAC_SHA256, Key, sign};
 use chrono::{DateTime, NaiveDateTime, Utc};
 use http::HeaderMap;
-use ring::hmac::{HMAC_SHA256, Key, sign};
 
 use crate::image::sha256;
 

@@ -16,7 +16,7 @@ pub fn run(args: Args) -> Result<()> {
     // Optimising regcred alone keeps the dependencies that are built already, and the overflow checks.
     let mut test = testbed::build::cargo()
         .args(["test", "--locked", "--config", "profile.test.package.regcred.opt-level=3"])
-        .args(["--bin", "regcred", "simulation", "--", "--nocapture"])
+        .args(["--package", "regcred", "--lib", "simulation", "--", "--nocapture"])
         .env("REGCRED_SIM_ROTATIONS", args.rotations.to_string());
     if let Some(seed) = args.seed {
         test = test.env("REGCRED_SIM_SEED", seed.to_string());
