@@ -52,6 +52,8 @@ pub enum Reason {
     TokenMayPush,
     ProtectedNamespace,
     ClusterIdShared,
+    RotationSlowed,
+    NotPrivate,
 
     InjectionMissed,
     NoPullSecret,

@@ -11,6 +11,7 @@ use super::{
     credential::{KNOWN_SCOPES, read_registry},
     schema::{gitlab_com, rules},
     selection::Selection,
+    status::Problem,
 };
 
 /// Segments between slashes, each of path characters and variables.
@@ -116,6 +117,10 @@ pub struct IssuerStatus {
     /// How many RegistryCredentials name this issuer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resources: Option<i64>,
+    /// Up to ten of the warnings that its resources have about it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 10))]
+    pub warnings: Vec<Problem>,
     /// Ready, ApiTokenFresh, Reconciling and Stalled.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]

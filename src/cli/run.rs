@@ -131,6 +131,7 @@ impl Args {
                 allow_http: self.allow_http,
                 allow_loopback: self.allow_loopback,
                 extra_roots: access::read_ca_file(self.ca_file.as_deref())?,
+                ..Policy::default()
             },
             protected: ProtectedNamespaces { globs: self.protected_namespaces },
             labels: self.labels.into_iter().flatten().collect(),

@@ -1,8 +1,13 @@
 //! The operator's metrics. No label names a target namespace, so their number follows the resources'.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use k8s_openapi::api::core::v1::ObjectReference;
+use parking_lot::Mutex;
 use prometheus_client::{
     encoding::text::encode,
     metrics::{
@@ -18,7 +23,7 @@ use prometheus_client::{
 use crate::{
     api::{Reason, ResourceKey, status::SourceStatus},
     gitlab,
-    net::Call,
+    net::{Budget, Call},
 };
 
 type LabelSet<const N: usize> = [(&'static str, &'static str); N];
@@ -61,6 +66,12 @@ const SOURCE_GAUGES: [(&str, &str); 3] = [
     ("source_next_rotation_timestamp_seconds", "When the source's next token is due"),
 ];
 
+/// The gauges of each API token for which GitLab announces a limit.
+const BUDGET_GAUGES: [(&str, &str); 2] = [
+    ("gitlab_calls_remaining", "Calls that are left of the API token's tightest limit, until that resets"),
+    ("gitlab_calls_usable_per_hour", "Calls an hour that rotation may make with the API token"),
+];
+
 pub struct Metrics {
     registry: Registry,
     resources: [Family<ResourceLabels, Gauge>; RESOURCE_GAUGES.len()],
@@ -74,6 +85,9 @@ pub struct Metrics {
     provider_requests: Family<[(&'static str, String); 3], Counter>,
     gitlab_requests: Family<[(&'static str, String); 2], Counter>,
     gitlab_duration: Histogram,
+    /// By the Secret of their API token. They are read at each scrape.
+    budgets: Mutex<HashMap<ResourceKey, Weak<Budget>>>,
+    budget_gauges: [Family<[(&'static str, String); 1], Gauge>; BUDGET_GAUGES.len()],
     injection_duration: Histogram,
     pub delivery_duration: Histogram,
     pub leader: Gauge,
@@ -121,6 +135,8 @@ impl Default for Metrics {
                 "Time per call to GitLab",
                 seconds(0.01, 11),
             ),
+            budgets: Mutex::default(),
+            budget_gauges: BUDGET_GAUGES.map(|(name, help)| add(r, name, help, Family::default())),
             injection_duration: add(
                 r,
                 "injection_duration_seconds",
@@ -161,7 +177,14 @@ impl Metrics {
     }
 
     pub fn encode(&self) -> Result<String, std::fmt::Error> {
-        let mut text = String::new();
+        let (budgets, mut text) = (self.budgets.lock(), String::new());
+        self.budget_gauges.iter().for_each(Family::clear);
+        for (secret, budget) in budgets.iter() {
+            let Some((remaining, usable)) = budget.upgrade().and_then(|it| it.reading()) else { continue };
+            for (family, value) in self.budget_gauges.iter().zip([remaining.into(), usable as i64]) {
+                family.get_or_create(&[("secret", secret.to_string())]).set(value);
+            }
+        }
         encode(&mut text, &self.registry)?;
         Ok(text)
     }
@@ -198,6 +221,13 @@ impl Metrics {
             self.gitlab_duration.observe(call.elapsed.as_secs_f64());
         }
         self.provider_requests.get_or_create(&[provider, operation, code]).inc();
+    }
+
+    /// Reports the budget of the API token in that Secret, for as long as someone holds it.
+    pub fn watch_budget(&self, secret: &ResourceKey, budget: &Arc<Budget>) {
+        let mut budgets = self.budgets.lock();
+        budgets.retain(|_, budget| budget.strong_count() > 0);
+        budgets.insert(secret.clone(), Arc::downgrade(budget));
     }
 
     /// `user` is one of the resources that use the token.

@@ -17,6 +17,7 @@ use crate::{
         ConditionType::Ready,
         Conditions, Failure, Reason, RegistryCredential, ResourceKey, TokenHealth,
         issuer::{IssuerStatus, RegistryIssuer},
+        status::{MAX_PROBLEMS, Problem},
     },
     cluster::{
         Caches, Changes, CustomResource, LeaderClient, ReconcileError,
@@ -66,7 +67,8 @@ async fn reconcile(issuer: Arc<RegistryIssuer>, context: Arc<Context>) -> Result
     let health = health.map(|health| health.with_pulls_until(users.iter().flatten().min().copied()));
     let outage = token.and_then(|token| channels.api_tokens.outage(&token));
 
-    let status = status(&issuer, health.as_ref(), outage, users.len(), Utc::now());
+    let mut status = status(&issuer, health.as_ref(), outage, users.len(), Utc::now());
+    status.warnings = warnings(caches, &name);
     let new_gauges = || leader.cluster.metrics.resource("RegistryIssuer", &ResourceKey::of(&*issuer));
     set_gauges(context.gauges.lock().entry(name).or_insert_with(new_gauges), &status);
     if issuer.status.as_ref() != Some(&status) {
@@ -115,8 +117,25 @@ fn status(
         observed_generation: generation,
         api_token_expires_at: conditions.token_health(health, previous.api_token_expires_at),
         resources: i64::try_from(resources).ok(),
+        warnings: Vec::new(),
         conditions: conditions.finish(),
     }
+}
+
+/// The warnings of resources that name the issuer as their object, each with the resource as the object. Every
+/// reason gets half of the room.
+fn warnings(caches: &Caches, issuer: &str) -> Vec<Problem> {
+    let about = format!("RegistryIssuer {issuer}");
+    let of_reason = |reason: Reason| {
+        let reason = reason.to_string();
+        let mut room = 0..MAX_PROBLEMS / 2;
+        caches.resources.collect(|key, cached| {
+            let all = &cached.resource.status.as_ref()?.warnings;
+            let warning = all.iter().find(|it| it.object == about && it.reason == reason)?;
+            room.next().map(|_| Problem { object: format!("RegistryCredential {key}"), ..warning.clone() })
+        })
+    };
+    [Reason::NotPrivate, Reason::RotationSlowed].into_iter().flat_map(of_reason).collect()
 }
 
 fn set_gauges(metrics: &ResourceMetrics, status: &IssuerStatus) {

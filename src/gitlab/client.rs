@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     api::{Failure, MintError, Reason},
-    net::{self, Admitted, BadReply, ClockOffset, Reply, Request, json},
+    net::{self, Admitted, BadReply, Budget, ClockOffset, Reply, Request, json},
     util::token::Token,
 };
 
@@ -34,6 +34,7 @@ pub struct GitLab {
     pub(super) http: net::Client,
     pub(super) base: BaseUrl,
     token: Token,
+    pub budget: Arc<Budget>,
     clock_offset: Arc<Mutex<Option<ClockOffset>>>,
 }
 
@@ -50,7 +51,8 @@ type Parser<T> = fn(&[u8]) -> Result<T, BadReply>;
 
 impl GitLab {
     pub fn new(http: net::Client, base: BaseUrl, token: Token) -> Self {
-        Self { http, base, token, clock_offset: Arc::default() }
+        let budget = http.budget(&base.api(&[]), &token);
+        Self { http, base, token, budget, clock_offset: Arc::default() }
     }
 
     pub fn base(&self) -> &BaseUrl {
@@ -79,7 +81,8 @@ impl GitLab {
     }
 
     pub(super) fn request_to(&self, method: Method, url: Url) -> Request {
-        let request = Request::new(method.clone(), url).provider(PROVIDER).bearer(&self.token);
+        let request =
+            Request::new(method.clone(), url).provider(PROVIDER).bearer(&self.token).budget(&self.budget);
         match method {
             // Without a body there is no Content-Length, which Google's load balancer answers with 411.
             Method::POST => request.json(&serde_json::json!({})),

@@ -31,6 +31,8 @@ pub struct Owner {
     pub registry_off: bool,
     /// GitLab has scheduled its deletion. Until that day it still answers and mints tokens.
     pub marked_for_deletion: bool,
+    /// It is internal or public, so deploy tokens of other projects can pull from it too.
+    pub is_open: bool,
 }
 
 impl Owner {
@@ -44,6 +46,7 @@ impl Owner {
             withheld: None,
             registry_off: false,
             marked_for_deletion: false,
+            is_open: false,
         }
     }
 
@@ -105,6 +108,11 @@ impl GitLab {
     /// Looks up only the id, which saves the call for a group's registry.
     pub async fn owner_id(&self, owner: &OwnerRef, known: Option<OwnerId>) -> Result<OwnerId, Failure> {
         Ok(self.follow(owner, known).await?.id)
+    }
+
+    /// Looks up only the present path, which also saves that call.
+    pub async fn owner_path(&self, owner: OwnerId) -> Result<Option<String>, Failure> {
+        Ok(self.look_up(&owner.into()).await?.path)
     }
 
     /// Looks up by name, and then by the `known` id. The name comes first because a deleted project's id answers for

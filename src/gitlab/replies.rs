@@ -102,6 +102,7 @@ pub fn owner(json: &[u8], kind: OwnerKind) -> Result<Owner, BadReply> {
         container_registry_image_prefix: NameField,
         container_registry_access_level: Bounded<Option<String>, 64>,
         marked_for_deletion_on: Bounded<Option<String>, 64>,
+        visibility: Bounded<Option<String>, 64>,
         permissions: Bounded<Option<Permissions>, 2048>,
     }
     #[derive(Deserialize)]
@@ -127,6 +128,7 @@ pub fn owner(json: &[u8], kind: OwnerKind) -> Result<Owner, BadReply> {
         access_level: roles.flatten().map(|role| role.access_level).max(),
         registry_off: registry_level.is_some_and(|level| level == "disabled"),
         marked_for_deletion: fields.marked_for_deletion_on.ok().flatten().is_some(),
+        is_open: fields.visibility.ok().flatten().is_some_and(|level| level != "private"),
     })
 }
 

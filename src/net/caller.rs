@@ -18,10 +18,21 @@ pub struct Caller {
 pub enum Priority {
     /// Revocations and sweeps after `revoke:`, and the mint that follows.
     Leak,
-    /// Look-ups, mints, checks of a new credential and ordinary revocations.
+    /// The renewal of a source that has no token that works, or whose token is about to expire.
+    Needed,
+    /// The look-ups that notice when a project leaves its grant.
+    PathCheck,
+    /// Other look-ups and mints, checks of a new credential and ordinary revocations.
     Renewal,
     /// Checks of the current credential, sweeps and the API token's expiry.
     Routine,
+}
+
+impl Priority {
+    /// Whether its calls may use the reserve of an API token's budget.
+    pub fn is_urgent(self) -> bool {
+        self <= Self::Needed
+    }
 }
 
 impl Caller {

@@ -3,10 +3,19 @@
 use std::sync::Arc;
 
 use chrono::Utc;
+use http::Method;
 use tokio::time::{Instant, timeout_at};
+use url::Url;
 
-use super::{Call, Caller, ClockOffset, Error, NetInner, Reply, Request, authority, limit::CallPermit};
-use crate::util::hash::digest;
+use super::{
+    Budget, Call, Caller, ClockOffset, Error, NetInner, Reply, Request, authority,
+    budget::Turn,
+    limit::{CallPermit, host_key},
+};
+use crate::util::{
+    hash::{digest, fingerprint},
+    token::Token,
+};
 
 pub(super) const MAX_BODY: usize = 4 * 1024 * 1024;
 /// Few replies above this size are read at once. A page of 100 tokens or runners is about a third of it.
@@ -26,6 +35,7 @@ pub struct Admitted {
     client: Client,
     request: Request,
     permit: CallPermit,
+    turn: Option<Turn>,
 }
 
 impl Client {
@@ -37,8 +47,22 @@ impl Client {
     /// Waits until our own limits let `request` through.
     pub async fn admit(&self, request: Request) -> Result<Admitted, Error> {
         self.net.policy.check_url(&request.url).map_err(Error::unsent)?;
-        let permit = self.net.limits.admit(&request.url, request.rate_class).await?;
-        Ok(Admitted { client: self.clone(), request, permit })
+        loop {
+            let turn = match &request.budget {
+                Some(budget) => Some(budget.turn(request.rate_class, request.method != Method::GET).await?),
+                None => None,
+            };
+            let permit = self.net.limits.admit(&request.url, request.rate_class).await?;
+            if !turn.as_ref().is_some_and(Turn::is_void) {
+                return Ok(Admitted { client: self.clone(), request, permit, turn });
+            }
+        }
+    }
+
+    /// The budget of an API token at the host of `url`. What was learnt of it lasts while anyone holds it.
+    pub fn budget(&self, url: &Url, token: &Token) -> Arc<Budget> {
+        let key = fingerprint(format!("{} {}", host_key(url), token.expose()).as_bytes());
+        self.net.budgets.get_or_insert_with(key, Budget::default)
     }
 
     pub fn allows_http(&self) -> bool {
@@ -98,6 +122,12 @@ impl Admitted {
         self.permit.at_host.run(other).await
     }
 
+    /// Ends the call as if `reply` had come.
+    #[cfg(test)]
+    pub fn finish(self, reply: &Reply) {
+        self.turn.into_iter().for_each(|turn| turn.finish(reply));
+    }
+
     pub async fn send(mut self) -> Result<Reply, Error> {
         let (host, operation, started) =
             (authority(&self.request.url), self.request.operation, Instant::now());
@@ -105,6 +135,9 @@ impl Admitted {
         // Boxed, so that the thousands of calls which may be waiting for their turn do not hold its memory.
         let exchange = Box::pin(self.client.exchange(self.request, &host));
         let result = self.permit.at_host.run(exchange).await;
+        if let (Some(turn), Ok(reply)) = (self.turn, &result) {
+            turn.finish(reply);
+        }
         let status = result.as_ref().ok().map(|reply| reply.status.as_u16());
         let elapsed = started.elapsed();
         tracing::debug!(host, operation, status, ?elapsed, "called");

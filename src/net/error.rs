@@ -46,6 +46,14 @@ impl Error {
         Self { deferred: true, ..Self::unsent(Failure::new(Reason::RateLimited, message)) }
     }
 
+    /// `renewed_in` is when GitLab will allow more calls, if it is known.
+    pub(super) fn out_of_budget(renewed_in: Option<Duration>) -> Self {
+        let message = "GitLab's rate limit for this API token leaves no room for the call now, so it will be tried \
+                       again. If this lasts, raise the limit, or spread the sources over the tokens of more users";
+        let failure = Failure { retry_after: renewed_in, ..Failure::new(Reason::RateLimited, message) };
+        Self { deferred: true, ..Self::unsent(failure) }
+    }
+
     fn unanswered(message: String) -> Self {
         Self { maybe_sent: true, ..Self::unsent(Failure::new(Reason::Unreachable, message)) }
     }

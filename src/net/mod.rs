@@ -2,9 +2,10 @@
 //!
 //! URLs come from resources and from replies, so every call passes the same guards: the address
 //! [`Policy`], the [limits](limit) of its host and tenant, a deadline and a cap on the reply. No redirect
-//! is followed.
+//! is followed. A call to GitLab's API also waits for the [`Budget`] of its API token.
 
 mod address;
+mod budget;
 mod caller;
 mod client;
 mod error;
@@ -28,6 +29,7 @@ use std::{
 
 pub use self::{
     address::{authority, typed_url},
+    budget::{Budget, Claim, Demand, Slowdown},
     caller::{Caller, Priority},
     client::{Admitted, Client},
     error::Error,
@@ -38,9 +40,13 @@ pub use self::{
     request::Request,
     service::Service,
     time::{ClockOffset, Timestamp},
+    tls::provider as tls_provider,
 };
 use self::{limit::CallLimits, resolve::Resolver, tls::Roots};
-use crate::api::{Failure, Reason};
+use crate::{
+    api::{Failure, Reason},
+    util::weak_map::WeakMap,
+};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Below the 60 s after which common load balancers close an idle connection: a request that races
@@ -66,6 +72,8 @@ struct NetInner {
     resolver: Resolver,
     roots: Roots,
     limits: CallLimits,
+    /// By a fingerprint of the host and the API token.
+    budgets: WeakMap<String, Budget>,
     /// For every client without a CA bundle.
     default_pool: OnceLock<Result<reqwest::Client, Failure>>,
     observer: Box<dyn Fn(Call) + Send + Sync>,
@@ -83,8 +91,9 @@ impl Net {
         Ok(Self(Arc::new(NetInner {
             roots: Roots::system().with(resolver.policy.extra_roots.as_deref())?,
             policy: resolver.policy.clone(),
+            limits: CallLimits::new(resolver.policy.operator_namespace.clone()),
             resolver,
-            limits: CallLimits::default(),
+            budgets: WeakMap::default(),
             default_pool: OnceLock::new(),
             observer: Box::new(observer),
         })))
@@ -103,7 +112,7 @@ impl Net {
     fn new_pool(&self, ca_pem: Option<&[u8]>) -> Result<reqwest::Client, Failure> {
         let failed =
             |error: &dyn Display| Failure::new(Reason::Unreachable, format!("cannot set up HTTPS: {error}"));
-        let tls = self.0.roots.clone().with(ca_pem)?.into_config();
+        let tls = self.0.roots.clone().with(ca_pem)?.into_config().map_err(|error| failed(&error))?;
         reqwest::Client::builder()
             .tls_backend_preconfigured(tls)
             .dns_resolver(self.0.resolver.clone())

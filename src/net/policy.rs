@@ -1,7 +1,10 @@
 //! Where calls may go. Whoever writes a resource chooses a URL, and must not reach the node's own
 //! services or the cloud's metadata through it.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    sync::Arc,
+};
 
 use url::{Host, Url};
 
@@ -28,6 +31,8 @@ pub struct Policy {
     pub allow_loopback: bool,
     /// PEM certificates that every client trusts.
     pub extra_roots: Option<Vec<u8>>,
+    /// The one tenant whose calls are not held to a fixed rate, except at GitLab.com.
+    pub operator_namespace: Option<Arc<str>>,
 }
 
 impl Policy {

@@ -1,12 +1,12 @@
 //! A call to make.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::Method;
 use url::{Url, form_urlencoded};
 
-use super::RateClass;
+use super::{Budget, RateClass};
 use crate::util::token::Token;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(20);
@@ -18,8 +18,9 @@ pub struct Request {
     pub(super) provider: Option<&'static str>,
     pub(super) operation: Option<&'static str>,
     pub(super) rate_class: RateClass,
+    pub(super) budget: Option<Arc<Budget>>,
     pub(super) timeout: Duration,
-    method: Method,
+    pub(super) method: Method,
     /// The values are tokens, since a signed request has credentials in its headers.
     headers: Vec<(&'static str, Token)>,
     authorization: Option<Authorization>,
@@ -40,6 +41,7 @@ impl Request {
             provider: None,
             operation: None,
             rate_class: RateClass::General,
+            budget: None,
             timeout: DEFAULT_TIMEOUT,
             method,
             headers: Vec::new(),
@@ -64,6 +66,10 @@ impl Request {
 
     pub fn rate_class(self, rate_class: RateClass) -> Self {
         Self { rate_class, ..self }
+    }
+
+    pub fn budget(self, budget: &Arc<Budget>) -> Self {
+        Self { budget: Some(budget.clone()), ..self }
     }
 
     /// The time allowed from connecting to the reply's last byte.

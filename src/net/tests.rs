@@ -35,12 +35,16 @@ async fn serve_https(name: &str, last_year: i32) -> (String, String) {
     params.not_after = rcgen::date_time_ymd(last_year, 1, 1);
     let key = KeyPair::generate().unwrap();
     let pem = params.self_signed(&key).unwrap().pem();
-    let config = RustlsConfig::from_pem(pem.clone().into(), key.serialize_pem().into()).await.unwrap();
+    (serve_with(&pem, &key).await, pem)
+}
+
+async fn serve_with(pem: &str, key: &KeyPair) -> String {
+    let config = RustlsConfig::from_pem(pem.into(), key.serialize_pem().into()).await.unwrap();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     listener.set_nonblocking(true).unwrap();
     let url = format!("https://{}", listener.local_addr().unwrap());
     tokio::spawn(axum_server::from_tcp_rustls(listener, config).unwrap().serve(routes().into_make_service()));
-    (url, pem)
+    url
 }
 
 fn local() -> Policy {
@@ -109,6 +113,24 @@ async fn a_self_signed_server_is_trusted_only_through_its_own_certificate() {
     for bundle in [None, Some(other.as_bytes())] {
         let error = client(bundle).send(request(&url)).await.unwrap_err();
         assert_eq!((error.failure.reason, error.maybe_sent), (Reason::UntrustedCertificate, false));
+    }
+}
+
+#[tokio::test]
+async fn a_bundle_may_hold_a_p521_authority_or_the_servers_own_certificate() {
+    let mut authority = CertificateParams::new([]).unwrap();
+    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    authority.distinguished_name.push(rcgen::DnType::CommonName, "authority");
+    let authority_key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P521_SHA512).unwrap();
+    let authority = rcgen::CertifiedIssuer::self_signed(authority, authority_key).unwrap();
+    let signed = |key: &KeyPair| {
+        CertificateParams::new(["127.0.0.1".to_owned()]).unwrap().signed_by(key, &authority).unwrap().pem()
+    };
+    let key = KeyPair::generate().unwrap();
+    let (own, sibling) = (signed(&key), signed(&KeyPair::generate().unwrap()));
+    let url = serve_with(&own, &key).await;
+    for (bundle, is_trusted) in [(authority.pem(), true), (own, true), (sibling, false)] {
+        assert_eq!(client(Some(bundle.as_bytes())).send(request(&url)).await.is_ok(), is_trusted);
     }
 }
 

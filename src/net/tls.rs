@@ -8,7 +8,7 @@ use rustls::{
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor, verify_server_name,
     },
-    crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature},
+    crypto::{CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature},
     pki_types::{CertificateDer, Der, ServerName, TrustAnchor, UnixTime, pem::PemObject},
     server::ParsedCertificate,
 };
@@ -24,6 +24,11 @@ static SYSTEM: LazyLock<RootCertStore> = LazyLock::new(|| {
     store.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
     store
 });
+
+/// The cryptography of every connection.
+pub fn provider() -> Arc<CryptoProvider> {
+    rustls::crypto::aws_lc_rs::default_provider().into()
+}
 
 #[derive(Clone, Debug)]
 pub(super) struct Roots {
@@ -57,11 +62,12 @@ impl Roots {
         Ok(self)
     }
 
-    pub fn into_config(self) -> ClientConfig {
-        let builder = ClientConfig::builder();
+    pub fn into_config(self) -> Result<ClientConfig, Error> {
+        let builder =
+            ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
         let algorithms = builder.crypto_provider().signature_verification_algorithms;
         let verifier = Arc::new(Verifier { roots: self, algorithms });
-        builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth()
+        Ok(builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth())
     }
 }
 

@@ -54,7 +54,10 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
     let probes = watchdog.spawn(http::listen(options.http_addr, health.clone(), metrics.clone())).await??;
     tasks.spawn_on(probes, &watchdog);
     let observer = metrics.clone();
-    let net = Net::new(std::mem::take(&mut options.policy), move |call| observer.provider_call(call))?;
+    let namespace: Arc<str> = options.namespace.clone().unwrap_or_else(own_namespace).into();
+    let policy =
+        Policy { operator_namespace: Some(namespace.clone()), ..std::mem::take(&mut options.policy) };
+    let net = Net::new(policy, move |call| observer.provider_call(call))?;
 
     // Each call is retried by what made it, which knows whether that is safe.
     options.kube.default_retry = false;
@@ -70,7 +73,6 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
         let _entered = watchdog.enter();
         connect()?
     };
-    let namespace: Arc<str> = options.namespace.clone().unwrap_or_else(own_namespace).into();
     let caches = Arc::new(Caches::new(namespace.clone(), options.protected.clone()));
     let start = async {
         let id = match options.cluster_id.clone() {

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     api::{Failure, Reason},
     source::{ListedToken, Retry, RevokeError, SourceKind, TokenId, TokenLocation},
-    util::backoff::Backoff,
+    util::backoff::{Backoff, scale},
 };
 
 /// Allows for the precision to which a provider's clock is known.
@@ -232,7 +232,9 @@ impl RotationPlanner {
         let result = found.and_then(|found| self.take_found(&location, found, now));
         let has_tokens = self.state.handles().any(|handle| handle.location.is_same_place(&location));
         match (self.sweeps.at(&location), result) {
-            (Some(sweep), Ok(())) => sweep.succeeded(&location, since, now),
+            (Some(sweep), Ok(())) => {
+                sweep.succeeded(&location, since, self.desired.schedule.slowdown.rotation, now)
+            }
             (Some(sweep), Err(failure)) => {
                 // Keep trying for long if tokens are known to be there, or if it was never listed, since an earlier
                 // leader may have left one. The second reason is not enough to hold up a deletion.
@@ -258,8 +260,10 @@ impl RotationPlanner {
         found.retain(|token| known.insert(token.id.clone()));
 
         let (mut sweep, schedule) = (self.sweeps.at(location), &self.desired.schedule);
-        let (ids, patience) =
-            (found.iter().map(|it| it.id.clone()), schedule.interval.unwrap_or_default() + schedule.overlap);
+        let (ids, patience) = (
+            found.iter().map(|it| it.id.clone()),
+            scale(schedule.interval.unwrap_or_default(), schedule.slowdown.rotation) + schedule.overlap,
+        );
         if sweep.as_mut().is_some_and(|sweep| sweep.spares(ids.collect(), patience, now)) {
             return Ok(());
         }

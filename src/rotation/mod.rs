@@ -45,15 +45,16 @@ pub use self::{
 use self::{
     ledger::FailingRevocations,
     lost::LostCredential,
+    renewal::ResolvedScope,
     state::{Credential, RotationState, Time, TokenHandle},
     sweeps::{Sweep, Sweeps},
     verification::Verification,
-    withdrawal::{LOCATE_EVERY, ProjectPaths},
+    withdrawal::ProjectPaths,
 };
 use crate::{
     api::{Failure, Reason, RotateRequest},
     registry::Verdict,
-    source::{MintError, MintScope, SourceKind, TokenLocation},
+    source::{MintError, SourceKind, TokenLocation},
     util::backoff::Backoff,
 };
 
@@ -82,8 +83,7 @@ pub struct RotationPlanner {
     record_backoff: Backoff,
     record_failure: Option<Failure>,
 
-    /// Where the next token is to be minted, and when that was resolved.
-    scope: Option<(MintScope, Time)>,
+    scope: Option<ResolvedScope>,
     /// When the last action was begun.
     acting_since: Time,
     /// How the last attempt at a new credential went.
@@ -132,7 +132,7 @@ impl RotationPlanner {
         let located_at = stored.current.as_ref().map_or(now, |current| current.issued_at.min(now));
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut planner = Self {
-            paths: ProjectPaths::new(located_at + LOCATE_EVERY),
+            paths: ProjectPaths::new(located_at),
             cluster,
             desired: DesiredSource { ending: false, ..desired.clone() },
             sweeps: Sweeps::new(&stored.locations, led_since),
@@ -212,7 +212,7 @@ impl RotationPlanner {
             self.revoke_all(if self.may_renew() { now + LEAK_GRACE } else { now }, now);
             self.replaces_leak = true;
         }
-        self.state.rotate = Some(request);
+        (self.state.rotate, self.scope) = (Some(request), None);
         self.retry_renewal();
         self.current_verification.recheck_soon(now);
     }
@@ -333,7 +333,7 @@ impl RotationPlanner {
                 }
                 self.renewal_failed(failure, now);
             }
-            RotationOutcome::Located(location, path) => self.paths.take(&location, path, now),
+            RotationOutcome::Located(location, path) => self.located(&location, path, now),
             RotationOutcome::Minted(scope, result) => self.minted(scope, result, now),
             RotationOutcome::Searched(found) => self.searched(found, now),
             RotationOutcome::Checked { serial, findings } => self.checked(serial, findings, now),
@@ -381,6 +381,9 @@ impl RotationPlanner {
     }
 
     fn checked(&mut self, serial: u64, findings: CheckResults, now: Time) {
+        if !findings.login.is_let_in() && !matches!(findings.login, Verdict::Deferred(_)) {
+            self.distrust_scope(serial, &findings.login);
+        }
         let is = |credential: &Option<Credential>| credential.as_ref().is_some_and(|c| c.serial == serial);
         if is(&self.state.candidate) {
             // If the registry is down, forget a single refusal of a new token: that was most likely a lagging database

@@ -7,7 +7,7 @@ use super::{
     sweeps::Sweep,
 };
 use crate::{
-    net::Priority::{self, Leak, Renewal, Routine},
+    net::Priority::{self, Leak, Needed, PathCheck, Renewal, Routine},
     source::TokenLocation,
 };
 
@@ -44,7 +44,7 @@ const BY_URGENCY: [(WorkKind, Priority); 15] = [
     // Taking back what an issuer does not grant, and noticing that a project has moved out of its grant. Both call
     // only the issuer's GitLab, and come before every call that a tenant can make hang.
     (WorkKind::Revoke(RevocationKind::Withdrawal), Leak),
-    (WorkKind::Locate, Renewal),
+    (WorkKind::Locate, PathCheck),
     // A leaked token does harm for as long as it lives, and revoking it needs no record first.
     (WorkKind::Revoke(RevocationKind::Urgent), Leak),
     // Nothing is delivered or minted until the state is stored.
@@ -88,7 +88,11 @@ impl RotationPlanner {
                 let urgent = [RevocationKind::Withdrawal, RevocationKind::Urgent];
                 until = urgent.into_iter().filter_map(|kind| self.due(WorkKind::Revoke(kind), now)).min();
             }
-            let priority = if work == WorkKind::Renew && self.replaces_leak { Leak } else { priority };
+            let priority = match work {
+                WorkKind::Renew if self.replaces_leak => Leak,
+                WorkKind::Renew if self.needs_token(now) => Needed,
+                _ => priority,
+            };
             return RotationStep { action: self.action(work, now).map(|action| (action, priority)), until };
         }
         RotationStep { action: None, until }
@@ -113,7 +117,10 @@ impl RotationPlanner {
             WorkKind::Search => self.search_time(now),
             WorkKind::Renew => self.renewal_time(now).filter(|_| self.may_renew()),
             WorkKind::Check(kind @ CheckKind::Current) => {
-                self.to_check(kind, now).map(|_| self.current_verification.next_at)
+                let replaced_at = self.renewal_time(now).filter(|_| self.may_renew());
+                let is_healthy = self.renewal.as_ref().is_none_or(Result::is_ok);
+                self.to_check(kind, now)
+                    .and(self.current_verification.due(replaced_at.filter(|_| is_healthy)))
             }
             WorkKind::Check(kind) => self.to_check(kind, now).map(|_| self.candidate_verification.next_at),
             WorkKind::Revoke(kind) => self.to_revoke(kind).map(|revocation| revocation.due),

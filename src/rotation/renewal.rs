@@ -9,15 +9,27 @@ use super::{
 };
 use crate::{
     api::{Failure, Reason, human_duration},
-    registry::Logins,
+    registry::{Logins, Verdict},
     source::{MintError, MintScope, Minted, SourceKind, TokenLocation},
-    util::backoff::doubling_delta,
+    util::backoff::{doubling_delta, scale},
 };
 
-/// A resolved scope is used for a mint only this long, since resolving also measures the provider's clock.
-const SCOPE_VALID_FOR: TimeDelta = TimeDelta::seconds(30);
 /// The least time between mints for `revoke:`, which is exempt from the per-minute limit on requested mints.
 const LEAK_MINT_GAP: TimeDelta = TimeDelta::seconds(5);
+
+/// How long the result of a look-up serves for mints. With the default interval, the first of these gives a look-up
+/// an hour. A project that an issuer has granted is also [located](super::withdrawal) every hour.
+pub(super) fn scope_life(is_granted: bool) -> TimeDelta {
+    if is_granted { TimeDelta::hours(6) } else { TimeDelta::minutes(55) }
+}
+
+/// Where tokens are minted, as the last look-up found it.
+pub(super) struct ResolvedScope {
+    pub scope: MintScope,
+    resolved_at: Time,
+    /// How many tokens have been minted since.
+    mints: u32,
+}
 
 impl RotationPlanner {
     fn newest(&self) -> Option<(&Credential, &Verification)> {
@@ -90,12 +102,32 @@ impl RotationPlanner {
     }
 
     pub(super) fn renewal_action(&self, now: Time) -> RotationAction {
-        if let Some((scope, _)) = self.scope.as_ref().filter(|(_, at)| now < *at + SCOPE_VALID_FOR) {
-            return RotationAction::Mint(scope.clone());
+        if let Some(ResolvedScope { scope, resolved_at, .. }) = &self.scope {
+            let life = scope_life(scope.location.as_ref().is_some_and(|it| it.access().is_some()));
+            if now < *resolved_at + scale(life, self.desired.schedule.slowdown.rotation) {
+                return RotationAction::Mint(scope.clone());
+            }
         }
         let same_source = self.newest().filter(|(newest, _)| newest.source_key == self.desired.source_key);
         let handle = same_source.and_then(|(newest, _)| newest.handle.as_ref());
         RotationAction::Resolve { previous: handle.map(|handle| handle.location.clone()) }
+    }
+
+    /// Whether pulls depend on the next token: there is none that works for this spec, or it is about to expire.
+    pub(super) fn needs_token(&self, now: Time) -> bool {
+        let Some((newest, verification)) = self.newest() else { return true };
+        let is_late = newest.life().is_some_and(|life| newest.issued_at + life * 3 / 4 < now);
+        is_late || verification.is_dead() || newest.source_key != self.desired.source_key
+    }
+
+    /// Has the next mint start with a look-up, because the registry did not accept a token. If that token was minted
+    /// without one and may not pull, the project has probably moved, and it is replaced at once.
+    pub(super) fn distrust_scope(&mut self, serial: u64, verdict: &Verdict) {
+        let was_reused = self.scope.take().is_some_and(|scope| scope.mints > 1);
+        if was_reused && matches!(verdict, Verdict::Rejected(it) if it.reason == Reason::PullDenied) {
+            let newest = self.state.candidate.as_mut().or(self.state.current.as_mut());
+            newest.filter(|it| it.serial == serial).into_iter().for_each(|it| it.superseded = true);
+        }
     }
 
     /// Clears the mint's failure and back-off, since a new spec, API token or request may have ended them.
@@ -106,12 +138,12 @@ impl RotationPlanner {
 
     pub(super) fn resolved(&mut self, mut scope: MintScope, now: Time) {
         scope.location.iter_mut().for_each(|location| self.add_location(location, now));
-        self.scope = Some((scope, now));
+        self.scope = Some(ResolvedScope { scope, resolved_at: now, mints: 0 });
     }
 
     /// Makes `location` the latest of the state's locations.
     pub(super) fn add_location(&mut self, location: &mut TokenLocation, now: Time) {
-        // Reuse an equal location's allocation, which the ledger's entries share.
+        // A location is reference-counted. Taking the known one keeps a single copy in memory for all of its tokens.
         if let Some(known) = self.state.locations.iter().find(|known| *known == location) {
             *location = known.clone();
         }
@@ -124,7 +156,6 @@ impl RotationPlanner {
     }
 
     pub(super) fn minted(&mut self, scope: MintScope, result: Result<Minted, MintError>, now: Time) {
-        self.scope = None;
         let Minted { login, id, expires_at } = match result {
             Ok(minted) => minted,
             Err(MintError { failure, maybe_created }) => {
@@ -158,6 +189,7 @@ impl RotationPlanner {
             );
             return self.renewal_failed(Failure::new(Reason::LifetimeTooShort, message), now);
         }
+        self.scope.iter_mut().for_each(|scope| scope.mints = scope.mints.saturating_add(1));
         self.count_mint(now);
         self.propose(credential, now);
     }
@@ -192,6 +224,7 @@ impl RotationPlanner {
         // A token that is refused, or that only a sweep has seen, may be dead long before it expires, so retry sooner.
         let is_sure = self.state.current.is_some() && !self.current_verification.is_dead();
         let expiry = expiry.map(|at| if is_sure { at } else { at.min(now + TimeDelta::minutes(2)) });
+        self.scope.take_if(|_| failure.reason != Reason::RateLimited);
         self.mint_backoff.fail(&failure, now, expiry, self.mint_jitter);
         self.renewal = Some(Err(failure));
     }

@@ -1,12 +1,19 @@
-//! When a token is routinely replaced. Every replica and release computes the same time from the state.
+//! When a token is routinely replaced. Every replica computes the same time from the state and the budget.
 
 use chrono::TimeDelta;
 
-use super::state::{Credential, Time};
-use crate::util::backoff::scale;
+use super::{
+    renewal::scope_life,
+    state::{Credential, Time},
+    withdrawal::LOCATE_EVERY,
+};
+use crate::{
+    net::{Demand, Slowdown},
+    util::backoff::scale,
+};
 
 /// Rotations come up to this much of an interval early, so that resources made together drift apart.
-const JITTER: f64 = 0.1;
+const JITTER: f64 = 0.05;
 /// Rotation times are rounded down to a grid of at most this step, because starting several together takes
 /// far less CPU than waking up for each. A coarser grid would bunch more log-ins than can be verified in time.
 const LONGEST_STEP: TimeDelta = TimeDelta::seconds(5);
@@ -22,13 +29,27 @@ pub struct RotationSchedule {
     pub overlap: TimeDelta,
     /// A token with less life is refused, since replacing it in time would mean minting in a loop.
     pub shortest_life: TimeDelta,
+    /// How far a short budget stretches the intervals.
+    pub slowdown: Slowdown,
 }
 
 impl RotationSchedule {
     /// The interval for this token. It is at most 80% of the life that the provider really gave it.
     pub fn interval_for(&self, credential: &Credential) -> TimeDelta {
         let life = credential.life().unwrap_or(self.lifetime);
-        self.interval.unwrap_or(life / 2).min(life * 4 / 5)
+        scale(self.interval.unwrap_or(life / 2), self.slowdown.rotation).min(life * 4 / 5)
+    }
+
+    /// The calls that the schedule would make if nothing slowed it down. `is_granted` says that it has an issuer.
+    pub fn demand(&self, is_granted: bool) -> Demand {
+        let per_hour = |every: TimeDelta| 3600.0 / every.as_seconds_f64();
+        let interval = self.interval.unwrap_or(self.lifetime / 2);
+        let (rotations, sweeps) = (per_hour(interval) / (1.0 - JITTER / 2.0), 1.0);
+        let look_ups = per_hour(scope_life(is_granted).max(interval));
+        Demand {
+            rotation: 2.0 * rotations + sweeps + look_ups,
+            path_checks: if is_granted { per_hour(LOCATE_EVERY) } else { 0.0 },
+        }
     }
 
     pub fn is_too_short(&self, granted: TimeDelta) -> bool {
@@ -72,9 +93,15 @@ mod tests {
         let mut credential = Credential { issued_at, expires_at, minted_by, ..state.current.unwrap() };
         credential.handle.as_mut().unwrap().id = id.into();
         let (lifetime, unused) = (TimeDelta::minutes(15), TimeDelta::zero());
-        RotationSchedule { lifetime, interval, overlap: unused, shortest_life: unused }
-            .rotation_time(&credential)
-            .unwrap()
+        RotationSchedule {
+            lifetime,
+            interval,
+            overlap: unused,
+            shortest_life: unused,
+            slowdown: Slowdown::NONE,
+        }
+        .rotation_time(&credential)
+        .unwrap()
     }
 
     fn at(milliseconds: i64) -> Time {

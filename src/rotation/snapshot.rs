@@ -1,5 +1,7 @@
 //! A read-only view of a planner, from which status is written and the sources' credentials are merged.
 
+use chrono::TimeDelta;
+
 use super::{
     RotationPlanner,
     continuity::Objection,
@@ -8,7 +10,7 @@ use super::{
 use crate::{
     api::{Failure, Reason},
     registry::Verdict,
-    source::TokenLocation,
+    source::{GrantedAccess, TokenLocation},
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -46,6 +48,10 @@ pub struct Snapshot {
     pub unrevoked: Vec<(TokenHandle, Failure)>,
     /// The urgent sweeps that failed, and why. The location is `None` if it could not be found.
     pub unlisted: Vec<(Option<TokenLocation>, Failure)>,
+    /// The real interval, while a short budget stretches the one that the spec asks for.
+    pub slowed_to: Option<TimeDelta>,
+    /// What an issuer granted for the current token, if that project or group is not private.
+    pub open_access: Option<GrantedAccess>,
     /// Another cluster mints tokens under this cluster's id.
     pub shares_cluster_id: bool,
     /// While the resource is ending, the tokens that are left.
@@ -113,6 +119,12 @@ impl RotationPlanner {
                 .collect(),
             unrevoked: self.unrevoked(),
             unlisted: self.unlisted(),
+            slowed_to: current
+                .filter(|it| it.is_minted() && self.desired.schedule.slowdown.rotation > 1.0)
+                .map(|current| self.desired.schedule.interval_for(current)),
+            open_access: current.and_then(|current| {
+                current.handle.as_ref()?.location.access().filter(|it| it.is_open).cloned()
+            }),
             shares_cluster_id: self.sweeps.any(|sweep| sweep.is_shared),
             retired: retired()
                 .filter(|_| self.desired.ending)

@@ -186,13 +186,15 @@ impl Sweep {
         self.strangers.is_some()
     }
 
-    /// Takes in a listing that was begun at `since` or later, and of which the ledger took everything.
-    pub fn succeeded(&mut self, location: &TokenLocation, since: Time, now: Time) {
+    /// Takes in a listing that was begun at `since` or later, and of which the ledger took everything. The next is
+    /// due in about `hours`.
+    pub fn succeeded(&mut self, location: &TokenLocation, since: Time, hours: f64, now: Time) {
         self.was_listed = true;
         self.settle(since);
-        // All resources at one location get the same second of the hour, so that they share a listing.
-        let offset = (location.place() % HOUR as u64) as i64;
-        let next = now.timestamp() + HOUR - (now.timestamp() - offset).rem_euclid(HOUR);
+        // All resources at one location get the same second of the period, so that they share a listing.
+        let period = HOUR * (hours.round() as i64).clamp(1, 7 * 24);
+        let offset = (location.place() % period.unsigned_abs()) as i64;
+        let next = now.timestamp() + period - (now.timestamp() - offset).rem_euclid(period);
         let spared_until = self.strangers.as_ref().map(|(_, until)| *until);
         self.hourly =
             Time::from_timestamp(next, 0).into_iter().chain(spared_until).min().filter(|_| !self.is_former);

@@ -10,7 +10,9 @@ use crate::{
 };
 
 /// How often a working credential is checked.
-const ROUTINE: TimeDelta = TimeDelta::minutes(5);
+const ROUTINE: TimeDelta = TimeDelta::minutes(10);
+/// The longest wait after a check that went wrong.
+const LONGEST_RETRY: TimeDelta = TimeDelta::minutes(5);
 /// A new token may be refused for a moment, until all of its provider's database replicas have it.
 const SECOND_TRY: TimeDelta = TimeDelta::seconds(2);
 const AFTER_TROUBLE: TimeDelta = TimeDelta::seconds(20);
@@ -60,14 +62,14 @@ impl Verification {
             }
             Verdict::Rejected(_) => {
                 self.refusals = self.refusals.saturating_add(1);
-                let sustained = doubling_delta(AFTER_TROUBLE, self.refusals.saturating_sub(2), ROUTINE);
+                let sustained = doubling_delta(AFTER_TROUBLE, self.refusals.saturating_sub(2), LONGEST_RETRY);
                 if self.is_proven() { sustained } else { SECOND_TRY }
             }
             Verdict::Unknown(Failure { reason: Reason::Disabled | Reason::LoginNotRequested, .. }) => ROUTINE,
             Verdict::Deferred(_) if self.deferrals == 1 => SECOND_TRY,
             Verdict::Unknown(failure) | Verdict::Deferred(failure) => {
                 let asked = failure.retry_after.and_then(|wait| TimeDelta::from_std(wait).ok());
-                asked.unwrap_or(AFTER_TROUBLE).clamp(SECOND_TRY, ROUTINE)
+                asked.unwrap_or(AFTER_TROUBLE).clamp(SECOND_TRY, LONGEST_RETRY)
             }
         };
         let lacks_an_image = images.as_ref().is_some_and(|verdict| *verdict != Verdict::Accepted);
@@ -87,6 +89,13 @@ impl Verification {
             self.verdict = Some(verdict);
         }
         self.was_answered |= self.inconclusive().is_none();
+    }
+
+    /// When the next check is due. A routine one is skipped if the credential is to be replaced before the one after.
+    pub fn due(&self, replaced_at: Option<Time>) -> Option<Time> {
+        let is_routine = self.tried_at.is_some_and(|at| at + ROUTINE <= self.next_at);
+        let is_skipped = is_routine && replaced_at.is_some_and(|at| at < self.next_at + ROUTINE);
+        (!is_skipped).then_some(self.next_at)
     }
 
     pub fn forget_unproven_refusal(&mut self) {

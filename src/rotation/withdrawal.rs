@@ -11,43 +11,51 @@ use crate::{
     api::Failure,
     registry::Logins,
     source::{GrantedAccess, TokenLocation},
+    util::backoff::scale,
 };
 
-/// How often a project's path is looked up. With a few retries, a move out of its grant is noticed within an hour.
-pub const LOCATE_EVERY: TimeDelta = TimeDelta::minutes(40);
+/// How often a project's path is looked up, so that a move out of its grant is noticed within an hour.
+pub const LOCATE_EVERY: TimeDelta = TimeDelta::minutes(58);
 const LOCATE_RETRY: TimeDelta = TimeDelta::minutes(3);
 
 /// The present paths of the projects in which an issuer's tokens are. None of this is stored.
 pub struct ProjectPaths {
     known: Vec<KnownPath>,
-    /// When to look up a project that is not in `known`.
-    first_at: Time,
+    /// The last look-up of a project that is not in `known`.
+    earlier: LookUp,
 }
 
 struct KnownPath {
     place: u64,
     path: Option<String>,
-    next_at: Time,
+    last: LookUp,
+}
+
+#[derive(Clone, Copy)]
+enum LookUp {
+    AnsweredAt(Time),
+    /// It failed or is in doubt, and is to be repeated then.
+    RepeatAt(Time),
 }
 
 impl ProjectPaths {
-    pub fn new(first_at: Time) -> Self {
-        Self { known: Vec::new(), first_at }
+    pub fn new(located_at: Time) -> Self {
+        Self { known: Vec::new(), earlier: LookUp::AnsweredAt(located_at) }
     }
 
     /// Takes in the result of a look-up. `path` is `None` if it failed.
     pub fn take(&mut self, location: &TokenLocation, path: Option<String>, now: Time) {
-        let (place, next_at) =
-            (location.place(), now + if path.is_some() { LOCATE_EVERY } else { LOCATE_RETRY });
-        let path = path.or_else(|| self.at(location)?.path.clone());
+        let last =
+            if path.is_some() { LookUp::AnsweredAt(now) } else { LookUp::RepeatAt(now + LOCATE_RETRY) };
+        let (place, path) = (location.place(), path.or_else(|| self.at(location)?.path.clone()));
         self.known.retain(|known| known.place != place);
-        self.known.push(KnownPath { place, path, next_at });
+        self.known.push(KnownPath { place, path, last });
     }
 
     /// Makes every look-up due: the issuer refused a renewal, which may be because the project has moved.
     pub fn recheck_all(&mut self, now: Time) {
-        self.first_at = now;
-        self.known.iter_mut().for_each(|known| known.next_at = now);
+        self.earlier = LookUp::RepeatAt(now);
+        self.known.iter_mut().for_each(|known| known.last = self.earlier);
     }
 
     fn at(&self, location: &TokenLocation) -> Option<&KnownPath> {
@@ -68,7 +76,7 @@ impl RotationPlanner {
         let granted = self.granted_locations();
         let places: Vec<u64> = granted.iter().map(|location| location.place()).collect();
         let denied: Vec<(TokenLocation, Failure)> = granted.into_iter().filter_map(judge).collect();
-        let scope = self.scope.as_ref().and_then(|(scope, _)| Some(scope.location.as_ref()?.place()));
+        let scope = self.scope.as_ref().and_then(|it| Some(it.scope.location.as_ref()?.place()));
         self.paths.known.retain(|known| places.contains(&known.place) || Some(known.place) == scope);
 
         for (location, failure) in denied {
@@ -94,9 +102,21 @@ impl RotationPlanner {
         }
     }
 
+    /// Takes in a project's present path. If tokens are minted there under another, the next mint looks it up anew.
+    pub(super) fn located(&mut self, location: &TokenLocation, path: Option<String>, now: Time) {
+        let has_moved = |minted_at: &TokenLocation| {
+            minted_at.is_same_place(location) && minted_at.access().map(|it| &it.path) != path.as_ref()
+        };
+        self.scope.take_if(|it| it.scope.location.as_ref().is_some_and(has_moved));
+        self.paths.take(location, path, now);
+    }
+
     /// The project whose path is to be asked for next, and when.
     pub(super) fn to_locate(&self) -> Option<(Time, &TokenLocation)> {
-        let due = |location| self.paths.at(location).map_or(self.paths.first_at, |known| known.next_at);
+        let due = |location| match self.paths.at(location).map_or(self.paths.earlier, |known| known.last) {
+            LookUp::AnsweredAt(at) => at + scale(LOCATE_EVERY, self.desired.schedule.slowdown.path_checks),
+            LookUp::RepeatAt(at) => at,
+        };
         let granted = self.granted_locations().into_iter().filter(|_| !self.desired.ending);
         granted.map(|location| (due(location), location)).min_by_key(|(due, _)| *due)
     }

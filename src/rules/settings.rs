@@ -8,6 +8,7 @@ use crate::{
         credential::{Rotation, Verify},
         human_duration,
     },
+    net::Slowdown,
     registry::{Image, RegistryKey},
     rotation::RotationSchedule,
     source::{self, CredentialSource, DefaultRotation, SourceKind},
@@ -19,6 +20,7 @@ pub const DEFAULT_SCHEDULE: RotationSchedule = RotationSchedule {
     interval: Some(DefaultRotation::SHORT.interval),
     overlap: TimeDelta::minutes(5),
     shortest_life: TimeDelta::seconds(10),
+    slowdown: Slowdown::NONE,
 };
 const SHORTEST_TENANT_INTERVAL: TimeDelta = TimeDelta::minutes(1);
 /// The record of a source's live tokens has to fit in one Secret.
@@ -114,7 +116,7 @@ fn schedule(
     let default_interval = asks_for_lifetime.then(|| defaults.interval.min(lifetime * 2 / 3));
     let interval = interval.or(default_interval);
     let shortest_life = if is_tenant { SHORTEST_TENANT_INTERVAL } else { DEFAULT_SCHEDULE.shortest_life };
-    let schedule = RotationSchedule { lifetime, interval, overlap, shortest_life };
+    let schedule = RotationSchedule { lifetime, interval, overlap, shortest_life, ..DEFAULT_SCHEDULE };
     let Some(interval) = interval else { return Ok(schedule) };
 
     let every = human_duration(interval);

@@ -56,4 +56,7 @@ pub struct GrantedAccess {
     /// The path of the project or group, as GitLab reported it.
     pub path: String,
     pub scopes: Vec<String>,
+    /// It was not private, so grants do not keep other namespaces from pulling its images.
+    #[serde(default, rename = "open", skip_serializing_if = "std::ops::Not::not")]
+    pub is_open: bool,
 }

@@ -8,6 +8,7 @@ use chrono::{DateTime, TimeDelta, Utc};
 use super::{TokenId, TokenLocation};
 use crate::{
     api::{Failure, MintError, Reason},
+    net::{Demand, Slowdown},
     registry::{Endpoint, Login, RegistryKey},
     util::{hash::digest, token::Token},
 };
@@ -33,6 +34,11 @@ pub trait Provider: Send + Sync {
     /// The longest lifetime that may be asked for, if an issuer sets a limit.
     fn longest_lifetime(&self) -> Option<TimeDelta> {
         None
+    }
+
+    /// Declares the source's demand for calls, and returns by how much the provider's budget slows it down.
+    fn slowdown(&self, _: Demand) -> Slowdown {
+        Slowdown::NONE
     }
 
     /// `None` unless the source is revocable.

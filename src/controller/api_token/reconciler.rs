@@ -21,7 +21,7 @@ use crate::{
     cluster::{ApiError, LeaderClient, Raw, References, Subscription, metrics::TokenWarning, sleep_until},
     controller::channels::{TokenKey, TokenReport, TokenUsers},
     gitlab::{GitLab, Inspection, RotateError, RotatedToken},
-    net::{self, Caller, Priority},
+    net::{self, Budget, Caller, Priority},
     util::{hash::digest, succession::Succession, token::Token},
 };
 
@@ -40,6 +40,8 @@ pub struct TokenReconciler {
     other_use: Option<TokenKey>,
     /// The client that last reached GitLab.
     client: Option<net::Client>,
+    /// Keeps what has been learnt of the token's budget while no source uses it.
+    budget: Option<Arc<Budget>>,
     /// What [`copies::obstacle`] found when GitLab last accepted the token, as it must right before a rotation.
     copied: Result<Option<String>, Failure>,
     succession: Arc<Succession>,
@@ -63,6 +65,7 @@ impl TokenReconciler {
             users: TokenUsers::default(),
             other_use: None,
             client: None,
+            budget: None,
             copied: Ok(None),
             health: None,
             warning: None,
@@ -160,7 +163,7 @@ impl TokenReconciler {
     pub async fn act(&mut self, action: TokenAction) {
         let (leader, secret) = (self.context.leader.clone(), self.key.secret.clone());
         let is_routine = self.planner.policy() == RotationPolicy::Off;
-        let priority = if is_routine { Priority::Routine } else { Priority::Renewal };
+        let priority = if is_routine { Priority::Routine } else { Priority::Needed };
         let caller = Caller { tenant: secret.namespace.clone(), priority };
         let outcome = match action {
             TokenAction::Read => TokenOutcome::Read(
@@ -217,7 +220,10 @@ impl TokenReconciler {
                     continue;
                 }
             };
-            result = GitLab::new(client, self.key.url.clone(), token.clone()).inspect_api_token().await;
+            let gitlab = GitLab::new(client, self.key.url.clone(), token.clone());
+            self.context.leader.cluster.metrics.watch_budget(&self.key.secret, &gitlab.budget);
+            self.budget = Some(gitlab.budget.clone());
+            result = gitlab.inspect_api_token().await;
             if !result.as_ref().is_err_and(|failure| failure.reason == Reason::UntrustedCertificate) {
                 break;
             }

@@ -104,14 +104,21 @@ impl SpecResolver {
                 (String::new(), SourceKind::Copied, Err(Failure::new(Reason::Progressing, "It was removed.")))
             }
         };
+        let mut schedule =
+            self.made_from.map_or_else(|| schedule_of_removed(&spec.rotation), |_| self.resolved.schedule);
+        if let Some(provider) = &self.resolved.provider {
+            let mut demand = schedule.demand(provider.longest_lifetime().is_some());
+            if spec.suspend || source.is_err() {
+                demand.rotation = 0.0;
+            }
+            schedule.slowdown = provider.slowdown(demand);
+        }
         let is_tenant = cached.targeting.is_tenant();
         DesiredSource {
             source_key,
             kind,
             source,
-            schedule: self
-                .made_from
-                .map_or_else(|| schedule_of_removed(&spec.rotation), |_| self.resolved.schedule),
+            schedule,
             sets_lifetime,
             rotate: request::addressed_to(resource, self.id.name.as_deref()).map(str::to_owned),
             asked_per_minute: if is_tenant { ASKED_PER_MINUTE_BY_A_TENANT } else { ASKED_PER_MINUTE },

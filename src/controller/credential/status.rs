@@ -8,7 +8,7 @@ use super::{
     overview::{Overview, SourceOverview},
     problems,
     verify::unmatched_image,
-    warnings::cluster_id_shared,
+    warnings::{about_sources, cluster_id_shared},
 };
 
 use crate::{
@@ -250,11 +250,13 @@ impl StatusInputs<'_> {
     fn warnings(&self) -> Vec<Problem> {
         let delivery = self.delivery.into_iter().flat_map(|delivery| &delivery.warnings);
         let clone = cluster_id_shared(self.resource, self.overview);
+        let of_sources = about_sources(self.resource, self.overview);
         let warnings: Vec<_> = self
             .warning
             .iter()
             .chain(&clone)
             .chain(delivery)
+            .chain(&of_sources)
             .take(MAX_PROBLEMS)
             .cloned()
             .map(problem)

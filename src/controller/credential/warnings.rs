@@ -1,9 +1,11 @@
 //! What works as a spec asks, and is probably not what its author wants. Pure.
 
-use super::overview::Overview;
+use chrono::TimeDelta;
+
+use super::overview::{Overview, SourceOverview};
 use crate::{
     api::{
-        Failure, Reason, RegistryCredential, ResourceKey,
+        Failure, Reason, RegistryCredential, ResourceKey, human_duration,
         status::{CredentialStatus, Problem},
     },
     controller::channels::ObjectProblem,
@@ -35,6 +37,41 @@ pub fn cluster_id_shared(resource: &RegistryCredential, overview: &Overview) -> 
         object: format!("RegistryCredential {}", ResourceKey::of(resource)),
         failure: Failure::new(Reason::ClusterIdShared, message),
     })
+}
+
+/// The warnings about each source's API token and project. Those that concern an issuer name it as their object, and
+/// the issuer's status repeats them.
+pub fn about_sources(resource: &RegistryCredential, overview: &Overview) -> Vec<ObjectProblem> {
+    let mut warnings = Vec::new();
+    for SourceOverview { name, snapshot, .. } in &overview.sources {
+        let Some(source) = resource.spec.source_named(name.as_deref()).and_then(|it| source::of(&it)) else {
+            continue;
+        };
+        let own = || format!("RegistryCredential {}", ResourceKey::of(resource));
+        let object = source.issuer().map_or_else(own, |issuer| format!("RegistryIssuer {issuer}"));
+        let slowed = snapshot.slowed_to.map(|interval| {
+            let message = format!(
+                "The token for {} is replaced only every {}, because GitLab's rate limit for the API token allows \
+                 this namespace no more. To cure that, ask for a group in place of its projects, raise the limit or \
+                 the plan, or move some sources to another user's API token.",
+                source.describe(),
+                human_duration(TimeDelta::seconds(interval.num_seconds()))
+            );
+            Failure::new(Reason::RotationSlowed, message)
+        });
+        let open = snapshot.open_access.as_ref().map(|access| {
+            let message = format!(
+                "{} is not private, and any deploy token of that GitLab can pull the images of an internal or \
+                 public project. To keep them from namespaces without a grant, make the project private.",
+                access.path
+            );
+            Failure::new(Reason::NotPrivate, message)
+        });
+        warnings.extend(
+            slowed.into_iter().chain(open).map(|failure| ObjectProblem { object: object.clone(), failure }),
+        );
+    }
+    warnings
 }
 
 /// The first warning for each reason that the resource's present status lacks.

@@ -32,8 +32,16 @@ fn ordinary_replies_are_read_whole() {
     let (path, image_prefix) = (Some("team/app".into()), Some("reg.test:5050/team/app".into()));
     let (registry_off, marked_for_deletion) = (false, true);
     let (id, withheld) = (OwnerId { kind: OwnerKind::Project, id: 7 }, None);
-    let details =
-        Owner { id, withheld, path, image_prefix, access_level: Some(40), registry_off, marked_for_deletion };
+    let details = Owner {
+        id,
+        withheld,
+        path,
+        image_prefix,
+        access_level: Some(40),
+        registry_off,
+        marked_for_deletion,
+        is_open: false,
+    };
     assert_eq!(owner(json, OwnerKind::Project), Ok(details));
     assert_eq!(registry_host(json!([ordinary()]).to_string().as_bytes()), Ok(Some("reg.test:5050".into())));
     let (username, token) = ("gitlab+deploy-token-7".into(), Token::new("gldt-a_1"));

@@ -1,4 +1,4 @@
-//! How fast one host is called.
+//! Fixed rates, for the limits that GitLab does not announce.
 //!
 //! In any minute GitLab.com allows an address 2,000 requests, of which 400 may read a project or group and 500 may
 //! be registry log-ins. Each rate here stays under its limit even with its burst.
@@ -9,6 +9,8 @@ use tokio::{
     sync::Mutex,
     time::{Instant, sleep},
 };
+
+use crate::util::pruned_map::Prunable;
 
 /// Which rate a call counts against, besides the general one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,9 +47,11 @@ impl HostRates {
             RateClass::LogIn => self.log_ins.take().await,
         }
     }
+}
 
-    pub fn are_unused(&self, now: Instant) -> bool {
-        let is_full = |bucket: &TokenBucket| bucket.full_at.try_lock().is_ok_and(|full_at| *full_at <= now);
+impl Prunable for HostRates {
+    fn is_idle(&self, now: std::time::Instant) -> bool {
+        let is_full = |bucket: &TokenBucket| bucket.full_at.try_lock().is_ok_and(|at| *at <= now.into());
         [&self.general, &self.lookups, &self.log_ins].into_iter().all(is_full)
     }
 }

@@ -11,6 +11,7 @@ use crate::net::Priority::{self, *};
 
 const QUICK: Duration = Duration::from_millis(20);
 const HANGING: Duration = Duration::from_secs(20);
+const OPERATOR: u16 = 0;
 const MINUTE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug)]
@@ -31,15 +32,21 @@ impl Calls {
 }
 
 /// One host, and when each call to it started.
-#[derive(Clone, Default)]
-struct Host(Arc<CallLimits>, Arc<Mutex<Vec<(Instant, Calls)>>>);
+#[derive(Clone)]
+struct Host(Arc<CallLimits>, Arc<Mutex<Vec<(Instant, Calls)>>>, &'static str);
+
+impl Default for Host {
+    fn default() -> Self {
+        Self(CallLimits::new(Some(OPERATOR.to_string().into())).into(), Arc::default(), "gitlab.com")
+    }
+}
 
 impl Host {
     /// Makes one call, however often it is deferred, and returns how long it waited.
     async fn call(&self, calls: Calls) -> Duration {
         let asked = Instant::now();
         loop {
-            let Ok(mut permit) = calls.admit(&self.0, "gitlab.test").await else { continue };
+            let Ok(mut permit) = calls.admit(&self.0, self.2).await else { continue };
             let waited = asked.elapsed();
             self.1.lock().push((Instant::now(), calls));
             permit.at_host.run(sleep(calls.takes)).await;
@@ -83,6 +90,15 @@ async fn floods_use_the_rates_and_stay_under_gitlabs_limits() {
             );
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn at_another_host_each_tenant_has_a_rate_of_its_own_and_the_operator_none() {
+    let host = Host { 2: "gitlab.test", ..Host::default() };
+    [OPERATOR, 1].into_iter().for_each(|tenant| host.flood(10, Calls { tenant, class: LogIn, ..MINT }));
+    sleep(2 * MINUTE).await;
+    assert!((405..500).contains(&host.busiest_minute(|it| it.tenant == 1)));
+    assert!(host.busiest_minute(|it| it.tenant == OPERATOR) > 10_000);
 }
 
 #[tokio::test(start_paused = true)]
@@ -155,7 +171,7 @@ proptest! {
 
 #[tokio::test(start_paused = true)]
 async fn calls_that_hang_hold_up_only_their_own_tenant() {
-    let (limits, mut hanging) = (CallLimits::default(), Vec::new());
+    let (limits, mut hanging) = (CallLimits::new(None), Vec::new());
     // The tenant's call waits while another tenant's goes through, and until `held` ends.
     let waits_for = async |host, held: Option<CallPermit>| {
         let mut call = std::pin::pin!(MINT.admit(&limits, host));
@@ -179,7 +195,7 @@ async fn calls_that_hang_hold_up_only_their_own_tenant() {
 
 #[test]
 fn a_destination_in_use_keeps_its_connection_and_an_idle_one_loses_it() {
-    let (limits, start) = (CallLimits::default(), std::time::Instant::now());
+    let (limits, start) = (CallLimits::new(None), std::time::Instant::now());
     let kept = |destinations: &[u64], seconds| {
         let now = start + Duration::from_secs(seconds);
         destinations.iter().filter(|destination| limits.keeps_alive(**destination, now)).count()

@@ -3,6 +3,7 @@
 //! Every request is three steps (send, commit, reply), and a replica may crash or pause between any two.
 //! `REGCRED_SIM_ROTATIONS` sets how long to run, and `REGCRED_SIM_SEED` replays one schedule aloud.
 
+mod budget;
 mod examples;
 mod faults;
 mod invariants;

@@ -62,8 +62,12 @@ fn not_granted() -> Failure {
 
 impl Source {
     fn new(index: usize, mut spec: Spec, rng: fastrand::Rng, aloud: bool) -> Self {
-        let access =
-            GrantedAccess { issuer: "company".into(), path: GRANTED_PATH.into(), scopes: Vec::new() };
+        let access = GrantedAccess {
+            issuer: "company".into(),
+            path: GRANTED_PATH.into(),
+            scopes: Vec::new(),
+            is_open: false,
+        };
         spec.registry = RegistryKey::parse(&format!("r{index}.test")).unwrap();
         (spec.location, spec.path) =
             (Some(TokenLocation::sample_with(1, Some(access))), Some(GRANTED_PATH.into()));

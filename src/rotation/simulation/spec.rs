@@ -58,6 +58,7 @@ impl Spec {
             kind: SourceKind::Revocable,
             source: Ok(ReadySource { logins: None, revision: 0 }),
             schedule: RotationSchedule {
+                slowdown: crate::net::Slowdown::NONE,
                 lifetime,
                 interval: Some(asked_interval),
                 overlap,

@@ -45,7 +45,8 @@ impl GrantCheck {
         };
         let path = owner.path.clone().unwrap_or_else(|| UNKNOWN_PATH.to_owned());
         self.check(Some(&path), None)?;
-        Ok((owner, GrantedAccess { issuer: self.issuer.clone(), path, scopes: self.scopes.clone() }))
+        let (issuer, scopes, is_open) = (self.issuer.clone(), self.scopes.clone(), owner.is_open);
+        Ok((owner, GrantedAccess { issuer, path, scopes, is_open }))
     }
 
     /// Replaces the advice to store a new API token, which a tenant cannot do for an issuer.

@@ -96,6 +96,7 @@ impl CredentialSource for GitLabSource {
             }
         };
         Ok(Opened::Provider(Arc::new(GitLabProvider {
+            claim: session.api.budget.claim(request.id.resource.namespace.clone()),
             session: Arc::new(session),
             owner,
             scopes: scopes(self),

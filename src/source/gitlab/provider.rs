@@ -9,6 +9,7 @@ use super::{GitLabLocation, GitLabSession, GrantCheck, endpoints::with_endpoints
 use crate::{
     api::{CaBundleRef, Failure, SourceId, TokenRef},
     gitlab::{Owner, OwnerRef},
+    net::{Claim, Demand, Slowdown},
     registry::{Login, RegistryKey},
     source::{
         GrantedAccess, MintError, MintScope, Minted, Provider, Revoker, TokenLocation, provider::unresolved,
@@ -18,6 +19,7 @@ use crate::{
 
 pub struct GitLabProvider {
     pub session: Arc<GitLabSession>,
+    pub claim: Claim,
     pub owner: OwnerRef,
     pub scopes: Vec<String>,
     pub dependency_proxy: bool,
@@ -77,6 +79,10 @@ impl Provider for GitLabProvider {
 
     fn longest_lifetime(&self) -> Option<TimeDelta> {
         Some(self.grant_check.as_ref()?.grants.as_ref()?.longest_lifetime())
+    }
+
+    fn slowdown(&self, demand: Demand) -> Slowdown {
+        self.claim.slowdown(demand)
     }
 
     fn revoker(&self) -> Option<Arc<dyn Revoker>> {

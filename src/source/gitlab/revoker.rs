@@ -73,7 +73,6 @@ impl Revoker for GitLabSession {
     }
 
     async fn path(&self, location: &TokenLocation) -> Result<Option<String>, RevokeError> {
-        let owner = self.owner_at(location)?.into();
-        Ok(self.api.owner(&owner, None).await.map_err(RevokeError::classify)?.path)
+        self.api.owner_path(self.owner_at(location)?).await.map_err(RevokeError::classify)
     }
 }

@@ -10,6 +10,7 @@ use rustls::{
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
 };
 
+use crate::net::tls_provider;
 use crate::util::token::Token;
 
 const LIFE: TimeDelta = TimeDelta::days(365);
@@ -44,7 +45,8 @@ impl ServingCertificate {
     /// `None` unless both can be read and belong together.
     pub fn read(certificate: &[u8], key: &[u8]) -> Option<Self> {
         let der = CertificateDer::from_pem_slice(certificate).ok()?;
-        let tls = ServerConfig::builder().with_no_client_auth();
+        let tls = ServerConfig::builder_with_provider(tls_provider());
+        let tls = tls.with_safe_default_protocol_versions().ok()?.with_no_client_auth();
         let tls = tls.with_single_cert(vec![der.clone()], PrivateKeyDer::from_pem_slice(key).ok()?).ok()?;
         Some(Self {
             certificate: format!("{}\n", str::from_utf8(certificate).ok()?.trim()),
@@ -59,7 +61,7 @@ impl ServingCertificate {
         let verify = || {
             let mut roots = RootCertStore::empty();
             roots.add(self.der.clone()).ok()?;
-            let provider = CryptoProvider::get_default()?.clone();
+            let provider = tls_provider();
             let verifier =
                 WebPkiServerVerifier::builder_with_provider(roots.into(), provider).build().ok()?;
             let time = UnixTime::since_unix_epoch(since_epoch(time));

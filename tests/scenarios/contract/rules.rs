@@ -2,7 +2,7 @@
 //! and documentation, and have no run against a real one.
 
 use reqwest::{Method, RequestBuilder};
-use testbed::gitlab::{Fault, Role};
+use testbed::gitlab::{Fault, RateLimit, Role};
 use testbed::prelude::*;
 
 pub fn scenarios() -> Vec<Scenario> {
@@ -117,8 +117,11 @@ async fn maintenance_and_rate_limits_say_how_long_to_wait(site: Site) -> Result<
     expect(call(Method::GET, "/api/v4/projects/1"), 200, "team/app").await?;
     drop(maintenance);
 
-    caller.gitlab.limit_rate(4);
-    expect(caller.mint("projects/1", &token), 201, "gldt-").await?;
+    // Only the limit with the fewest calls left is announced, and always by the minute.
+    caller.gitlab.limit_rate(&token, &RateLimit::FREE);
+    expect(caller.mint("projects/1", &token), 201, r#""ratelimit-limit": "100""#).await?;
+    caller.gitlab.limit_rate(&token, &[RateLimit { calls: 1, seconds: 1 << 32 }, RateLimit::FREE[1]]);
+    expect(caller.mint("projects/1", &token), 201, r#""ratelimit-limit": "1""#).await?;
     expect(caller.mint("projects/1", &token), 429, "retry-after").await
 }
 

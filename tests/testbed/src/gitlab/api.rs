@@ -160,7 +160,13 @@ impl State {
     fn place_json(&self, key: PlaceKey, viewer: Option<&User>) -> Value {
         let place = &self.places[key];
         let (parent, name) = place.path.rsplit_once('/').unwrap_or(("", &place.path));
-        let visibility = if place.public { "public" } else { "private" };
+        let visibility = if place.public {
+            "public"
+        } else if place.internal {
+            "internal"
+        } else {
+            "private"
+        };
         let mut body = json!({"id": place.id, "name": name, "path": name, "visibility": visibility});
         body["marked_for_deletion_on"] = json!(place.marked_for_deletion.then(|| Utc::now().date_naive()));
         if place.kind == Kind::Group {

@@ -169,7 +169,8 @@ impl State {
                 (may("read_registry", Role::Reporter), may("write_registry", Role::Developer))
             }
         };
-        let pull = pull || self.places[project].public;
+        let is_insider = self.places[project].internal && !matches!(identity, Identity::Anonymous);
+        let pull = pull || is_insider || self.places[project].public;
         let granted = |action: &&str| (*action == "pull" && pull) || (*action == "push" && push);
         let actions: Vec<&str> = actions.split(',').filter(granted).collect();
         let meta = json!({"project_path": self.places[project].path.to_lowercase()});

@@ -20,6 +20,7 @@ mod seed;
 mod server;
 mod settings;
 mod signer;
+mod throttle;
 mod wire;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -34,6 +35,7 @@ pub(crate) use records::Records;
 pub use settings::{Permission, Setting, Version};
 pub(crate) use signer::Signer;
 pub use signer::{ISSUER, SERVICE};
+pub use throttle::{RateLimit, Throttle};
 
 pub struct Config {
     pub listener: std::net::TcpListener,

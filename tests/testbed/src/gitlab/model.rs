@@ -11,7 +11,8 @@ use chrono::{DateTime, NaiveDate, TimeDelta, Utc};
 use url::Url;
 
 use super::{
-    Permission, Request, Setting, content::Content, faults::Rule, rotation::Rotations, signer::Signer,
+    Permission, Request, Setting, Throttle, content::Content, faults::Rule, rotation::Rotations,
+    signer::Signer,
 };
 use crate::hosts::Receipt;
 
@@ -40,6 +41,8 @@ pub struct Place {
     pub path: String,
     pub former_paths: Vec<String>,
     pub public: bool,
+    /// Whoever is logged in and is not an external user may read it. A deploy token never is one.
+    pub internal: bool,
     pub marked_for_deletion: bool,
     pub settings: Vec<Setting>,
 }
@@ -140,7 +143,9 @@ pub struct State {
     pub runner_token_lifetimes: HashMap<PlaceKey, TimeDelta>,
     pub admin_mode: bool,
     pub ban: Option<Ban>,
-    pub calls_per_minute: Option<usize>,
+    /// By user id.
+    pub throttles: HashMap<u64, Throttle>,
+    pub log_in_throttle: Throttle,
 }
 
 impl State {
@@ -167,7 +172,8 @@ impl State {
             runner_token_lifetimes: HashMap::new(),
             admin_mode: false,
             ban: None,
-            calls_per_minute: None,
+            throttles: HashMap::new(),
+            log_in_throttle: Throttle::default(),
         })
     }
 
@@ -229,7 +235,9 @@ impl State {
     pub fn is_visible(&self, user: Option<&User>, place: PlaceKey) -> bool {
         self.places[place].public
             || user.is_some_and(|user| {
-                self.role(user, place).is_some() || user.roles.keys().any(|&held| self.contains(place, held))
+                self.places[place].internal
+                    || self.role(user, place).is_some()
+                    || user.roles.keys().any(|&held| self.contains(place, held))
             })
     }
 

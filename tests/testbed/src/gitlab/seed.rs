@@ -8,7 +8,7 @@ use std::{
 use chrono::{DateTime, Days, NaiveDate, TimeDelta, Utc};
 
 use super::{
-    DeployToken, GitLab, Role, Runner,
+    DeployToken, GitLab, RateLimit, Role, Runner, Throttle,
     model::{Ban, Kind, Place, PlaceKey, RunnerRow, State, User, is_within},
 };
 
@@ -28,6 +28,12 @@ impl GitLab {
         let mut state = self.state.lock();
         let key = state.key(path);
         state.places[key].public = true;
+    }
+
+    pub fn make_internal(&self, path: &str) {
+        let mut state = self.state.lock();
+        let key = state.key(path);
+        state.places[key].internal = true;
     }
 
     /// Moves a project, or a group with all that is in it. Ids and tokens stay.
@@ -180,9 +186,16 @@ impl GitLab {
         self.state.lock().ban = Some(Ban { after, lasts, failures: HashMap::new(), until: HashMap::new() });
     }
 
-    /// Answers 429 to a user's API calls beyond that many in a minute. It strikes all who share the double.
-    pub fn limit_rate(&self, calls_per_minute: usize) {
-        self.state.lock().calls_per_minute = Some(calls_per_minute.max(1));
+    /// Puts the token's user on a plan, or under a self-managed GitLab's limit. The counts start at zero.
+    pub fn limit_rate(&self, api_token: &str, limits: &[RateLimit]) {
+        let mut state = self.state.lock();
+        let id = state.user(api_token).id;
+        state.throttles.insert(id, Throttle::new(limits));
+    }
+
+    /// Limits log-ins to the registry. It strikes all who share the double.
+    pub fn limit_log_ins(&self, limit: RateLimit) {
+        self.state.lock().log_in_throttle = Throttle::new(&[limit]);
     }
 }
 
@@ -211,6 +224,7 @@ impl State {
             path: path.to_owned(),
             former_paths: Vec::new(),
             public: false,
+            internal: false,
             marked_for_deletion: false,
             settings: Vec::new(),
         });

@@ -4,7 +4,7 @@ use std::{convert::Infallible, future::pending, io, net::IpAddr, sync::Arc};
 
 use anyhow::Result;
 use axum::body::{Body, Bytes};
-use chrono::{TimeDelta, Utc};
+use chrono::Utc;
 use http::Response;
 use http_body_util::BodyExt;
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
@@ -18,11 +18,11 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 
 use super::{
-    Config, Fault, Request, Shared,
+    Config, Fault, Operation, Request, Shared,
     faults::{long_page, with_fields},
     model::State,
     route::Route,
-    wire::{Call, Reply, http_date},
+    wire::{Answer, Call, Reply, http_date},
 };
 
 /// Serves until the returned sender is dropped. It has a thread of its own, so that it outlives the
@@ -44,9 +44,11 @@ pub fn spawn(config: Config, state: Shared) -> Result<oneshot::Sender<()>> {
 
 fn acceptor(config: &Config) -> Result<TlsAcceptor> {
     let chain = CertificateDer::pem_slice_iter(config.cert_pem.as_bytes()).collect::<Result<_, _>>()?;
-    let tls = rustls::ServerConfig::builder()
-        .with_no_client_auth()
-        .with_single_cert(chain, PrivateKeyDer::from_pem_slice(config.key_pem.as_bytes())?)?;
+    let tls =
+        rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain, PrivateKeyDer::from_pem_slice(config.key_pem.as_bytes())?)?;
     Ok(Arc::new(tls).into())
 }
 
@@ -157,7 +159,7 @@ impl State {
             Some(Fault::LongList { pages, name_bytes }) => {
                 Ok(long_page(call, route.operation, *pages, *name_bytes))
             }
-            _ => self.throttle(entry).and_then(|()| self.answer(call, route)),
+            _ => self.answer_within_limits(call, route, entry),
         };
         let (Ok(mut reply) | Err(mut reply)) = answer;
         // A middleware marks all that GitLab itself sends. These stand for what is in front of it.
@@ -171,17 +173,17 @@ impl State {
         }
     }
 
-    fn throttle(&self, entry: usize) -> Result<(), Reply> {
-        let request = &self.log[entry];
-        let Some(limit) = self.calls_per_minute.filter(|_| request.is_api()) else { return Ok(()) };
-        let minute =
-            self.log[..entry].iter().rev().take_while(|old| request.at - old.at < TimeDelta::minutes(1));
-        let mut served = minute.filter(|old| old.api_token == request.api_token && old.status != Some(429));
-        match served.nth(limit - 1) {
-            Some(oldest) => {
-                Err(Reply::throttled(limit, 60 - (request.at - oldest.at).num_seconds().unsigned_abs()))
-            }
-            None => Ok(()),
+    fn answer_within_limits(&mut self, call: &Call, route: &Route, entry: usize) -> Answer {
+        let (now, is_api) = (self.now(route.concerns(call, self)), self.log[entry].is_api());
+        let user = call.api_token().filter(|_| is_api).and_then(|token| self.users.get(token));
+        let throttle = match (user.map(|user| user.id), self.log[entry].operation) {
+            (Some(id), _) => self.throttles.get_mut(&id),
+            (None, Operation::Login) => Some(&mut self.log_in_throttle),
+            (None, _) => None,
+        };
+        match throttle.and_then(|throttle| throttle.count(now)) {
+            Some(quota) => Ok(quota.reply(|| self.answer(call, route).unwrap_or_else(|refusal| refusal))),
+            None => self.answer(call, route),
         }
     }
 }

@@ -67,9 +67,11 @@ impl Endpoint {
 
     pub fn serve(self, routes: Router) -> Result<Server> {
         let chain = vec![CertificateDer::from_pem_slice(self.cert_pem.as_bytes())?];
-        let tls = rustls::ServerConfig::builder()
-            .with_no_client_auth()
-            .with_single_cert(chain, PrivateKeyDer::from_pem_slice(self.key_pem.as_bytes())?)?;
+        let tls =
+            rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
+                .with_safe_default_protocol_versions()?
+                .with_no_client_auth()
+                .with_single_cert(chain, PrivateKeyDer::from_pem_slice(self.key_pem.as_bytes())?)?;
         let server = Server { handle: Handle::new(), traffic: Arc::default() };
         let routes = routes.layer(from_fn_with_state(server.traffic.clone(), receive));
         let routes = routes.layer(from_fn_with_state((self.hosts, self.host), witness));
