@@ -15,7 +15,7 @@ pub fn cloud_reply(input: &[u8]) {
     let assertion = Assertion { token: Token::new("assertion"), issuer, subject, audience };
     for failure in [
         ecr::replies::sts_failure("a.test", &reply, &assertion, "role"),
-        ecr::replies::ecr_failure("a.test", &reply, "role"),
+        ecr::replies::signed_failure("a.test", &reply, "role", ""),
         google::replies::sts_failure(&reply, &assertion),
         google::replies::iam_failure(&reply, &assertion, "account"),
         acr::replies::entra_failure("a.test", &reply, Some(&assertion), "client"),

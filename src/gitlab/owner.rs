@@ -170,6 +170,16 @@ impl GitLab {
         self.fetch(request, &purpose, replies::registry_host).await
     }
 
+    /// Some of the internal projects. The API token's user sees them all, unless it is an external one.
+    pub async fn internal_projects(&self) -> Result<Vec<Owner>, Failure> {
+        let mut url = self.base.api(&["projects"]);
+        url.set_query(Some("visibility=internal&per_page=20"));
+        let request =
+            self.request_to(Method::GET, url).operation("list_projects").rate_class(RateClass::Lookup);
+        let purpose = CallPurpose::new("list internal projects", "membership", "api");
+        self.fetch(request, &purpose, replies::projects).await
+    }
+
     async fn group_access_level(&self, group: OwnerId) -> Option<u8> {
         let user = self.api_token().await.ok()?.user_id?;
         let route = ["groups", &group.id.to_string(), "members", "all", &user.to_string()];

@@ -132,6 +132,10 @@ pub fn owner(json: &[u8], kind: OwnerKind) -> Result<Owner, BadReply> {
     })
 }
 
+pub fn projects(json: &[u8]) -> Result<Vec<Owner>, BadReply> {
+    rows(json)?.iter().take(100).map(|row| owner(row, OwnerKind::Project)).collect()
+}
+
 /// The registry's host, by the first of a list of projects.
 pub fn registry_host(json: &[u8]) -> Result<Option<String>, BadReply> {
     let project = rows(json)?.first().map(|row| owner(row, OwnerKind::Project)).transpose()?;

@@ -83,14 +83,18 @@ impl Request {
         self
     }
 
+    pub fn body(self, body: String) -> Self {
+        Self { body: Some(body), ..self }
+    }
+
     pub fn json(self, body: &serde_json::Value) -> Self {
-        Self { body: Some(body.to_string()), ..self.header("content-type", "application/json") }
+        self.header("content-type", "application/json").body(body.to_string())
     }
 
     /// [Conceal](Self::conceal) each value that is a secret.
     pub fn form(self, fields: &[(&str, &str)]) -> Self {
         let body = form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish();
-        Self { body: Some(body), ..self.header("content-type", "application/x-www-form-urlencoded") }
+        self.header("content-type", "application/x-www-form-urlencoded").body(body)
     }
 
     pub fn bearer(self, token: &Token) -> Self {

@@ -114,7 +114,7 @@ mod tests {
         let times = |cluster| -> BTreeSet<Time> {
             (0..1000).map(|id| due(cluster, id, at(id as i64), life, interval)).collect()
         };
-        assert!((11..=13).contains(&times("here").len()), "{:?}", times("here"));
+        assert!((5..=7).contains(&times("here").len()), "{:?}", times("here"));
         assert!(times("here").is_disjoint(&times("there")));
     }
 
@@ -122,7 +122,7 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn a_rotation_is_never_late_and_at_most_a_tenth_early(
+        fn a_rotation_is_never_late_and_at_most_a_twentieth_early(
             id: u64,
             issued in 0..4_000_000_000_000i64,
             life in prop_oneof![10_000..60_000i64, 60_000..40_000_000_000i64],
@@ -131,7 +131,7 @@ mod tests {
             let span = TimeDelta::milliseconds;
             let after = due("here", id, at(issued), span(life), interval.map(span)) - at(issued);
             let latest = interval.unwrap_or(life / 2).min(life * 4 / 5);
-            prop_assert!((latest - latest / 10..=latest).contains(&after.num_milliseconds()));
+            prop_assert!((latest - latest / 20..=latest).contains(&after.num_milliseconds()));
         }
     }
 }

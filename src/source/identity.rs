@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 use async_trait::async_trait;
 use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec};
 use serde::Deserialize;
-use url::Url;
+use url::{Host, Url};
 
 use crate::{
     api::{Failure, Reason, ResourceKey, names},
@@ -178,8 +178,25 @@ impl Assertion {
     /// The failure for an exchange that `host` refused. `cure` is a sentence on what to change there.
     pub fn rejected(&self, host: &str, said: &str, cure: &str) -> Failure {
         let Self { issuer, subject, audience, .. } = self;
+        let is_internal = Url::parse(issuer).is_ok_and(|url| match url.host() {
+            Some(Host::Domain(name)) => name.ends_with(".svc") || name.contains(".svc."),
+            Some(Host::Ipv4(address)) => address.is_private() || address.is_loopback(),
+            _ => false,
+        });
+        let internal = match (is_internal, audience.starts_with("//iam.googleapis.com/")) {
+            (false, _) => "",
+            (true, true) => {
+                "That issuer cannot be reached from outside the cluster, so upload the output of `kubectl get --raw \
+                 /openid/v1/jwks` to the provider, with --jwk-json-path. "
+            }
+            (true, false) => {
+                "That issuer cannot be reached from outside the cluster. Publish its keys and set the API server's \
+                 --service-account-issuer, as \"A cluster without a public issuer\" in the manual shows. "
+            }
+        };
         let message = format!(
-            "{host} refused the token with issuer {issuer}, subject {subject} and audience {audience} ({said}). {cure}"
+            "{host} refused the token with issuer {issuer}, subject {subject} and audience {audience} ({said}). \
+             {internal}{cure}"
         );
         Failure::new(Reason::IdentityRejected, message)
     }
@@ -187,6 +204,21 @@ impl Assertion {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn an_issuer_inside_the_cluster_is_named_as_the_cause() {
+        for (issuer, audience, cure) in [
+            ("https://kubernetes.default.svc.cluster.local", "sts.amazonaws.com", "--service-account-issuer"),
+            ("https://10.0.0.1:6443", "regcred.dev/quay.io", "--service-account-issuer"),
+            ("https://kubernetes.default.svc", "//iam.googleapis.com/projects/1", "--jwk-json-path"),
+            ("https://oidc.example.com", "sts.amazonaws.com", "(no). CURE"),
+        ] {
+            let assertion =
+                Assertion { issuer: issuer.into(), audience: audience.into(), ..Assertion::sample() };
+            let message = assertion.rejected("host", "no", "CURE").message;
+            assert!(message.contains(cure), "{message}");
+        }
+    }
+
     use super::*;
 
     fn allow(name: &str, annotations: &[(&str, &str)], is_operators: bool) -> Result<Account, Reason> {

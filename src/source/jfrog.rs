@@ -31,7 +31,9 @@ impl CredentialSource for JFrogSource {
     }
 
     fn key(&self) -> String {
-        format!("jfrog {} {} {}", ServiceUrl::shown(&self.url), self.service_account_name, self.provider_name)
+        let Self { url, service_account_name, provider_name, project_key } = self;
+        let project = project_key.as_ref().map(|key| format!(" project:{key}")).unwrap_or_default();
+        format!("jfrog {} {service_account_name} {provider_name}{project}", ServiceUrl::shown(url))
     }
 
     fn describe(&self) -> String {
@@ -54,6 +56,7 @@ impl CredentialSource for JFrogSource {
         let jfrog = JFrog {
             http: inputs.client(request.ca_bundle).await?,
             integration: self.provider_name.trim().to_owned(),
+            project_key: self.project_key.as_ref().map(|key| key.trim().to_owned()),
             url,
             identity,
         };
@@ -65,6 +68,7 @@ struct JFrog {
     http: Client,
     url: ServiceUrl,
     integration: String,
+    project_key: Option<String>,
     identity: WorkloadIdentity,
 }
 
@@ -72,12 +76,15 @@ struct JFrog {
 impl Exchange for JFrog {
     async fn exchange(&self) -> Result<Minted, Failure> {
         let assertion = self.identity.assertion(Audience::Host(self.url.as_url())).await?;
-        let body = json!({
+        let mut body = json!({
             "grant_type": "urn:ietf:params:oauth:grant-type:token-exchange",
             "subject_token_type": "urn:ietf:params:oauth:token-type:id_token",
             "subject_token": assertion.token.expose(),
             "provider_name": self.integration,
         });
+        if let Some(key) = &self.project_key {
+            body["project_key"] = json!(key);
+        }
         let request =
             net::Request::new(Method::POST, self.url.route(&["access", "api", "v1", "oidc", "token"]))
                 .provider("jfrog")
@@ -124,8 +131,11 @@ pub fn read(reply: &Reply, sent: DateTime<Utc>) -> Result<Minted, BadReply> {
 /// Refuses the tokens of a badly configured identity mapping, which no pull Secret should hold.
 pub fn usable(host: &str, minted: Minted) -> Result<Minted, Failure> {
     let (fault, cure) = if minted.login.username.contains(':') {
-        // A mapping to a group uses the subject, `system:serviceaccount:…`, as the user name unless it is given one.
-        ("for a user name with a colon, which no node can log in with", "a user name")
+        // A mapping to a group may use the subject, `system:serviceaccount:…`, as the user name.
+        (
+            "for a user name with a colon, which no node can log in with",
+            "a user as its token scope, not a group",
+        )
     } else if minted.expires_at.is_none() {
         ("that never expires, and regcred could not revoke", "a token expiration time")
     } else {
@@ -135,7 +145,7 @@ pub fn usable(host: &str, minted: Minted) -> Result<Minted, Failure> {
     Err(Failure::new(Reason::IdentityRejected, message))
 }
 
-/// JFrog does not publish these errors, so only their status and one known text are relied on.
+/// JFrog does not publish these errors, so only their status is relied on.
 pub fn explain(host: &str, assertion: &Assertion, reply: &Reply) -> Failure {
     if let Some(failure) = exchange::unavailable(Service::JFrog, host, reply) {
         return failure;
@@ -143,11 +153,10 @@ pub fn explain(host: &str, assertion: &Assertion, reply: &Reply) -> Failure {
         return exchange::foreign(host, reply);
     }
     let cure = match reply.status.as_u16() {
-        _ if reply.words().mentions("audience") => "set the integration's audience to this one",
         404 => "check that an OpenID Connect integration has the source's providerName",
         _ => {
-            "check that the integration in providerName has this issuer and audience, and an identity mapping \
-             whose claims match this subject"
+            "check that the integration in providerName has this issuer, and an identity mapping with the claims \
+             iss, sub and aud set to these three. If the mapping is a project's, set projectKey"
         }
     };
     assertion.rejected(host, &exchange::said(Service::JFrog, reply), &format!("{WHERE}, {cure}."))
@@ -199,7 +208,6 @@ mod tests {
         use Reason::*;
         let error = |message: &str| json!({"errors": [{"code": "ANY", "message": message}]}).to_string();
         for (status, body, reason, cure) in [
-            (400, error("Invalid audience"), IdentityRejected, "set the integration's audience"),
             (403, error("Forbidden"), IdentityRejected, "identity mapping"),
             (404, error("Not found"), IdentityRejected, "has the source's providerName"),
             (403, "<html>".to_owned(), Unreachable, "proxy"),

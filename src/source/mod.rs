@@ -138,6 +138,11 @@ pub trait CredentialSource: Sync {
         None
     }
 
+    /// The Secret of a stored account whose [expiry](Provider::account_expiry) the provider can tell.
+    fn account_secret(&self) -> Option<&str> {
+        None
+    }
+
     /// Whether its tokens are known to be able to push.
     fn may_push(&self) -> bool {
         false

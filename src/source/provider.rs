@@ -26,6 +26,16 @@ pub trait Provider: Send + Sync {
     /// An expiring source ignores `lifetime`.
     async fn mint(&self, scope: &MintScope, lifetime: TimeDelta) -> Result<Minted, MintError>;
 
+    /// When the [stored account](super::CredentialSource::account_secret) expires, if ever.
+    async fn account_expiry(&self) -> Result<Option<DateTime<Utc>>, Failure> {
+        Ok(None)
+    }
+
+    /// A repository outside `scope` that the provider is known to open to every token. `regcred check` tries it.
+    async fn open_neighbour(&self, _: &MintScope) -> Option<RegistryKey> {
+        None
+    }
+
     /// The shortest lifetime that a revocable source grants, whatever is asked for.
     fn shortest_lifetime(&self) -> TimeDelta {
         TimeDelta::zero()

@@ -59,7 +59,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: A GitLab API token has less than 14 days left.
+          summary: An API token has less than 14 days left.
           description: >-
             The API token in Secret {{ $labels.secret }}
             {{ if gt $value 0.0 }}expires in {{ $value | humanizeDuration }}{{ else }}has expired{{ end }}.

@@ -15,7 +15,9 @@ use crate::{
 };
 
 /// How long a service may take to refuse a token that has ended: its clock and its replicas lag.
-const GRACE: TimeDelta = TimeDelta::seconds(10);
+pub const GRACE: TimeDelta = TimeDelta::seconds(10);
+/// The same for a signed token, whose expiry is read with some leeway. Quay's is 30 s.
+pub const GRACE_OF_SIGNED_TOKENS: TimeDelta = TimeDelta::seconds(40);
 const PAUSE: Duration = Duration::from_secs(2);
 /// Our limit on failed log-ins frees a place within a minute, so more waits than this would be a loop.
 const MOST_WAITS: usize = 5;
@@ -110,13 +112,13 @@ impl LoginProbe {
 
     /// For a token that was accepted before. Only the last try can be a failed log-in. `event` is what ended
     /// the token, such as "it expired".
-    pub async fn expect_refusal(&self, event: &str, ended_at: DateTime<Utc>) -> Actual {
+    pub async fn expect_refusal(&self, event: &str, ended_at: DateTime<Utc>, grace: TimeDelta) -> Actual {
         loop {
             let asked_at = Utc::now();
             let verdict = self.ask().await;
             let after = format!("{} after {event}", human_duration(Utc::now() - ended_at));
             match verdict {
-                Verdict::Accepted if asked_at < ended_at + GRACE => sleep(PAUSE).await,
+                Verdict::Accepted if asked_at < ended_at + grace => sleep(PAUSE).await,
                 Verdict::Accepted => {
                     return Actual::Unexpected(format!("a log-in that still works {after}"));
                 }

@@ -37,6 +37,8 @@ pub enum CheckStep {
     Mint,
     Login,
     Pull,
+    RateLimit,
+    Isolation,
     Expiry,
     Revocation,
     Refusal,
@@ -45,6 +47,8 @@ pub enum CheckStep {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub enum StepResult {
     Passed,
+    /// The source works, and has a weakness that regcred cannot mend.
+    Warning,
     Failed,
     Skipped,
 }
@@ -67,6 +71,7 @@ pub enum Actual {
     Failure(Failure),
     /// A service did not do what it said.
     Unexpected(String),
+    Weakness(String),
     /// The step could not be taken, for this reason.
     Nothing(String),
 }
@@ -77,6 +82,7 @@ impl StepReport {
             Actual::Expected(got) => (StepResult::Passed, got, None),
             Actual::Failure(failure) => (StepResult::Failed, failure.message, Some(failure.reason)),
             Actual::Unexpected(got) => (StepResult::Failed, got, None),
+            Actual::Weakness(got) => (StepResult::Warning, got, None),
             Actual::Nothing(why) => (StepResult::Skipped, why, None),
         };
         Self { step, result, expected, got, reason }
@@ -89,6 +95,8 @@ impl StepReport {
             CheckStep::Mint => "mint",
             CheckStep::Login => "log-in",
             CheckStep::Pull => "pull right",
+            CheckStep::RateLimit => "rate limit",
+            CheckStep::Isolation => "isolation",
             CheckStep::Expiry => "expiry",
             CheckStep::Revocation => "revocation",
             CheckStep::Refusal => "refusal",
@@ -96,6 +104,7 @@ impl StepReport {
         let (expected, got) = (inert(&self.expected), inert(&self.got));
         let (style, result, rest) = match self.result {
             StepResult::Passed => (Style::Good, "ok", format!("expected {expected}, got {got}")),
+            StepResult::Warning => (Style::Warning, "warning", format!("expected {expected}, got {got}")),
             StepResult::Skipped => (Style::Faint, "skipped", got),
             StepResult::Failed => {
                 let reason = self.reason.map(|reason| format!("{reason}: ")).unwrap_or_default();

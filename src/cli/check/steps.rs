@@ -6,7 +6,7 @@ use chrono::{DateTime, TimeDelta, Utc};
 
 use super::{
     Checker,
-    probe::{LoginProbe, PlannedProbe, expect_acceptance, questions},
+    probe::{GRACE, GRACE_OF_SIGNED_TOKENS, LoginProbe, PlannedProbe, expect_acceptance, questions},
     report::{Actual, CheckStep, StepReport},
     tokens::{OwnTokens, judge_grant},
 };
@@ -108,6 +108,7 @@ impl<'a> SourceCheck<'a> {
         self.expires_at = expires_at;
         let logins = scope.registries.iter().map(|key| (key.clone(), login.clone())).collect();
         self.try_logins(&source.client, &logins, &scope, images).await;
+        self.read_grant(&*provider, &scope).await;
         let got = self.expiry(&provider, &scope).await;
         self.step(CheckStep::Expiry, "a token to work until its expiry and no longer", got)
     }
@@ -165,6 +166,31 @@ impl<'a> SourceCheck<'a> {
         }
     }
 
+    /// Logs in once more, to show the log-in service's rate limit and whether the token opens more than its own project.
+    async fn read_grant(&mut self, provider: &dyn Provider, scope: &MintScope) -> Option<()> {
+        let LoginProbe { prober, client, login, .. } =
+            self.accepted.clone().filter(|_| self.tokens.is_some())?;
+        let service = prober.token_service(&client, scope.registries.first()?).await?;
+        let neighbour = provider.open_neighbour(scope).await;
+        let asked = Vec::from_iter(neighbour.iter().map(|key| (key.path(), false)));
+        let grant = prober.grant(&client, &service, &login, &asked).await?;
+        if !grant.rate_limits.is_empty() {
+            self.step(
+                CheckStep::RateLimit,
+                "room for log-ins",
+                Actual::Expected(grant.rate_limits.join(", ")),
+            );
+        }
+        let expected = format!("no right to pull {}", neighbour?);
+        let got = match grant.repositories.values().any(|rights| rights.pull) {
+            true => Actual::Weakness(
+                "it, because that project is internal. Grants keep only private projects apart".to_owned(),
+            ),
+            false => Actual::Expected("none".to_owned()),
+        };
+        self.step(CheckStep::Isolation, expected, got)
+    }
+
     /// A revocable source mints a second, short token for this. Of another, the one token is waited for.
     async fn expiry(&mut self, provider: &Arc<dyn Provider>, scope: &MintScope) -> Actual {
         if !self.checker.args.expiry {
@@ -200,7 +226,8 @@ impl<'a> SourceCheck<'a> {
             return Actual::Failure(Failure { message, ..failure });
         }
         sleep_until(Some(expires_at + CLOCK_ERROR)).await;
-        probe.expect_refusal("it expired", expires_at).await
+        let grace = if self.tokens.is_some() { GRACE } else { GRACE_OF_SIGNED_TOKENS };
+        probe.expect_refusal("it expired", expires_at, grace).await
     }
 
     /// Returns when the tokens were revoked, if the service said that they were.
@@ -218,7 +245,7 @@ impl<'a> SourceCheck<'a> {
 
     async fn expect_refusal(&mut self, revoked_at: DateTime<Utc>) {
         let got = match &self.accepted {
-            Some(probe) => match probe.expect_refusal("the revocation", revoked_at).await {
+            Some(probe) => match probe.expect_refusal("the revocation", revoked_at, GRACE).await {
                 Actual::Expected(_) if self.expires_at.is_some_and(|at| at < Utc::now() + CLOCK_ERROR) => {
                     Actual::Nothing("the token has expired meanwhile, so its refusal shows nothing".into())
                 }

@@ -23,7 +23,7 @@ pub fn user(cached: &CachedCredential) -> Option<TokenUser> {
     Some(TokenUser::new(resource.object_ref(&()), tokens))
 }
 
-/// How the worst of its own tokens stands. `None` while one that is not known yet could be worse.
+/// How the worst of its own tokens and stored accounts stands. `None` while one that is not known yet could be worse.
 pub fn health(context: &Context, resource: &RegistryCredential, overview: &Overview) -> Option<TokenHealth> {
     let of_sources = overview.sources.iter().filter_map(|source| {
         let used = own_token(resource, &resource.spec.source_named(source.name.as_deref())?)?;
@@ -35,7 +35,8 @@ pub fn health(context: &Context, resource: &RegistryCredential, overview: &Overv
     // Of sources that share a token, the first to expire says how long pulls go on.
     all.sort_by_key(|(expires_at, _)| (expires_at.is_none(), *expires_at));
     let is_complete = all.iter().all(|(_, health)| health.is_some());
-    let worst = TokenHealth::worst(all.into_iter().filter_map(|(_, health)| health));
+    let accounts = overview.sources.iter().filter_map(|source| Some(source.account.as_ref()?.1.clone()));
+    let worst = TokenHealth::worst(all.into_iter().filter_map(|(_, health)| health).chain(accounts));
     worst.filter(|worst| is_complete || worst.status() == ConditionStatus::False)
 }
 

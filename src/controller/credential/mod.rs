@@ -4,6 +4,7 @@
 //! status stays current while one hangs. Each source has a [`worker`] for that, which alone writes the source's
 //! state. [`sources`] starts the workers, and merges their credentials for delivery.
 
+mod account;
 mod api_tokens;
 mod debounce;
 mod executor;

@@ -4,7 +4,9 @@ use chrono::{SecondsFormat, SubsecRound};
 
 use super::prior_status::former_status;
 use crate::{
-    api::{ConditionType, Failure, Reason, RegistryCredential, status::SourceStatus},
+    api::{
+        ConditionType, Failure, Reason, RegistryCredential, ResourceKey, TokenHealth, status::SourceStatus,
+    },
     registry::Verdict,
     rotation::{
         CredentialSummary, Snapshot,
@@ -38,12 +40,19 @@ pub struct SourceOverview {
     pub name: SourceName,
     pub snapshot: Snapshot,
     pub omission: Option<Omission>,
+    /// See [`SourceReport::account`](super::sources::SourceReport::account).
+    pub account: Option<(ResourceKey, TokenHealth)>,
 }
 
 impl Overview {
     /// Of the sources in the spec, and of the removed ones.
     pub fn snapshots(&self) -> impl Iterator<Item = &Snapshot> {
         self.sources.iter().chain(&self.removed).map(|source| &source.snapshot)
+    }
+
+    /// The stored accounts that are about to expire.
+    pub fn expiring_accounts(&self) -> impl Iterator<Item = &(ResourceKey, TokenHealth)> {
+        self.sources.iter().flat_map(|it| &it.account).filter(|(_, it)| it.reason == Reason::ExpiringSoon)
     }
 
     pub fn is_about(&self, generation: Option<i64>) -> bool {

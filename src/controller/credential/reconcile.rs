@@ -19,7 +19,11 @@ use super::{
 };
 use crate::{
     api::{RegistryCredential, ResourceKey, status::CredentialStatus},
-    cluster::{CustomResource, ReconcileError, has_finalizer, metrics::ResourceMetrics, wait_for},
+    cluster::{
+        CustomResource, ReconcileError, has_finalizer,
+        metrics::{ResourceMetrics, TokenWarning},
+        wait_for,
+    },
     rotation::state::Time,
     rules::credential::CachedCredential,
 };
@@ -28,6 +32,8 @@ use crate::{
 #[derive(Default)]
 pub struct StatusMemory {
     metrics: Option<ResourceMetrics>,
+    /// The series that warn of stored accounts which are about to expire.
+    account_warnings: Vec<TokenWarning>,
     debounce: Debounce,
     /// `CleanupIncomplete` has been recorded.
     has_given_up: bool,
@@ -112,6 +118,13 @@ async fn update_status(
     if let Some(note) = revocation_note::revoked(resource, &status, overview) {
         event(EventType::Normal, "Revoked", &note);
     }
+    let was_told = |message: &str| resource.conditions().iter().any(|it| it.message == message);
+    let is_told = |message: &str| status.conditions.iter().any(|it| it.message == message);
+    for (_, health) in
+        overview.expiring_accounts().filter(|(_, it)| is_told(&it.message) && !was_told(&it.message))
+    {
+        event(EventType::Warning, &health.reason.to_string(), &health.message);
+    }
     for warning in warnings::new_in(&status, resource) {
         event(EventType::Warning, &warning.reason, &warning.message);
     }
@@ -150,6 +163,11 @@ fn next_status(
     });
     let metrics = memory.metrics.get_or_insert_with(|| context.leader.cluster.metrics.resource(KIND, &key));
     gauges::set(metrics, resource, &status, pods.failing());
+    // Dropping a warning removes its series, so the old ones go before equal ones are made.
+    memory.account_warnings.clear();
+    memory.account_warnings.extend(overview.expiring_accounts().map(|(secret, health)| {
+        context.leader.cluster.metrics.token_warning(&resource.object_ref(&()), secret, health.reason)
+    }));
 
     if resource.status.as_ref() == Some(&status) {
         NextStatus::Wait(changes_at)

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::{Context, issuers::IssuerAccess, request};
+use super::{Context, account, issuers::IssuerAccess, request};
 use crate::{
     api::{CaBundleRef, DeletionPolicy, Failure, Reason, SecretSource, SourceId, SourceSpec, TokenRef},
     cluster::References,
@@ -34,8 +35,10 @@ pub struct ResolvedSource {
 }
 
 pub struct SpecResolver {
-    cluster: Arc<str>,
+    context: Arc<Context>,
     id: SourceId,
+    /// See [`account::watch`].
+    account_watch: Option<AbortOnDropHandle<()>>,
     pub inputs: CachedInputs,
     pub revokers: Revokers,
     pub resolved: ResolvedSource,
@@ -71,7 +74,8 @@ impl SpecResolver {
             images: Vec::new(),
         };
         Self {
-            cluster: context.cluster_id.clone(),
+            context: context.clone(),
+            account_watch: None,
             id,
             source_key: String::new(),
             inputs,
@@ -137,7 +141,7 @@ impl SpecResolver {
         let resource = &cached.ok_or_else(unknown)?.resource;
         let spec = resource.spec.source_named(self.id.name.as_deref()).ok_or_else(unknown)?;
         let Settings { source, registries, .. } = Settings::new(&spec, &resource.spec.verify, false)?;
-        let request = OpenRequest::new(&self.cluster, &self.id, &spec, &registries);
+        let request = OpenRequest::new(&self.context.cluster_id, &self.id, &spec, &registries);
         match source.open(OpenRequest { ignores_grants: true, ..request }, &mut self.inputs).await? {
             Opened::Provider(provider) => provider.resolve(None).await?.location.ok_or_else(unknown),
             Opened::Logins(_) => Err(unknown()),
@@ -159,6 +163,12 @@ impl SpecResolver {
         // The provider in use knows how far its server's clock is from ours, and a new one would not.
         if before.is_none_or(|(spec, _)| spec != spec_digest) || resolved.source != self.resolved.source {
             self.revokers.set_current(resolved.provider.as_ref().and_then(|provider| provider.revoker()));
+            let account =
+                source::of(source).and_then(CredentialSource::account_secret).zip(resolved.provider.clone());
+            self.context.report(&self.id, |report| report.account = None);
+            self.account_watch = account.map(|(secret, provider)| {
+                account::watch(self.context.clone(), self.id.clone(), secret, provider)
+            });
             (self.resolved, self.source_key) = (resolved, source::key(source));
         } else {
             self.resolved.client = resolved.client;
@@ -184,7 +194,7 @@ impl SpecResolver {
                     return ResolvedSource { source: Err(failure), provider: None, schedule, client, images };
                 }
             };
-        let request = OpenRequest::new(&self.cluster, &self.id, spec, &registries);
+        let request = OpenRequest::new(&self.context.cluster_id, &self.id, spec, &registries);
         let state =
             |logins, revision: u64| Ok(ReadySource { logins, revision: digest((bundle.ok(), revision)) });
         let (source, provider) = match source.open(request, &mut self.inputs).await {

@@ -87,6 +87,7 @@ mod tests {
         }))
         .unwrap();
         let source = |name: &str, revoked: Option<&str>| SourceOverview {
+            account: None,
             name: Some(name.into()),
             snapshot: Snapshot { revoked_username: revoked.map(str::to_owned), ..Snapshot::default() },
             omission: None,

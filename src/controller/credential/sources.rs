@@ -14,7 +14,7 @@ use super::{
     request,
 };
 use crate::{
-    api::{DeletionPolicy, Failure, ResourceKey, SourceId},
+    api::{DeletionPolicy, Failure, ResourceKey, SourceId, TokenHealth},
     cluster::{CustomResource, has_finalizer, wait_for},
     controller::channels::Bundle,
     rotation::{
@@ -37,6 +37,8 @@ pub struct SourceReport {
     /// The last credential that the source offered for delivery, and how far that is trusted.
     pub credential: Option<Credential>,
     pub trust: Trust,
+    /// The Secret of the source's stored account, and how that stands.
+    pub account: Option<(ResourceKey, TokenHealth)>,
     /// Set once a live read has found that the resource is gone: the deletion policy that it had.
     pub gone_with: Option<DeletionPolicy>,
 }
@@ -285,6 +287,7 @@ impl SourceSet {
         let source = |part: &MergeInput| SourceOverview {
             name: part.name.clone(),
             snapshot: part.snapshot.clone(),
+            account: self.slots.get(part.name).and_then(|slot| slot.report.account.clone()),
             omission: self.merger.omission(part.name).filter(|_| is_merged).cloned(),
         };
         let (sources, removed) = parts.iter().partition::<Vec<_>, _>(|part| part.source_key.is_some());

@@ -78,7 +78,9 @@ pub fn status(inputs: &StatusInputs) -> (CredentialStatus, Option<Time>) {
         }
         PodReport::Failing(pods) => conditions.fails(PodsPulling, &pods.failure),
     }
-    let api_token_expires_at = match source::all(&resource.spec).any(|source| source.api_token().is_some()) {
+    let has_own_token =
+        source::all(&resource.spec).any(|it| it.api_token().is_some() || it.account_secret().is_some());
+    let api_token_expires_at = match has_own_token {
         true => conditions.token_health(inputs.api_token, previous.api_token_expires_at),
         false => None,
     };

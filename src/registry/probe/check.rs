@@ -275,7 +275,10 @@ impl<'a> TargetCheck<'a> {
             None => self.calls.send(request).await.map_err(Verdict::from)?,
         };
         let verdict = match reply.status.is_success().then(|| challenge::bearer_token(&reply.body)) {
-            Some(Ok(token)) => return Ok(token),
+            Some(Ok(token)) => match self.login.and_then(|_| refusal::in_token(&host, &token)) {
+                Some(refusal) => Verdict::Rejected(refusal),
+                None => return Ok(token),
+            },
             Some(Err(BadReply::Implausible(part))) => verdict::implausible(&host, part),
             _ => verdict::of_no_token(target, self.login, &host, &reply),
         };

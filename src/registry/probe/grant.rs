@@ -35,6 +35,8 @@ pub struct TokenRights {
     pub deploy_token_id: Option<u64>,
     /// Those of the repositories asked about on which anything was granted.
     pub repositories: BTreeMap<String, Rights>,
+    /// The `RateLimit-*` headers that came with the token, for showing.
+    pub rate_limits: Vec<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -82,6 +84,9 @@ impl Prober {
         let token = challenge::bearer_token(&reply.body).ok().filter(|_| reply.status.is_success())?;
         let mut grant = TokenRights::in_token(&token)?;
         grant.repositories.retain(|name, _| repositories.iter().any(|(asked, _)| asked == name));
+        let limits = reply.headers.keys().filter(|name| name.as_str().starts_with("ratelimit-")).take(8);
+        let shown = |name: &str| Some(reply.quote(&format!("{name}: {}", reply.header(name)?)));
+        grant.rate_limits = limits.filter_map(|name| shown(name.as_str())).collect();
         Some(grant)
     }
 }
@@ -115,6 +120,7 @@ impl TokenRights {
             subject: claims.sub.filter(|subject| !subject.is_empty()),
             deploy_token_id: user.and_then(|user| user["user_info"]["deploy_token_id"].as_u64()),
             repositories: claims.access.into_iter().map(rights).collect(),
+            rate_limits: Vec::new(),
         })
     }
 }
@@ -143,7 +149,15 @@ mod tests {
         }));
         let rights = Rights { pull: true, push: false, project: Some("team/app".into()) };
         let repositories = [("team/app/web".into(), rights)].into();
-        assert_eq!(grant, Some(TokenRights { subject: None, deploy_token_id: Some(7), repositories }));
+        assert_eq!(
+            grant,
+            Some(TokenRights {
+                rate_limits: Vec::new(),
+                subject: None,
+                deploy_token_id: Some(7),
+                repositories
+            })
+        );
     }
 
     #[test]

@@ -56,7 +56,14 @@ pub fn of(occasion: Occasion, host: &str, password: &Token, reply: &Reply) -> Op
     Some(Failure::new(Reason::LoginRefused, cause).with_advice(advice))
 }
 
-const WRONG: &str = "the password is wrong, expired or revoked";
+/// Where Basic log-ins are turned off, Gitea takes a dead access token for none, and issues its ghost user's token.
+pub(super) fn in_token(host: &str, token: &Token) -> Option<Failure> {
+    let is_ghost = jwt::claims::<serde_json::Value>(token)?.get("UserID")? == -1;
+    let cause = format!("{host} took the log-in for an anonymous one");
+    is_ghost.then(|| Failure::new(Reason::LoginRefused, cause).with_advice(WRONG))
+}
+
+const WRONG: &str = "the password is wrong, expired or revoked, or has no scope to read images";
 
 /// GitLab's 403 for a good token that has no scope for the registry.
 pub(super) fn knows_the_login(reply: &Reply) -> bool {

@@ -118,6 +118,32 @@ async fn ecr_refuses_with_400_and_403() {
 }
 
 #[tokio::test]
+async fn harbor_bars_an_unsigned_image_with_412() {
+    let harbor = |seen: &Seen| match (&*seen.secret, &*seen.path) {
+        ("", _) => basic(),
+        (_, "/v2/") => fine(),
+        _ => with(412, "content-type", "application/json", ""),
+    };
+    judge(harbor, &[("shop/app:1", "good", DENIED)]).await;
+}
+
+#[tokio::test]
+async fn gitea_may_answer_a_dead_token_with_its_ghost_users() {
+    let gitea = |seen: &Seen| {
+        let of_user = |id: i64| {
+            token(&format!("e30.{}.c2ln", BASE64_URL_SAFE_NO_PAD.encode(json!({"UserID": id}).to_string())))
+        };
+        match (&*seen.path, &*seen.secret) {
+            ("/token", "good") => of_user(1),
+            ("/token", _) => of_user(-1),
+            (_, "") => bearer(seen),
+            _ => fine(),
+        }
+    };
+    judge(gitea, &[("", "good", "accepted"), ("", "old", REFUSED), ("app:1", "", "accepted")]).await;
+}
+
+#[tokio::test]
 async fn ghcr_refuses_with_the_same_403_as_it_denies() {
     let ghcr = |seen: &Seen| match (&*seen.path, &*seen.secret) {
         ("/token", "good") if !seen.scoped => token("session"),

@@ -108,6 +108,11 @@ pub fn of_answer(target: &ProbeTarget, login: Option<&Login>, reply: &Reply) -> 
         ),
         (403, _) if refusal::is_about_the_address(reply) => address_blocked(host, reply),
         (401 | 403, _) => denied(target, login, reply),
+        (412, ProbeTarget::Image(image)) => Verdict::Rejected(
+            Failure::new(Reason::PullDenied, format!("{host} lets nobody pull {image} ({})", said(reply))).with_advice(
+                "Harbor does that for an image that is unsigned or vulnerable, if the project's deployment policy says so",
+            ),
+        ),
         _ => trouble(host, reply),
     }
 }

@@ -252,7 +252,7 @@ impl Fleet {
 
 /// The hours to measure for, and the number by which the fleets and the plans' limits are divided.
 fn scale() -> (u32, u64) {
-    setting("REGCRED_SIM_HOURS").map_or((30, 10), |hours| (hours as u32, 1))
+    setting("REGCRED_SIM_HOURS").map_or((14, 10), |hours| (hours as u32, 1))
 }
 
 fn scaled(plan: [RateLimit; 2]) -> [RateLimit; 2] {

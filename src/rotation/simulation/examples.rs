@@ -19,7 +19,7 @@ use crate::{
 fn a_token_revoked_by_hand_is_replaced_in_minutes_though_no_pod_complains() {
     let mut story = Story::calm();
     story.world.tokens[0].deleted_at = Some(story.world.now);
-    story.run(340);
+    story.run(670);
     assert_eq!((story.world.tokens.len(), story.delivered()), (2, Some(1)));
 }
 

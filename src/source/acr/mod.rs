@@ -51,7 +51,8 @@ impl CredentialSource for AcrSource {
     }
 
     fn how_to_revoke(&self) -> &'static str {
-        "To stop them sooner, remove the identity's role on the registry, and use another identity until then."
+        "They carry their rights with them, so removing the identity's role does not stop them. To stop them sooner, \
+         let only your nodes' addresses through the registry's firewall."
     }
 
     async fn open(&self, request: OpenRequest<'_>, inputs: &mut dyn Inputs) -> Result<Opened, Failure> {

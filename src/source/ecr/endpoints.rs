@@ -7,6 +7,9 @@ pub struct Endpoints {
     pub region: String,
     pub sts: String,
     pub ecr: String,
+    /// The name under which calls to `ecr` are signed, and the action that gives a password.
+    pub service: &'static str,
+    pub action: &'static str,
 }
 
 /// A part of AWS with domains of its own.
@@ -33,8 +36,18 @@ const PARTITIONS: [Partition; 7] = [
 ];
 
 impl Endpoints {
-    /// `host` is `ACCOUNT.dkr.ecr[-fips].REGION.DOMAIN`, or the same with `dkr-ecr` for dual stack.
+    /// `host` is `ACCOUNT.dkr.ecr[-fips].REGION.DOMAIN`, or the same with `dkr-ecr` for dual stack, or ECR
+    /// Public's.
     pub fn of(host: &str) -> Option<Self> {
+        if host == "public.ecr.aws" {
+            return Some(Self {
+                region: "us-east-1".to_owned(),
+                sts: "sts.us-east-1.amazonaws.com".to_owned(),
+                ecr: "api.ecr-public.us-east-1.amazonaws.com".to_owned(),
+                service: "ecr-public",
+                action: "SpencerFrontendService.GetAuthorizationToken",
+            });
+        }
         let (account, rest) = host.split_once(".dkr")?;
         let (separator, rest) = rest.split_at_checked(1)?;
         let [service, region, domain] = rest.splitn(3, '.').collect::<Vec<_>>()[..] else { return None };
@@ -54,7 +67,8 @@ impl Endpoints {
             }
             _ => return None,
         };
-        Some(Self { region: region.to_owned(), sts, ecr })
+        let action = "AmazonEC2ContainerRegistry_V20150921.GetAuthorizationToken";
+        Some(Self { region: region.to_owned(), sts, ecr, service: "ecr", action })
     }
 }
 

@@ -37,7 +37,13 @@ pub fn authorization(reply: &Reply) -> Result<Minted, BadReply> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
     struct Fields {
-        authorization_data: Bounded<Vec<AuthorizationData>, { 32 * 1024 }>,
+        authorization_data: Bounded<Entries, { 32 * 1024 }>,
+    }
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Entries {
+        Private(Vec<AuthorizationData>),
+        Public(AuthorizationData),
     }
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
@@ -47,7 +53,10 @@ pub fn authorization(reply: &Reply) -> Result<Minted, BadReply> {
     }
 
     let bad = BadReply::Implausible("token");
-    let entry = json::object::<Fields>(&reply.body)?.authorization_data.get("token")?.pop().ok_or(bad)?;
+    let entry = match json::object::<Fields>(&reply.body)?.authorization_data.get("token")? {
+        Entries::Private(mut entries) => entries.pop().ok_or(bad)?,
+        Entries::Public(entry) => entry,
+    };
     let pair = BASE64_STANDARD.decode(entry.authorization_token).map_err(|_| bad)?;
     let password = str::from_utf8(&pair).ok().and_then(|pair| pair.strip_prefix("AWS:")).ok_or(bad)?;
     let password = exchange::password(password.to_owned())?;
@@ -98,25 +107,27 @@ pub fn sts_failure(host: &str, reply: &Reply, assertion: &Assertion, role: &str)
             "Check that {role} exists, and that its trust policy allows sts:AssumeRoleWithWebIdentity for these three."
         ),
     };
-    assertion.rejected(host, &said, cure)
+    // AWS's own clients retry this one, since the issuer may only have been slow.
+    let reason = if code == "IDPCommunicationError" { Reason::Unreachable } else { Reason::IdentityRejected };
+    Failure { reason, ..assertion.rejected(host, &said, cure) }
 }
 
-/// `caller` names the role, or the access key by its Secret.
-pub fn ecr_failure(host: &str, reply: &Reply, caller: &str) -> Failure {
+/// `caller` names the role, or the access key by its Secret. `if_denied` is the cure for a missing right.
+pub fn signed_failure(host: &str, reply: &Reply, caller: &str, if_denied: &str) -> Failure {
     let AwsError { code, said } = match AwsError::of(host, reply) {
         Ok(refusal) => refusal,
         Err(failure) => return failure,
     };
     let (reason, cure) = match &*code {
-        "AccessDenied" => {
-            (Reason::Forbidden, "In IAM, allow it ecr:GetAuthorizationToken on the resource *.")
-        }
+        "AccessDenied" => (Reason::Forbidden, if_denied),
+        "ExpiredToken" => (Reason::IdentityRejected, "Its session has ended, so store a new key."),
         "InvalidSignature" | "SignatureDoesNotMatch" => {
             (Reason::IdentityRejected, "Check the secret access key, and the operator's clock.")
         }
         _ => (
             Reason::IdentityRejected,
-            "Check in IAM that it is active, and that its account has this region enabled.",
+            "Check in IAM that it is active, and that its account has this region enabled. A temporary key needs \
+             its AWS_SESSION_TOKEN.",
         ),
     };
     Failure::new(reason, format!("{host} refused {caller} ({said}). {cure}"))

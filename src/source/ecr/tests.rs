@@ -58,7 +58,7 @@ fn no_other_host_is_a_registry() {
         "123456789012.dkr.ecr.eu-west-1.on.aws",
         "12345678901.dkr.ecr.eu-west-1.amazonaws.com",
         "123456789012.dkré",
-        "public.ecr.aws",
+        "public.ecr.aws.example.test",
     ] {
         assert_eq!(Endpoints::of(host), None, "{host}");
     }
@@ -115,11 +115,11 @@ fn each_refusal_has_its_reason_and_cure() {
             format!("<ErrorResponse><Error><Code>{code}</Code><Message>No</Message></Error></ErrorResponse>");
         replies::sts_failure("sts", &Reply::sample(400, &body), &Assertion::sample(), "ROLE")
     };
-    let ecr = |body: &str| replies::ecr_failure("ecr", &Reply::sample(400, body), "ROLE");
+    let ecr = |body: &str| replies::signed_failure("ecr", &Reply::sample(400, body), "ROLE", "");
     for (failure, reason, words) in [
         (sts("InvalidIdentityToken"), Reason::IdentityRejected, "Identity providers"),
         (sts("AccessDenied"), Reason::IdentityRejected, "ROLE exists"),
-        (sts("IDPCommunicationError"), Reason::IdentityRejected, "discovery document"),
+        (sts("IDPCommunicationError"), Reason::Unreachable, "discovery document"),
         (sts("RegionDisabledException"), Reason::IdentityRejected, "Activate STS"),
         (sts("Throttling"), Reason::RateLimited, "tried again"),
         (

@@ -14,7 +14,7 @@ use crate::{
     source::{
         GrantedAccess, MintError, MintScope, Minted, Provider, Revoker, TokenLocation, provider::unresolved,
     },
-    util::hash::digest,
+    util::{hash::digest, text::is_within},
 };
 
 pub struct GitLabProvider {
@@ -75,6 +75,14 @@ impl Provider for GitLabProvider {
             expires_at: created.expires_at.map(|expiry| self.session.by_our_clock(expiry)),
             login: Login { username: created.username, password: created.token },
         })
+    }
+
+    async fn open_neighbour(&self, scope: &MintScope) -> Option<RegistryKey> {
+        let own = &scope.location.as_ref()?.access()?.path;
+        let projects = self.session.api.internal_projects().await.ok()?.into_iter();
+        let mut others = projects
+            .filter(|it| !it.registry_off && it.path.as_ref().is_some_and(|path| !is_within(path, own)));
+        others.find_map(|project| RegistryKey::of_prefix(&project.image_prefix?).ok())
     }
 
     fn longest_lifetime(&self) -> Option<TimeDelta> {

@@ -25,8 +25,10 @@ use crate::{
     util::token::Token,
 };
 
-const REGISTRY: (&str, &str) =
-    ("google.registry", "on LOCATION-docker.pkg.dev or gcr.io, such as europe-docker.pkg.dev/my-project");
+const REGISTRY: (&str, &str) = (
+    "google.registry",
+    "on LOCATION-docker.pkg.dev, docker.LOCATION.rep.pkg.dev or gcr.io, such as europe-docker.pkg.dev/my-project",
+);
 const IMPERSONATE: Setting = Setting {
     field: "google.impersonate",
     annotation: GOOGLE_ACCOUNT,
@@ -116,8 +118,8 @@ impl Google {
     async fn act_as(&self, email: &str, token: &Token, assertion: &Assertion) -> Result<Minted, Failure> {
         let request =
             cloud::post(IAM, &format!("/v1/projects/-/serviceAccounts/{email}:generateAccessToken"))?;
-        // Anyone who can read the pull Secret gets this token, so it is limited to the read-only scope.
-        let body = json!({"scope": ["https://www.googleapis.com/auth/cloud-platform.read-only"], "lifetime": "3600s"});
+        // Google does not say that its registries accept the read-only scope, so only the account's roles limit this.
+        let body = json!({"scope": ["https://www.googleapis.com/auth/cloud-platform"], "lifetime": "3600s"});
         let request = request.provider("google").operation("impersonate").bearer(token).json(&body);
         let explain = |reply: &Reply| replies::iam_failure(reply, assertion, email);
         cloud::call(&self.client, request, replies::impersonated, explain).await

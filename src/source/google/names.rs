@@ -68,7 +68,9 @@ fn provider(typed: &str) -> Option<String> {
 }
 
 pub fn is_registry(host: &str) -> bool {
+    let regional = host.strip_prefix("docker.").and_then(|rest| rest.strip_suffix(".rep.pkg.dev"));
     host == "gcr.io"
+        || regional.is_some_and(is_label)
         || ["-docker.pkg.dev", ".gcr.io"].iter().any(|end| host.strip_suffix(end).is_some_and(is_label))
 }
 

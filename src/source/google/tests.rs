@@ -32,7 +32,11 @@ fn the_audience_is_always_one_of_googles() {
 
 #[test]
 fn names_are_matched_whole() {
-    assert!(["gcr.io", "eu.gcr.io", "us-east1-docker.pkg.dev"].into_iter().all(names::is_registry));
+    assert!(
+        ["gcr.io", "eu.gcr.io", "us-east1-docker.pkg.dev", "docker.me-central2.rep.pkg.dev"]
+            .into_iter()
+            .all(names::is_registry)
+    );
     for host in ["gcr.io.example.test", "xgcr.io", "*.gcr.io", "a.us-docker.pkg.dev", "gcr.io:8443"] {
         assert!(!names::is_registry(host), "{host}");
     }

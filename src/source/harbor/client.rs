@@ -1,7 +1,8 @@
 //! The four calls to Harbor's API.
 
+use chrono::{DateTime, Utc};
 use http::{Method, StatusCode};
-use serde_json::json;
+use serde_json::{Value, json};
 use url::Url;
 
 use super::{
@@ -54,14 +55,21 @@ impl Harbor {
         description: &str,
         days: i64,
     ) -> Result<(Robot, Token), MintError> {
-        let pull = json!([{"resource": "repository", "action": "pull"}]);
-        let body = json!({
-            "name": name, "description": description, "level": "project", "duration": days,
-            "permissions": [{"kind": "project", "namespace": project.name, "access": pull}],
-        });
-        let request =
-            self.request(Method::POST, self.route(&["robots"]), HarborCall::CreateRobot).json(&body);
-        let reply = self.http.send(request).await?;
+        let create = |pull: Value| {
+            let body = json!({
+                "name": name, "description": description, "level": "project", "duration": days,
+                "permissions": [{"kind": "project", "namespace": project.name, "access": [pull]}],
+            });
+            self.http.send(
+                self.request(Method::POST, self.route(&["robots"]), HarborCall::CreateRobot).json(&body),
+            )
+        };
+        let mut reply = create(json!({"resource": "repository", "action": "pull"})).await?;
+        // Harbor compares a robot's rights with its creator's as text, and those may spell out the default effect.
+        if refusal::code(&reply).as_deref() == Some("DENIED") {
+            drop(reply);
+            reply = create(json!({"resource": "repository", "action": "pull", "effect": "allow"})).await?;
+        }
         // Sweeps recognise our robots by name, so one that came back under another name would never be deleted.
         let parse = |reply: &Reply| match replies::new_robot(reply)? {
             (robot, secret) if short_name(&robot.name) == name => Ok((robot, secret)),
@@ -103,6 +111,17 @@ impl Harbor {
             MAX_PAGES * PAGE_SIZE
         );
         Err(Failure::new(Reason::LimitExceeded, message))
+    }
+
+    /// When the account that creates robots expires. `None` if it never does, or is not one of the project's robots.
+    pub async fn creator_expiry(&self, project: &HarborLocation) -> Result<Option<DateTime<Utc>>, Failure> {
+        let (username, name) = (&self.creator.username, short_name(&self.creator.username));
+        // Any other character would be part of the filter's syntax, and is in no robot's name.
+        if !name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c)) || name == username {
+            return Ok(None);
+        }
+        let robots = self.robots(project, name).await?;
+        Ok(robots.into_iter().find(|robot| robot.name == *username).and_then(|robot| robot.expires_at))
     }
 
     /// Succeeds only if the robot is known to be gone.

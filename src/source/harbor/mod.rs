@@ -39,6 +39,10 @@ impl CredentialSource for HarborSource {
         Some(&self.robot_secret_ref.name)
     }
 
+    fn account_secret(&self) -> Option<&str> {
+        self.secret()
+    }
+
     /// Robots are replaced rarely: Harbor counts lifetimes in days, and each costs it an id and several audit events.
     fn default_rotation(&self) -> DefaultRotation {
         DefaultRotation { lifetime: TimeDelta::hours(48), interval: TimeDelta::hours(12) }

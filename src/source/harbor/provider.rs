@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use chrono::TimeDelta;
+use chrono::{DateTime, TimeDelta, Utc};
 
 use super::{
     Harbor, HarborLocation,
@@ -59,6 +59,11 @@ impl Provider for HarborProvider {
             self.harbor.create_robot(project, &name, &description, whole_days(lifetime)).await?;
         let Robot { name: username, expires_at, .. } = robot;
         Ok(Minted { id: Some(username.as_str().into()), expires_at, login: Login { username, password } })
+    }
+
+    async fn account_expiry(&self) -> Result<Option<DateTime<Utc>>, Failure> {
+        let location = self.resolve(None).await?.location.ok_or_else(unresolved)?;
+        self.harbor.creator_expiry(HarborLocation::at(&location, &self.harbor.url)?).await
     }
 
     fn shortest_lifetime(&self) -> TimeDelta {

@@ -55,7 +55,8 @@ pub fn explain(host: &str, operation: HarborCall, project: &str, reply: &Reply) 
             Reason::ApiTokenRejected,
             format!(
                 "{host} does not accept the account in robotSecretRef. Check under the project's Robot Accounts that \
-                 it is active and has not expired, and store its secret and its whole name, as in robot${project}+NAME."
+                 it is active and has not expired, and store its secret and its whole name, as in robot${project}+NAME. \
+                 If the project was deleted, all of its robots went with it. A user who signs in by OIDC cannot serve."
             ),
         ),
         (403, _) if reply.words().mentions("read only") => {

@@ -122,7 +122,7 @@ tests:
         exp_alerts:
           - exp_labels: &token {severity: warning, kind: RunnerCredential, resource_namespace: ci, resource_name: runner, secret: ci/api}
             exp_annotations:
-              summary: A GitLab API token has less than 14 days left.
+              summary: An API token has less than 14 days left.
               description: The API token in Secret ci/api expires in 13d 23h 59m 0s.
               runbook: docs/monitoring.md#regcredapitokenexpiring
 

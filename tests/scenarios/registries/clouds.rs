@@ -71,6 +71,27 @@ async fn access_keys(w: &World, shop: &str, aws: &Aws) -> Result<()> {
     }
     let as_echo_saves_it = format!("{}\n", text(&key["AWS_SECRET_ACCESS_KEY"]));
     w.secret_with(shop, "aws", merged(key, json!({"AWS_SECRET_ACCESS_KEY": as_echo_saves_it}))).await?;
+    works(&resource).await?;
+
+    let temporary = aws.temporary_key();
+    w.secret_with(shop, "temporary", merged(temporary.clone(), json!({"AWS_SESSION_TOKEN": null}))).await?;
+    let source =
+        |registry| json!({"ecr": {"registry": registry, "accessKeySecretRef": {"name": "temporary"}}});
+    let resource = credential(w, shop, "temporary", json!({"source": source(Aws::REGISTRY)})).await?;
+    fails(&resource, "IdentityRejected", &["needs its AWS_SESSION_TOKEN"]).await?;
+    w.secret_with(shop, "temporary", temporary).await?;
+    works(&resource).await?;
+    let public = json!({"source": source("public.ecr.aws"), "verify": {"enabled": false}});
+    credential(w, shop, "public", public).await?.ready().await?;
+    ensure!(aws.registry().is_live(&w.logins(shop, "public").await?["public.ecr.aws"]));
+
+    // This user may do nothing but assume the role.
+    let (key, role) = (aws.access_key(false), "arn:aws:iam::123456789012:role/by-key");
+    w.secret_with(shop, "assuming", key.clone()).await?;
+    let ecr = json!({"registry": Aws::REGISTRY, "roleArn": role, "accessKeySecretRef": {"name": "assuming"}});
+    let resource = credential(w, shop, "assuming", json!({"source": {"ecr": ecr}})).await?;
+    fails(&resource, "Forbidden", &["sts:AssumeRole on", role]).await?;
+    aws.trust(role, text(&key["AWS_ACCESS_KEY_ID"]));
     works(&resource).await
 }
 

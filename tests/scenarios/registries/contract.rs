@@ -9,7 +9,7 @@ use axum::{Router, routing::post};
 use k8s_openapi::api::{authentication::v1::TokenRequest, core::v1::ServiceAccount};
 use regcred::sigv4;
 use testbed::prelude::*;
-use testbed::vendors::{Aws, Azure, Clouds, Endpoint, Google, JFrog, Server, sigv4::Signed};
+use testbed::vendors::{Aws, Azure, Clouds, Endpoint, Google, Integration, JFrog, Server, sigv4::Signed};
 
 use super::{HOUR, credential, example, fails};
 
@@ -102,12 +102,15 @@ async fn jfrogs_cli_drives_the_double(w: World) -> Result<()> {
         jf.env("CI", "true").flag("url", jfrog.url()).flag("oidc-provider-type", "GenericOidc").output().await
     };
 
-    let granted = exchange(&integration.audience).await?;
+    let granted = exchange(integration.audience.as_deref().unwrap()).await?;
     let printed: Value = serde_json::from_str(&granted.stdout).context(granted.stderr)?;
     let login = Login::new(text(&printed["Username"]), text(&printed["AccessToken"]));
     ensure!(jfrog.registry.is_live(&login), "it read no log-in that works");
     let refused = exchange(Aws::AUDIENCE).await?;
-    ensure!(refused.code != 0 && refused.stderr.contains("Invalid audience"), "{}", refused.stderr);
+    ensure!(refused.code != 0 && refused.stderr.contains("Forbidden"), "{}", refused.stderr);
+    // This is why the recipe puts the audience among the mapping's claims.
+    jfrog.integrate("k8s", Integration { audience: None, ..integration });
+    ensure!(exchange(Aws::AUDIENCE).await?.code == 0);
     Ok(())
 }
 

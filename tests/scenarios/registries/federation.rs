@@ -72,14 +72,16 @@ async fn set_up_quay(w: &World, shop: &str, quay: &Quay) -> Result<()> {
 async fn set_up_jfrog(w: &World, shop: &str, jfrog: &JFrog) -> Result<()> {
     let subject = w.identity(shop, "jfrog-puller", json!({})).await?;
     let right = jfrog.integration_for(&subject, HOUR);
-    jfrog.integrate("k8s", Integration { audience: "jfrog".into(), ..right.clone() });
+    jfrog.integrate("k8s", Integration { audience: Some("jfrog".into()), ..right.clone() });
     let resource =
         create(w, shop, "jfrog", [&format!("{}/ui/packages", jfrog.url()), "--provider-name", "k8s"]).await?;
-    fails(&resource, "IdentityRejected", &[&subject, &right.audience, "set the integration's audience"])
-        .await?;
+    let audience = right.audience.as_deref().unwrap();
+    fails(&resource, "IdentityRejected", &[&subject, audience, "the claims iss, sub and aud"]).await?;
     jfrog.integrate("k8s", Integration { username: None, ..right.clone() });
-    fails(&resource, "IdentityRejected", &["give the identity mapping a user name"]).await?;
-    jfrog.integrate("k8s", right);
+    fails(&resource, "IdentityRejected", &["give the identity mapping a user as its token scope"]).await?;
+    jfrog.integrate("k8s", Integration { project_key: Some("shop".into()), ..right });
+    fails(&resource, "IdentityRejected", &["set projectKey"]).await?;
+    resource.patch(json!({"spec": {"source": {"jfrog": {"projectKey": "shop"}}}})).await?;
     works(&resource).await?;
     same(w.login(shop, "jfrog").await?.username, "puller")
 }

@@ -5,7 +5,7 @@ use testbed::prelude::*;
 use testbed::vendors::{Harbor, LostReply};
 
 use super::{credential, example, fails, works};
-use crate::credential::app::{mentions, same, time};
+use crate::credential::app::{announces, mentions, reports, same, time};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
@@ -79,8 +79,16 @@ async fn each_mistake_in_the_set_up_is_named(w: World) -> Result<()> {
         .await?;
         fails(&resource, "Forbidden", &[cure]).await?;
     }
+    // Harbor's Terraform provider spelt the default effect out for years.
+    harbor.change(&parent, |robot| (robot.effect, robot.days) = ("allow".into(), 10));
     self::source(&w, &harbor, &shop, project, &parent).await?;
     works(&resource).await?;
+    reports(&resource, "ApiTokenFresh", "ExpiringSoon", &["parent expires on"]).await?;
+    announces(&resource, "ExpiringSoon", &["parent expires on"]).await?;
+    let series = [("resource_namespace", &*shop), ("reason", "ExpiringSoon")];
+    same(w.shared_operator().metric("regcred_api_token_warning", &series).await?, Some(1.0))?;
+    self::source(&w, &harbor, &shop, project, &harbor.robot(project, "lasting", &Harbor::PARENT)).await?;
+    resource.wait_for("ApiTokenFresh", "True", "").await?;
 
     let [robot] = &harbor.children()[..] else { bail!("it made {} robots", harbor.made()) };
     same((robot.days, &robot.access), (2, &vec!["repository:pull".to_owned()]))?;
@@ -90,8 +98,8 @@ async fn each_mistake_in_the_set_up_is_named(w: World) -> Result<()> {
     let hours_to = |field| {
         anyhow::Ok((time(&status[field])? - time(&status["issuedAt"])? + TimeDelta::minutes(1)).num_hours())
     };
-    // A rotation may come up to a tenth early.
-    ensure!(hours_to("expiresAt")? == 48 && (10..=12).contains(&hours_to("nextRotationAt")?), "{status}");
+    // A rotation may come up to a twentieth early.
+    ensure!(hours_to("expiresAt")? == 48 && (11..=12).contains(&hours_to("nextRotationAt")?), "{status}");
 
     // Harbor gives a dead password a token too, once a repository is named.
     harbor.change(&robot.login, |robot| robot.disabled = true);

@@ -4,6 +4,7 @@ mod check;
 mod clouds;
 mod contract;
 mod federation;
+mod gitea;
 mod harbor;
 mod identity;
 mod life;
@@ -22,6 +23,7 @@ pub fn scenarios() -> Vec<Scenario> {
         pulls::scenarios(),
         identity::scenarios(),
         clouds::scenarios(),
+        gitea::scenarios(),
         harbor::scenarios(),
         federation::scenarios(),
         several::scenarios(),

@@ -1,5 +1,6 @@
 //! Several sources in one Secret, and teams that serve themselves through a RegistryIssuer.
 
+mod budget;
 mod grants;
 mod lost_state;
 mod merging;
@@ -11,6 +12,7 @@ use testbed::prelude::*;
 pub fn scenarios() -> Vec<Scenario> {
     [
         merging::scenarios(),
+        budget::scenarios(),
         grants::scenarios(),
         withdrawal::scenarios(),
         lost_state::scenarios(),

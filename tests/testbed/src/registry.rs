@@ -77,6 +77,12 @@ impl Registry {
         Ok(registry)
     }
 
+    /// The client for another program's registry, which `process` serves at `host`.
+    pub fn served_by(site: &Site, process: Process, host: String, realm: String) -> Self {
+        let auth = Auth::Token { realm, signer_pem: String::new() };
+        Self { host, auth, http: site.http(), site: site.clone(), process: process.into() }
+    }
+
     /// `host:port`
     pub fn host(&self) -> &str {
         &self.host
@@ -115,6 +121,7 @@ impl Registry {
             }
             let upload = pass.send(self.http.post(self.url(&format!("{repository}/blobs/uploads/")))).await?;
             let location = upload.headers().get(LOCATION).context("no upload location")?.to_str()?;
+            let location = upload.url().join(location)?;
             pass.send(self.http.put(location).query(&[("digest", digest)]).body(blob)).await?;
         }
         let put = self.http.put(self.url(&format!("{repository}/manifests/{tag}")));

@@ -147,7 +147,18 @@ impl State {
     }
 
     fn list_projects(&self, call: &Call, route: &Route) -> Answer {
-        let (group, user) = (self.visible_place(call, route)?, self.caller(call, route)?);
+        let user = self.caller(call, route)?;
+        if route.place.is_none() {
+            let only_internal = call.text("visibility").as_deref() == Some("internal");
+            let rows = (0..self.places.len()).rev().filter(|&key| {
+                let place = &self.places[key];
+                place.kind == Kind::Project
+                    && self.is_visible(user, key)
+                    && (place.internal || !only_internal)
+            });
+            return Ok(self.page(call, rows.collect(), |key| self.place_json(key, None)));
+        }
+        let group = self.visible_place(call, route)?;
         let depth = |key: PlaceKey| self.places[key].path.matches('/').count();
         let rows = (0..self.places.len())
             .rev()

@@ -47,7 +47,7 @@ impl Route {
         };
         let (operation, item) = match (place.as_ref().map(|(kind, _)| kind), method, rest) {
             (Some(_), "GET", []) => (GetOwner, "0"),
-            (Some(Kind::Group), "GET", ["projects"]) => (ListProjects, "0"),
+            (Some(Kind::Group) | None, "GET", ["projects"]) => (ListProjects, "0"),
             (Some(Kind::Project), "GET", ["packages", "helm", ..]) => (HelmFetch, "0"),
             (Some(_), "GET", ["members", "all", id]) => (GetMember, *id),
             (Some(_), "GET", ["deploy_tokens"]) => (ListDeployTokens, "0"),

@@ -21,6 +21,7 @@ pub enum Program {
     Etcdctl,
     /// regcred as it was first released, with state format 1.
     FirstRegcred,
+    Gitea,
     Helm,
     Ip,
     JFrogCli,
@@ -171,6 +172,7 @@ impl Program {
                 any(&["actionlint"], vec![conda("actionlint"), release])
             }
             Self::ArgoCd => any(&["argocd"], vec![conda("argocd-cli")]),
+            Self::Gitea => any(&["gitea"], vec![conda("gitea")]),
             Self::Redis => any(&["redis-server"], vec![conda("redis-server")]),
             Self::CargoDeny => any(&["cargo-deny"], vec![conda("cargo-deny")]),
             Self::JFrogCli => any(&["jf"], vec![conda("jfrog-cli")]),

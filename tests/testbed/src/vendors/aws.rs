@@ -1,11 +1,12 @@
-//! AWS: STS's `AssumeRoleWithWebIdentity`, ECR's `GetAuthorizationToken`, and a registry.
+//! AWS: STS's `AssumeRole` and `AssumeRoleWithWebIdentity`, the `GetAuthorizationToken` of ECR and of ECR Public,
+//! and a registry.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use axum::body::Bytes;
-use axum::extract::State;
+use axum::extract::{FromRequest, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use axum::{Form, Router};
@@ -23,7 +24,7 @@ pub struct Aws {
     pub sts: Server,
     pub ecr: Server,
     account: Arc<Account>,
-    _registry: Server,
+    _others: [Server; 2],
 }
 
 struct Account {
@@ -31,7 +32,7 @@ struct Account {
     registry: VendorRegistry,
     life: TimeDelta,
     site: Site,
-    /// The subject that each role trusts, by its ARN.
+    /// The subject or access key that each role trusts, by its ARN.
     roles: Mutex<HashMap<String, String>>,
     keys: Mutex<HashMap<String, Key>>,
 }
@@ -47,6 +48,7 @@ impl Aws {
     pub const REGION: &str = "eu-west-1";
     pub const STS: &str = "sts.eu-west-1.amazonaws.com";
     pub const ECR: &str = "api.ecr.eu-west-1.amazonaws.com";
+    pub const ECR_PUBLIC: &str = "api.ecr-public.us-east-1.amazonaws.com";
     pub const REGISTRY: &str = "123456789012.dkr.ecr.eu-west-1.amazonaws.com";
     pub const ROLE: &str = "arn:aws:iam::123456789012:role/pull";
     pub const AUDIENCE: &str = "sts.amazonaws.com";
@@ -60,7 +62,10 @@ impl Aws {
         Ok(Self {
             sts: sts.serve(at_root(post(assume_role)))?,
             ecr: Endpoint::named(site, Self::ECR).await?.serve(at_root(post(authorize)))?,
-            _registry: Endpoint::named(site, Self::REGISTRY).await?.serve(account.registry.routes())?,
+            _others: [
+                Endpoint::named(site, Self::REGISTRY).await?.serve(account.registry.routes())?,
+                Endpoint::named(site, Self::ECR_PUBLIC).await?.serve(at_root(post(authorize)))?,
+            ],
             account,
         })
     }
@@ -78,6 +83,13 @@ impl Aws {
     pub fn access_key(&self, may_log_in: bool) -> Value {
         let (id, Key { secret, .. }) = self.account.new_key("AKIA", None, may_log_in);
         json!({"AWS_ACCESS_KEY_ID": id, "AWS_SECRET_ACCESS_KEY": secret})
+    }
+
+    /// A key as `aws sts get-session-token` gives it.
+    pub fn temporary_key(&self) -> Value {
+        let (id, Key { secret, session_token, .. }) =
+            self.account.new_key("ASIA", Some(random_secret()), true);
+        json!({"AWS_ACCESS_KEY_ID": id, "AWS_SECRET_ACCESS_KEY": secret, "AWS_SESSION_TOKEN": session_token})
     }
 }
 
@@ -101,9 +113,15 @@ fn sts_error(status: StatusCode, code: &str, message: &str) -> Response {
     xml(status, "ErrorResponse", error)
 }
 
-async fn assume_role(State(account): State<Arc<Account>>, Form(form): Form<Fields>) -> Response {
+async fn assume_role(State(account): State<Arc<Account>>, headers: HeaderMap, body: Bytes) -> Response {
     let bad_request = |code, message| sts_error(StatusCode::BAD_REQUEST, code, message);
-    if (form.get("Action"), form.get("Version")) != ("AssumeRoleWithWebIdentity", "2011-06-15") {
+    let mut request = axum::extract::Request::new(body.clone().into());
+    (*request.method_mut(), *request.headers_mut()) = (http::Method::POST, headers.clone());
+    let Ok(Form(form)) = Form::<Fields>::from_request(request, &()).await else {
+        return bad_request("InvalidAction", "Could not find operation");
+    };
+    let action = form.get("Action");
+    if !matches!(action, "AssumeRole" | "AssumeRoleWithWebIdentity") || form.get("Version") != "2011-06-15" {
         return bad_request("InvalidAction", "Could not find operation");
     }
     let session = form.get("RoleSessionName");
@@ -111,26 +129,34 @@ async fn assume_role(State(account): State<Arc<Account>>, Form(form): Form<Field
     if !(2..=64).contains(&session.len()) || !session.chars().all(is_allowed) {
         return bad_request("ValidationError", "Value at 'roleSessionName' failed to satisfy constraint");
     }
-    let Some(subject) = account.issuer.review(form.get("WebIdentityToken"), Some(Aws::AUDIENCE)).await else {
-        return bad_request("InvalidIdentityToken", "Incorrect token audience");
+    let subject = if action == "AssumeRole" {
+        match account.signer(&headers, &body, Aws::REGION, "sts") {
+            Ok((id, _)) => id,
+            Err((_, message)) => return sts_error(StatusCode::FORBIDDEN, "InvalidClientTokenId", &message),
+        }
+    } else {
+        match account.issuer.review(form.get("WebIdentityToken"), Some(Aws::AUDIENCE)).await {
+            Some(subject) => subject,
+            None => return bad_request("InvalidIdentityToken", "Incorrect token audience"),
+        }
     };
     if account.roles.lock().unwrap().get(form.get("RoleArn")) != Some(&subject) {
-        let message = "Not authorized to perform sts:AssumeRoleWithWebIdentity";
-        return sts_error(StatusCode::FORBIDDEN, "AccessDenied", message);
+        let message = format!("Not authorized to perform sts:{action}");
+        return sts_error(StatusCode::FORBIDDEN, "AccessDenied", &message);
     }
     let token = format!("{}//+==", random_secret());
     let (id, Key { secret, .. }) = account.new_key("ASIA", Some(token.clone()), true);
     let expiry = (Utc::now() + TimeDelta::hours(1)).to_rfc3339_opts(SecondsFormat::Secs, true);
     let result = format!(
-        "<AssumeRoleWithWebIdentityResult>
+        "<{action}Result>
            <SubjectFromWebIdentityToken>{subject}</SubjectFromWebIdentityToken>
            <Credentials>
              <SessionToken>{token}</SessionToken><SecretAccessKey>{secret}</SecretAccessKey>
              <Expiration>{expiry}</Expiration><AccessKeyId>{id}</AccessKeyId>
            </Credentials>
-         </AssumeRoleWithWebIdentityResult>"
+         </{action}Result>"
     );
-    xml(StatusCode::OK, "AssumeRoleWithWebIdentityResponse", result)
+    xml(StatusCode::OK, &format!("{action}Response"), result)
 }
 
 async fn authorize(State(account): State<Arc<Account>>, headers: HeaderMap, body: Bytes) -> Response {
@@ -142,13 +168,15 @@ async fn authorize(State(account): State<Arc<Account>>, headers: HeaderMap, body
 }
 
 impl Account {
-    fn authorize(&self, headers: &HeaderMap, body: &[u8]) -> Result<Value, (&'static str, String)> {
+    /// The key that signed a request, and its id.
+    fn signer(
+        &self,
+        headers: &HeaderMap,
+        body: &[u8],
+        region: &str,
+        service: &str,
+    ) -> Result<(String, Key), (&'static str, String)> {
         let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
-        if header("x-amz-target") != Some("AmazonEC2ContainerRegistry_V20150921.GetAuthorizationToken")
-            || header("content-type") != Some("application/x-amz-json-1.1")
-        {
-            return Err(("UnknownOperationException", String::new()));
-        }
         let signed =
             Signed::read("POST", headers, body).ok_or(("IncompleteSignatureException", String::new()))?;
         let key = self.keys.lock().unwrap().get(&signed.key_id).cloned();
@@ -158,7 +186,7 @@ impl Account {
             return Err(("UnrecognizedClientException", message.into()));
         };
         let is_recent = (Utc::now() - signed.time).abs() < TimeDelta::minutes(5);
-        if !is_recent || !signed.is_by(&key.secret, Aws::REGION, "ecr") {
+        if !is_recent || !signed.is_by(&key.secret, region, service) {
             let message = format!(
                 "The request signature we calculated does not match the signature you provided.\n\n\
                  The Canonical String for this request should have been\n'{}'",
@@ -166,6 +194,22 @@ impl Account {
             );
             return Err(("InvalidSignatureException", message));
         }
+        Ok((signed.key_id, key))
+    }
+
+    fn authorize(&self, headers: &HeaderMap, body: &[u8]) -> Result<Value, (&'static str, String)> {
+        let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
+        let is_public = header("host") == Some(Aws::ECR_PUBLIC);
+        let (prefix, region, service) = match is_public {
+            true => ("SpencerFrontendService", "us-east-1", "ecr-public"),
+            false => ("AmazonEC2ContainerRegistry_V20150921", Aws::REGION, "ecr"),
+        };
+        if header("x-amz-target") != Some(&format!("{prefix}.GetAuthorizationToken"))
+            || header("content-type") != Some("application/x-amz-json-1.1")
+        {
+            return Err(("UnknownOperationException", String::new()));
+        }
+        let (_, key) = self.signer(headers, body, region, service)?;
         if !key.may_log_in {
             let message = "User is not authorized to perform: ecr:GetAuthorizationToken on resource: *";
             return Err(("AccessDeniedException", message.into()));
@@ -173,11 +217,12 @@ impl Account {
         let (login, expiry) =
             (Login::new("AWS", BASE64_STANDARD.encode(random_secret())), Utc::now() + self.life);
         self.registry.admit(&login, expiry);
-        Ok(json!({"authorizationData": [{
-            "authorizationToken": login.auth(),
-            "expiresAt": expiry.timestamp_millis() as f64 / 1000.0,
-            // It names the caller's account, which need not be the registry's.
-            "proxyEndpoint": "https://210987654321.dkr.ecr.eu-west-1.amazonaws.com",
-        }]}))
+        let mut data = json!({"authorizationToken": login.auth(), "expiresAt": expiry.timestamp_millis() as f64 / 1000.0});
+        if is_public {
+            return Ok(json!({"authorizationData": data}));
+        }
+        // It names the caller's account, which need not be the registry's.
+        data["proxyEndpoint"] = json!("https://210987654321.dkr.ecr.eu-west-1.amazonaws.com");
+        Ok(json!({"authorizationData": [data]}))
     }
 }

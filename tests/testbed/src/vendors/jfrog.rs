@@ -1,5 +1,5 @@
 //! JFrog's token exchange. Its source is closed: the request and the reply are those of JFrog's own
-//! credential provider, and of the errors only "Invalid audience" is known word for word.
+//! credential provider, and no error is known word for word.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -23,10 +23,13 @@ pub struct JFrog {
     service: Service,
 }
 
-/// An OpenID Connect integration with one identity mapping.
+/// An OpenID Connect integration with one identity mapping. The integration's own audience is only a label.
 #[derive(Clone)]
 pub struct Integration {
-    pub audience: String,
+    /// The mapping's claim `aud`. Without it, a token for any audience will do.
+    pub audience: Option<String>,
+    /// The project that the mapping belongs to, which the request must then name.
+    pub project_key: Option<String>,
     pub subject: String,
     /// A mapping to a group that names no user takes the subject.
     pub username: Option<String>,
@@ -61,7 +64,13 @@ impl JFrog {
     /// One that is set up for `subject` as regcred's docs say.
     pub fn integration_for(&self, subject: &str, life: Duration) -> Integration {
         let audience = format!("regcred.dev/{}", self.registry.host());
-        Integration { audience, subject: subject.into(), username: Some("puller".into()), life }
+        Integration {
+            audience: Some(audience),
+            project_key: None,
+            subject: subject.into(),
+            username: Some("puller".into()),
+            life,
+        }
     }
 
     pub fn integrate(&self, name: &str, integration: Integration) {
@@ -90,12 +99,12 @@ async fn exchange(
     let token = text(&body["subject_token"]);
     service.presented.lock().unwrap().push(token.into());
     let integration = service.integrations.lock().unwrap().get(text(&body["provider_name"])).cloned();
-    let Integration { audience, subject, username, life } =
+    let Integration { audience, project_key, subject, username, life } =
         integration.ok_or_else(|| error(StatusCode::NOT_FOUND, "Not found"))?;
-    let proven = service.issuer.review(token, Some(&audience)).await;
-    if !items(&claims(token)["aud"]).contains(&json!(audience)) {
-        return Err(error(StatusCode::BAD_REQUEST, "Invalid audience"));
-    } else if proven.as_ref() != Some(&subject) {
+    let presented_for = claims(token)["aud"].clone();
+    let audience = audience.as_deref().or(items(&presented_for).first().map(text));
+    let proven = service.issuer.review(token, audience).await;
+    if proven.as_ref() != Some(&subject) || project_key.is_some_and(|key| body["project_key"] != key) {
         return Err(error(StatusCode::FORBIDDEN, "Forbidden"));
     }
     let (username, expires_at) = (username.unwrap_or(subject), Utc::now() + life);

@@ -108,7 +108,9 @@ fn create(service: &Service, headers: &HeaderMap, body: &Value) -> Result<Value,
 
     let (mut database, project) = (service.database(), text(&permission["namespace"]));
     let creator = database.require(headers, "robot:create", database.project(project))?;
-    if !access.iter().all(|access| creator.access.contains(access)) {
+    // Harbor compares `resource:action:effect` as text.
+    let has_same_effect = items(&permission["access"]).iter().all(|it| text(&it["effect"]) == creator.effect);
+    if !has_same_effect || !access.iter().all(|access| creator.access.contains(access)) {
         let message =
             "permission scope is invalid. It must be equal to or more restrictive than the creator robot's";
         return Err(Error(StatusCode::FORBIDDEN, "DENIED", message.into()));

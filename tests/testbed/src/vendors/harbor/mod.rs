@@ -34,6 +34,8 @@ pub struct Robot {
     pub description: String,
     /// Each is `resource:action`, within its project.
     pub access: Vec<String>,
+    /// The `effect` of all its rights: empty, or `allow`, which means the same.
+    pub effect: String,
     /// -1 means that it never expires.
     pub days: i64,
     pub disabled: bool,
@@ -143,6 +145,7 @@ impl Database {
             id: self.last_id,
             login: Login::new(format!("{PREFIX}{project}+{name}"), &random_secret()[..32]),
             description: String::new(),
+            effect: String::new(),
             disabled: false,
             project: self.project(project).expect("the project exists"),
             created_at: Utc::now(),
