@@ -149,6 +149,10 @@ rules:
     resources: [leases]
     resourceNames: [regcred]
     verbs: [get, update]
+  # For the grants that deliver.
+  - apiGroups: [regcred.dev]
+    resources: [registrycredentials]
+    verbs: [create, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

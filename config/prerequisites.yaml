@@ -218,12 +218,13 @@ spec:
                     nullable: true
                     properties:
                       accessKeySecretRef:
-                        description: An IAM user's access key, in place of a ServiceAccount.
+                        description: An access key, in place of a ServiceAccount.
                         nullable: true
                         properties:
                           name:
-                            description: A Secret in the resource's own namespace,
-                              with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+                            description: |-
+                              A Secret in the resource's own namespace, with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and
+                              for a temporary key AWS_SESSION_TOKEN.
                             maxLength: 253
                             pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                             type: string
@@ -231,8 +232,8 @@ spec:
                         - name
                         type: object
                       registry:
-                        description: Such as 123456789012.dkr.ecr.eu-west-1.amazonaws.com.
-                          It may have a path.
+                        description: Such as 123456789012.dkr.ecr.eu-west-1.amazonaws.com,
+                          or public.ecr.aws. It may have a path.
                         maxLength: 512
                         minLength: 1
                         type: string
@@ -256,8 +257,6 @@ spec:
                     x-kubernetes-validations:
                     - message: set exactly one of serviceAccountName and accessKeySecretRef
                       rule: has(self.serviceAccountName) != has(self.accessKeySecretRef)
-                    - message: roleArn needs serviceAccountName
-                      rule: '!has(self.roleArn) || has(self.serviceAccountName)'
                   gitlab:
                     description: Mint short-lived GitLab deploy tokens.
                     nullable: true
@@ -443,6 +442,13 @@ spec:
                       token.
                     nullable: true
                     properties:
+                      projectKey:
+                        description: The key of the JFrog project that holds the identity
+                          mapping, if it is not a global one.
+                        maxLength: 64
+                        minLength: 1
+                        nullable: true
+                        type: string
                       providerName:
                         description: The name of the OpenID Connect integration that
                           trusts this cluster.
@@ -620,12 +626,13 @@ spec:
                       nullable: true
                       properties:
                         accessKeySecretRef:
-                          description: An IAM user's access key, in place of a ServiceAccount.
+                          description: An access key, in place of a ServiceAccount.
                           nullable: true
                           properties:
                             name:
-                              description: A Secret in the resource's own namespace,
-                                with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+                              description: |-
+                                A Secret in the resource's own namespace, with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and
+                                for a temporary key AWS_SESSION_TOKEN.
                               maxLength: 253
                               pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                               type: string
@@ -633,8 +640,8 @@ spec:
                           - name
                           type: object
                         registry:
-                          description: Such as 123456789012.dkr.ecr.eu-west-1.amazonaws.com.
-                            It may have a path.
+                          description: Such as 123456789012.dkr.ecr.eu-west-1.amazonaws.com,
+                            or public.ecr.aws. It may have a path.
                           maxLength: 512
                           minLength: 1
                           type: string
@@ -658,8 +665,6 @@ spec:
                       x-kubernetes-validations:
                       - message: set exactly one of serviceAccountName and accessKeySecretRef
                         rule: has(self.serviceAccountName) != has(self.accessKeySecretRef)
-                      - message: roleArn needs serviceAccountName
-                        rule: '!has(self.roleArn) || has(self.serviceAccountName)'
                     gitlab:
                       description: Mint short-lived GitLab deploy tokens.
                       nullable: true
@@ -845,6 +850,13 @@ spec:
                         token.
                       nullable: true
                       properties:
+                        projectKey:
+                          description: The key of the JFrog project that holds the
+                            identity mapping, if it is not a global one.
+                          maxLength: 64
+                          minLength: 1
+                          nullable: true
+                          type: string
                         providerName:
                           description: The name of the OpenID Connect integration
                             that trusts this cluster.
@@ -1687,6 +1699,47 @@ spec:
                   any longer are revoked at once.
                 items:
                   properties:
+                    deliver:
+                      description: Give each of the namespaces a pull Secret for the
+                        paths, so that none needs a resource of its own.
+                      nullable: true
+                      properties:
+                        onDemand:
+                          description: Deliver only to those of the namespaces where
+                            a pod needs the Secret.
+                          nullable: true
+                          properties:
+                            enabled:
+                              description: A namespace gets the Secret when it has
+                                an unfinished pod with an image from these paths.
+                              type: boolean
+                            releaseAfter:
+                              description: 'The Secret and its references go when
+                                no pod has needed them for this long. Default: 1h.'
+                              maxLength: 32
+                              nullable: true
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be a duration such as 90s, 15m or 24h;
+                                  there is no unit for days
+                                rule: self.matches('^(0|([0-9]{1,9}([.][0-9]{1,9})?(ms|s|m|h))+)$')
+                          required:
+                          - enabled
+                          type: object
+                          x-kubernetes-validations:
+                          - message: releaseAfter must be at least 10s and at most
+                              8760h
+                            rule: '!has(self.releaseAfter) || (duration(self.releaseAfter)
+                              >= duration(''10s'') && duration(self.releaseAfter)
+                              <= duration(''8760h''))'
+                        secretName:
+                          description: The pull Secret's name.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                      required:
+                      - secretName
+                      type: object
                     namespaces:
                       description: The namespaces whose resources get this grant.
                       properties:
@@ -1803,6 +1856,12 @@ spec:
                   - message: 'namespaces needs names or a selector; use selector:
                       {} for all'
                     rule: has(self.namespaces.names) || has(self.namespaces.selector)
+                  - message: a grant that delivers may have at most 32 paths; name
+                      a group in place of its projects
+                    rule: '!has(self.deliver) || size(self.paths) <= 32'
+                  - message: a grant that delivers needs the scope read_registry
+                    rule: '!has(self.deliver) || !has(self.scopes) || ''read_registry''
+                      in self.scopes'
                 maxItems: 32
                 type: array
               maxLifetime:
@@ -1834,7 +1893,7 @@ spec:
                 nullable: true
                 type: string
               conditions:
-                description: Ready, ApiTokenFresh, Reconciling and Stalled.
+                description: Ready, Delivered, ApiTokenFresh, Reconciling and Stalled.
                 items:
                   properties:
                     lastTransitionTime:
@@ -1878,11 +1937,53 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              problems:
+                description: Up to ten paths or namespaces that its grants cannot
+                  deliver.
+                items:
+                  properties:
+                    message:
+                      description: The cause and the cure.
+                      type: string
+                    object:
+                      description: The object, as `Kind NAMESPACE/NAME`.
+                      type: string
+                    reason:
+                      description: The cause, in one word.
+                      type: string
+                  required:
+                  - message
+                  - object
+                  - reason
+                  type: object
+                maxItems: 10
+                type: array
               resources:
                 description: How many RegistryCredentials name this issuer.
                 format: int64
                 nullable: true
                 type: integer
+              warnings:
+                description: Up to ten of the warnings that its resources have about
+                  it.
+                items:
+                  properties:
+                    message:
+                      description: The cause and the cure.
+                      type: string
+                    object:
+                      description: The object, as `Kind NAMESPACE/NAME`.
+                      type: string
+                    reason:
+                      description: The cause, in one word.
+                      type: string
+                  required:
+                  - message
+                  - object
+                  - reason
+                  type: object
+                maxItems: 10
+                type: array
             type: object
         required:
         - spec
@@ -2062,15 +2163,26 @@ spec:
                     runUntagged true
                   rule: self.runUntagged || (has(self.tags) && size(self.tags) > 0)
               secretName:
-                description: 'The Secret for the runner''s token, in the resource''s
-                  own namespace. Default: the resource''s name.'
+                description: 'The Secret for the runner''s token. Default: the resource''s
+                  name.'
                 maxLength: 253
                 nullable: true
                 pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                 type: string
+              secretNamespace:
+                description: 'That Secret''s namespace, for a resource in the operator''s
+                  namespace. Default: the resource''s own.'
+                maxLength: 63
+                nullable: true
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                type: string
             required:
             - gitlab
             type: object
+            x-kubernetes-validations:
+            - message: secretNamespace cannot be changed; make another RunnerCredential
+              rule: has(self.secretNamespace) == has(oldSelf.secretNamespace) && (!has(self.secretNamespace)
+                || self.secretNamespace == oldSelf.secretNamespace)
           status:
             default:
               observedGeneration: -1

@@ -101,6 +101,43 @@ spec:
                   any longer are revoked at once.
                 items:
                   properties:
+                    deliver:
+                      description: >-
+                        Give each of the namespaces a pull Secret for the paths, so that none needs a
+                        resource of its own.
+                      nullable: true
+                      properties:
+                        onDemand:
+                          description: Deliver only to those of the namespaces where a pod needs the Secret.
+                          nullable: true
+                          properties:
+                            enabled:
+                              description: >-
+                                A namespace gets the Secret when it has an unfinished pod with an image from
+                                these paths.
+                              type: boolean
+                            releaseAfter:
+                              description: "The Secret and its references go when no pod has needed them for this long. Default: 1h."
+                              maxLength: 32
+                              nullable: true
+                              type: string
+                              x-kubernetes-validations:
+                              - message: must be a duration such as 90s, 15m or 24h; there is no unit for days
+                                rule: self.matches('^(0|([0-9]{1,9}([.][0-9]{1,9})?(ms|s|m|h))+)$')
+                          required:
+                          - enabled
+                          type: object
+                          x-kubernetes-validations:
+                          - message: releaseAfter must be at least 10s and at most 8760h
+                            rule: "!has(self.releaseAfter) || (duration(self.releaseAfter) >= duration('10s') && duration(self.releaseAfter) <= duration('8760h'))"
+                        secretName:
+                          description: The pull Secret's name.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                      required:
+                      - secretName
+                      type: object
                     namespaces:
                       description: The namespaces whose resources get this grant.
                       properties:
@@ -211,6 +248,12 @@ spec:
                   x-kubernetes-validations:
                   - message: "namespaces needs names or a selector; use selector: {} for all"
                     rule: has(self.namespaces.names) || has(self.namespaces.selector)
+                  - message: >-
+                      a grant that delivers may have at most 32 paths; name a group in place of its
+                      projects
+                    rule: "!has(self.deliver) || size(self.paths) <= 32"
+                  - message: a grant that delivers needs the scope read_registry
+                    rule: "!has(self.deliver) || !has(self.scopes) || 'read_registry' in self.scopes"
                 maxItems: 32
                 type: array
               maxLifetime:
@@ -243,7 +286,7 @@ spec:
                 nullable: true
                 type: string
               conditions:
-                description: Ready, ApiTokenFresh, Reconciling and Stalled.
+                description: Ready, Delivered, ApiTokenFresh, Reconciling and Stalled.
                 items:
                   properties:
                     lastTransitionTime:
@@ -287,11 +330,51 @@ spec:
                 format: int64
                 nullable: true
                 type: integer
+              problems:
+                description: Up to ten paths or namespaces that its grants cannot deliver.
+                items:
+                  properties:
+                    message:
+                      description: The cause and the cure.
+                      type: string
+                    object:
+                      description: The object, as `Kind NAMESPACE/NAME`.
+                      type: string
+                    reason:
+                      description: The cause, in one word.
+                      type: string
+                  required:
+                  - message
+                  - object
+                  - reason
+                  type: object
+                maxItems: 10
+                type: array
               resources:
                 description: How many RegistryCredentials name this issuer.
                 format: int64
                 nullable: true
                 type: integer
+              warnings:
+                description: Up to ten of the warnings that its resources have about it.
+                items:
+                  properties:
+                    message:
+                      description: The cause and the cure.
+                      type: string
+                    object:
+                      description: The object, as `Kind NAMESPACE/NAME`.
+                      type: string
+                    reason:
+                      description: The cause, in one word.
+                      type: string
+                  required:
+                  - message
+                  - object
+                  - reason
+                  type: object
+                maxItems: 10
+                type: array
             type: object
         required:
         - spec

@@ -74,6 +74,11 @@ httpPort: 8080
 # free on the node, each replica needs a node of its own, and Pod Security must allow it.
 hostNetwork: false
 
+rights:
+  # Narrow the operator's rights. Outside its own namespace it may then use
+  # only Secrets of these names, no ConfigMaps and no ServiceAccounts' tokens.
+  secretNames: []
+
 identity:
   # Let the operator request ServiceAccounts' tokens, which sources with a
   # serviceAccountName need. When off, a Role can grant that for single ones.

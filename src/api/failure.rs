@@ -35,6 +35,7 @@ pub enum Reason {
     StateUnavailable,
     RunnerTokenRotated,
     NotGranted,
+    NotPermitted,
     IssuerNotFound,
     Shadowed,
 
@@ -93,6 +94,7 @@ impl Reason {
                 | Self::HostNotAllowed
                 | Self::RunnerTokenRotated
                 | Self::NotGranted
+                | Self::NotPermitted
                 | Self::Conflict
                 | Self::NotAccepted
                 | Self::Contested

@@ -9,9 +9,10 @@ use serde::{Deserialize, Serialize};
 use super::{
     CaBundleRef, Condition, GoDuration, TokenRef,
     credential::{KNOWN_SCOPES, read_registry},
-    schema::{gitlab_com, rules},
+    schema::{OBJECT_NAME, gitlab_com, rules},
     selection::Selection,
     status::Problem,
+    target::RELEASE_AFTER,
 };
 
 /// Segments between slashes, each of path characters and variables.
@@ -81,6 +82,12 @@ pub struct IssuerGitLab {
 #[schemars(extend("x-kubernetes-validations" = rules(&[(
     "has(self.namespaces.names) || has(self.namespaces.selector)",
     "namespaces needs names or a selector; use selector: {} for all",
+), (
+    "!has(self.deliver) || size(self.paths) <= 32",
+    "a grant that delivers may have at most 32 paths; name a group in place of its projects",
+), (
+    "!has(self.deliver) || !has(self.scopes) || 'read_registry' in self.scopes",
+    "a grant that delivers needs the scope read_registry",
 )])))]
 pub struct Grant {
     /// The namespaces whose resources get this grant.
@@ -96,6 +103,32 @@ pub struct Grant {
     #[schemars(length(min = 1, max = 7), inner(length(max = 32)))]
     #[schemars(extend("x-kubernetes-validations" = rules(&[KNOWN_SCOPES])))]
     pub scopes: Vec<String>,
+    /// Give each of the namespaces a pull Secret for the paths, so that none needs a resource of its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deliver: Option<Deliver>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Deliver {
+    /// The pull Secret's name.
+    #[schemars(length(max = 253), pattern(OBJECT_NAME))]
+    pub secret_name: String,
+    /// Deliver only to those of the namespaces where a pod needs the Secret.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub on_demand: Option<DeliverOnDemand>,
+}
+
+/// A resource's `onDemand` without its default, which the API server would write into the atomic list of grants.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(description = "", extend("x-kubernetes-validations" = rules(&[RELEASE_AFTER])))]
+pub struct DeliverOnDemand {
+    /// A namespace gets the Secret when it has an unfinished pod with an image from these paths.
+    pub enabled: bool,
+    /// The Secret and its references go when no pod has needed them for this long. Default: 1h.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub release_after: Option<GoDuration>,
 }
 
 fn is_read_registry(scopes: &[String]) -> bool {
@@ -117,11 +150,15 @@ pub struct IssuerStatus {
     /// How many RegistryCredentials name this issuer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resources: Option<i64>,
+    /// Up to ten paths or namespaces that its grants cannot deliver.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 10))]
+    pub problems: Vec<Problem>,
     /// Up to ten of the warnings that its resources have about it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 10))]
     pub warnings: Vec<Problem>,
-    /// Ready, ApiTokenFresh, Reconciling and Stalled.
+    /// Ready, Delivered, ApiTokenFresh, Reconciling and Stalled.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,

@@ -16,7 +16,13 @@ pub const MANAGED: &str = "regcred.dev/managed";
 pub const STATE: &str = "regcred.dev/state";
 /// Label, `"true"`: keep out of this namespace, ServiceAccount or pod.
 pub const IGNORE: &str = "regcred.dev/ignore";
+/// Label on a RegistryCredential: the RegistryIssuer that made it for a grant.
+pub const DELIVERED_BY: &str = "regcred.dev/issuer";
 
+/// Annotation on the Lease: the operator's `--secret-names`, between commas.
+pub const SECRET_NAMES: &str = "regcred.dev/secret-names";
+/// Annotation on a namespace's `default` ServiceAccount: what the namespace may ask each issuer for, as JSON.
+pub const GRANTS: &str = "regcred.dev/grants";
 /// Annotation on a Secret: the resource that it belongs to, as `NAMESPACE/NAME`.
 pub const OWNER: &str = "regcred.dev/owner";
 /// Annotation on a Secret: the Secret that these marks were put on, as `NAMESPACE/NAME`. Cloners and restores copy

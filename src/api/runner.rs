@@ -44,6 +44,10 @@ pub const RECORD: &str = "regcred.dev/runner";
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 #[serde(rename_all = "camelCase")]
+#[schemars(extend("x-kubernetes-validations" = rules(&[(
+    "has(self.secretNamespace) == has(oldSelf.secretNamespace) && (!has(self.secretNamespace) || self.secretNamespace == oldSelf.secretNamespace)",
+    "secretNamespace cannot be changed; make another RunnerCredential",
+)])))]
 pub struct RunnerCredentialSpec {
     /// Where the runner is created: exactly one of project, group and instance.
     pub gitlab: RunnerGitLab,
@@ -53,10 +57,14 @@ pub struct RunnerCredentialSpec {
     /// The runner's settings in GitLab.
     #[serde(default, skip_serializing_if = "is_default")]
     pub runner: RunnerOptions,
-    /// The Secret for the runner's token, in the resource's own namespace. Default: the resource's name.
+    /// The Secret for the runner's token. Default: the resource's name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 253), pattern(OBJECT_NAME))]
     pub secret_name: Option<String>,
+    /// That Secret's namespace, for a resource in the operator's namespace. Default: the resource's own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 63), pattern(r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"))]
+    pub secret_namespace: Option<String>,
     /// What deleting the resource does. Delete removes the runner and the Secret. Retain keeps both.
     #[serde(default)]
     pub deletion_policy: DeletionPolicy,
@@ -188,5 +196,11 @@ pub struct Location {
 impl RunnerCredential {
     pub fn secret_name(&self) -> &str {
         self.spec.secret_name.as_deref().or(self.metadata.name.as_deref()).unwrap_or_default()
+    }
+
+    /// Where the runner's token goes, as the spec has it.
+    pub fn secret(&self) -> super::ResourceKey {
+        let namespace = self.spec.secret_namespace.as_deref().or(self.metadata.namespace.as_deref());
+        super::ResourceKey::new(namespace.unwrap_or_default(), self.secret_name())
     }
 }

@@ -38,6 +38,11 @@ pub struct Target {
     pub on_demand: Option<OnDemand>,
 }
 
+pub(super) const RELEASE_AFTER: (&str, &str) = (
+    "!has(self.releaseAfter) || (duration(self.releaseAfter) >= duration('10s') && duration(self.releaseAfter) <= duration('8760h'))",
+    "releaseAfter must be at least 10s and at most 8760h",
+);
+
 impl Target {
     /// How long an unused copy stays. `None` unless delivery is on demand.
     pub fn release_after(&self) -> Option<Duration> {
@@ -49,10 +54,7 @@ impl Target {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-#[schemars(extend("x-kubernetes-validations" = rules(&[(
-    "!has(self.releaseAfter) || (duration(self.releaseAfter) >= duration('10s') && duration(self.releaseAfter) <= duration('8760h'))",
-    "releaseAfter must be at least 10s and at most 8760h",
-)])))]
+#[schemars(extend("x-kubernetes-validations" = rules(&[RELEASE_AFTER])))]
 pub struct OnDemand {
     /// A namespace gets the Secret when it has an unfinished pod, of a selected ServiceAccount, with an image
     /// from these registries. Its first pod then needs a running operator.

@@ -1,6 +1,6 @@
 //! `regcred run`
 
-use std::{net::SocketAddr, path::PathBuf};
+use std::{collections::BTreeSet, net::SocketAddr, path::PathBuf};
 
 use clap::builder::BoolishValueParser;
 use url::Url;
@@ -36,6 +36,9 @@ pub struct Args {
     #[arg(long, env = "REGCRED_PROTECTED_NAMESPACES", value_name = "GLOBS", value_delimiter = ',')]
     #[arg(value_parser = namespace_glob)]
     protected_namespaces: Vec<String>,
+    /// Outside its own namespace, use only Secrets of these names, no ConfigMaps and no ServiceAccounts' tokens
+    #[arg(long, env = "REGCRED_SECRET_NAMES", value_name = "NAMES", value_delimiter = ',', value_parser = secret_name)]
+    secret_names: Vec<String>,
     /// Globs of the hosts that the operator may call, between commas [default: any]
     #[arg(long, env = "REGCRED_ALLOWED_HOSTS", value_name = "GLOBS", value_delimiter = ',')]
     allowed_hosts: Vec<String>,
@@ -77,6 +80,11 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         std::process::abort();
     }));
     block_on(async { operator::run(args.options().await?).await })
+}
+
+/// An empty one is only a stray comma.
+fn secret_name(text: &str) -> Result<String, String> {
+    if text.trim().is_empty() { Ok(String::new()) } else { values::object_name(text.trim()) }
 }
 
 /// Refuses a glob that can match no name, which would protect nothing, unnoticed. An empty one is only a stray comma.
@@ -135,6 +143,10 @@ impl Args {
             },
             protected: ProtectedNamespaces { globs: self.protected_namespaces },
             labels: self.labels.into_iter().flatten().collect(),
+            secret_names: BTreeSet::from_iter(self.secret_names)
+                .into_iter()
+                .filter(|it| !it.is_empty())
+                .collect(),
             concurrency: self.concurrency.into(),
         })
     }

@@ -101,8 +101,12 @@ impl<T> Cache<T> {
     /// The key of each object that the watch adds, changes or removes from now on.
     pub fn changes(&self) -> Changes {
         let (sender, receiver) = Changes::channel();
-        self.subscribers.lock().push(sender);
+        self.subscribe(sender);
         receiver
+    }
+
+    pub(super) fn subscribe(&self, sender: ChangeSender) {
+        self.subscribers.lock().push(sender);
     }
 
     /// Waits for the first list. Until then, an absent object may only be one not listed yet.

@@ -2,19 +2,19 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use k8s_openapi::api::core::v1::{Namespace, Secret, ServiceAccount};
+use k8s_openapi::api::core::v1::{Namespace, ServiceAccount};
 use kube::runtime::watcher::Config;
 
-use super::{Cache, Cluster, ResourceStore};
+use super::{Cache, Cluster, ResourceStore, SecretCache};
 use crate::{
-    api::{RegistryCredential, ResourceKey, issuer::RegistryIssuer, names, runner::RunnerCredential},
+    api::{RegistryCredential, ResourceKey, issuer::RegistryIssuer, runner::RunnerCredential},
     rules::{
         credential::CachedCredential,
         grants::CachedIssuer,
         objects::{CachedAccount, CachedNamespace},
         ownership::{self, ReservedNames},
+        rights::Rights,
         runner::CachedRunner,
-        secret::CachedSecret,
         targeting::ProtectedNamespaces,
     },
 };
@@ -25,20 +25,22 @@ pub struct Caches {
     pub runners: ResourceStore<RunnerCredential, CachedRunner>,
     pub namespaces: Cache<CachedNamespace>,
     pub accounts: Cache<CachedAccount>,
-    /// Only those with the managed label.
-    pub secrets: Cache<CachedSecret>,
+    pub secrets: SecretCache,
+    operator_namespace: Arc<str>,
     pub protected: ProtectedNamespaces,
 }
 
 impl Caches {
-    pub fn new(operator_namespace: Arc<str>, protected: ProtectedNamespaces) -> Self {
+    pub fn new(rights: &Rights, protected: ProtectedNamespaces) -> Self {
+        let operator_namespace = rights.operator_namespace.clone();
         Self {
+            operator_namespace: operator_namespace.clone(),
             resources: ResourceStore::new(move |it| CachedCredential::new(it, operator_namespace.clone())),
             issuers: ResourceStore::new(CachedIssuer::new),
             runners: ResourceStore::new(CachedRunner::new),
             namespaces: Cache::default(),
             accounts: Cache::default(),
-            secrets: Cache::default(),
+            secrets: SecretCache::new(rights),
             protected,
         }
     }
@@ -48,14 +50,24 @@ impl Caches {
     }
 
     pub fn has_runner(&self, namespace: &str) -> bool {
-        !self.runners.within(namespace).is_empty()
+        self.runners_in(namespace).next().is_some()
+    }
+
+    /// The RunnerCredentials whose token goes to that namespace, or which are in it.
+    fn runners_in(&self, namespace: &str) -> impl Iterator<Item = Arc<CachedRunner>> {
+        let central = self.runners.within(&self.operator_namespace).into_iter();
+        let central =
+            central.filter(move |(_, it)| it.resource.spec.secret_namespace.as_deref() == Some(namespace));
+        self.runners.within(namespace).into_iter().chain(central).map(|(_, runner)| runner)
     }
 
     /// The Secrets there that resources of any kind read.
     pub fn sources_in(&self, namespace: &str) -> BTreeSet<String> {
-        let (resources, runners) = (self.resources.within(namespace), self.runners.within(namespace));
+        let (resources, runners) =
+            (self.resources.within(namespace), Vec::from_iter(self.runners_in(namespace)));
         let sources = resources.iter().flat_map(|(_, credential)| ownership::sources(&credential.resource));
-        let of_runners = runners.iter().flat_map(|(_, runner)| ownership::runner_secrets(&runner.resource));
+        let of_runners =
+            runners.iter().flat_map(|runner| ownership::runner_secrets(&runner.resource, namespace));
         sources.chain(of_runners).map(str::to_owned).collect()
     }
 
@@ -77,7 +89,7 @@ impl Caches {
 
     /// Keeps them up to date, for ever.
     pub async fn reflect(&self, cluster: &Cluster) {
-        let (all, managed) = (Config::default, Config::default().labels(&format!("{}=true", names::MANAGED)));
+        let all = Config::default;
         let namespace = |namespace: Namespace| Some(CachedNamespace::new(&namespace, &self.protected));
         let account = |account: ServiceAccount| Some(CachedAccount::from(&account));
         tokio::join!(
@@ -86,7 +98,7 @@ impl Caches {
             self.runners.reflect(cluster),
             self.namespaces.reflect(cluster, None, all(), namespace),
             self.accounts.reflect(cluster, None, all(), account),
-            self.secrets.reflect(cluster, None, managed, |secret: Secret| Some(secret.into())),
+            self.secrets.reflect(cluster),
         );
     }
 }

@@ -23,7 +23,7 @@ use kube::{
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::timeout};
 
-use super::{ApiError, Cluster, Raw, WATCH_SECONDS, WatchClient};
+use super::{ApiError, Cluster, Raw, WATCH_SECONDS, WatchClient, WatchScope};
 use crate::api::ResourceKey;
 
 /// The API server ends each watch before this, so one that is silent for longer has lost its connection.
@@ -90,14 +90,24 @@ impl MetadataWatch {
         let _ = self.started.subscribe().wait_for(|started| *started).await;
     }
 
-    /// Watches every object of kind `K` that `labels` selects, for ever.
-    pub async fn follow<K: Resource<DynamicType = ()>>(&self, cluster: &Cluster, labels: Option<&str>) {
+    /// Watches every object of kind `K` in the scope that `labels` selects, for ever.
+    pub async fn follow<K: Resource<DynamicType = ()>>(
+        &self,
+        cluster: &Cluster,
+        scope: WatchScope<'_>,
+        labels: Option<&str>,
+    ) {
+        let params = WatchParams {
+            label_selector: labels.map(str::to_owned),
+            field_selector: scope.fields,
+            ..WatchParams::default().timeout(WATCH_SECONDS)
+        };
         let client = WatchClient::new(cluster.stream_client.clone()).client();
-        let path = Request::new(K::url_path(&(), None));
+        let path = Request::new(K::url_path(&(), scope.namespace));
         let (mut restores, mut version) = (cluster.etcd_restores.subscribe(), None);
         loop {
             let result = tokio::select! {
-                result = self.watch_once(&client, &path, labels, &mut version) => result,
+                result = self.watch_once(&client, &path, &params, &mut version) => result,
                 Ok(()) = restores.changed() => {
                     version = None;
                     continue;
@@ -118,12 +128,15 @@ impl MetadataWatch {
         &self,
         client: &Client,
         path: &Request,
-        labels: Option<&str>,
+        params: &WatchParams,
         version: &mut Option<String>,
     ) -> Result<(), ApiError> {
         let Some(version) = version else {
-            let request =
-                path.list_metadata(&ListParams::default().limit(1)).map_err(kube::Error::BuildRequest)?;
+            let first = ListParams {
+                field_selector: params.field_selector.clone(),
+                ..ListParams::default().limit(1)
+            };
+            let request = path.list_metadata(&first).map_err(kube::Error::BuildRequest)?;
             let now = client.request::<ObjectList<Raw>>(request).await?.metadata.resource_version;
             *version =
                 Some(now.ok_or_else(|| ApiError::unanswered("the API server sent no resourceVersion"))?);
@@ -132,8 +145,7 @@ impl MetadataWatch {
             self.started.send_replace(true);
             return Ok(());
         };
-        let params = WatchParams { label_selector: labels.map(str::to_owned), ..WatchParams::default() };
-        let request = path.watch_metadata(&params.timeout(WATCH_SECONDS), version);
+        let request = path.watch_metadata(params, version);
         let events = client.request_events::<Raw>(request.map_err(kube::Error::BuildRequest)?);
         let mut events = pin!(timeout(LONGEST_SILENCE, events).await??);
         while let Ok(Some(event)) = timeout(LONGEST_SILENCE, events.next()).await {

@@ -18,6 +18,8 @@ mod queue;
 mod raw;
 pub mod references;
 mod resource;
+mod secret_cache;
+mod secret_creation;
 mod serving;
 pub mod socket;
 mod store;
@@ -40,6 +42,7 @@ pub use queue::{Queue, QueueRunner, sleep_until, wait_for};
 pub use raw::Raw;
 pub use references::{CaBundle, References};
 pub use resource::{CustomResource, FINALIZER_DEADLINE, Namespaced, ReconcileError, has_finalizer, utc};
+pub use secret_cache::{SecretCache, WatchScope};
 pub use serving::{ServingResource, serving};
 pub use store::{ResourceStore, object_ref};
 pub use watch::{WATCH_SECONDS, list, watch};
@@ -59,6 +62,7 @@ pub struct Cluster {
     /// From `--labels`.
     pub labels: BTreeMap<String, String>,
     pub has_webhook: bool,
+    pub rights: crate::rules::rights::Rights,
     pub health: Health,
     pub metrics: Arc<Metrics>,
     /// Notified when etcd went back in time, which no watch reports.

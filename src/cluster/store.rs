@@ -96,7 +96,9 @@ fn slim_metadata(resource: &mut impl CustomResource) -> ObjectMeta {
     let finalizers = has_finalizer(resource).then(|| vec![names::FINALIZER.to_owned()]);
     let full = std::mem::take(resource.meta_mut());
     let rotate = full.annotations.and_then(|mut annotations| annotations.remove_entry(names::ROTATE));
+    let issuer = full.labels.and_then(|mut labels| labels.remove_entry(names::DELIVERED_BY));
     ObjectMeta {
+        labels: issuer.map(|label| [label].into()),
         namespace: full.namespace,
         name: full.name,
         uid: full.uid,

@@ -110,6 +110,24 @@ impl GitLab {
         Ok(self.follow(owner, known).await?.id)
     }
 
+    /// Whether there is a group or a project at exactly this path. One that GitLab finds by reading it as an id or
+    /// a former path does not count.
+    pub async fn kind_of(&self, path: &str) -> Result<OwnerKind, Failure> {
+        for kind in [OwnerKind::Group, OwnerKind::Project] {
+            let Ok(owner) = OwnerRef::parse(kind, path, &self.base) else { continue };
+            match self.look_up(&owner).await {
+                Ok(found) if found.path.as_ref().is_some_and(|it| it.eq_ignore_ascii_case(path)) => {
+                    return Ok(kind);
+                }
+                Err(failure) if failure.reason != Reason::NotFound => return Err(failure),
+                _ => {}
+            }
+        }
+        let cause = format!("{} has no group or project {path} that the API token may see", self.base);
+        Err(Failure::new(Reason::NotFound, cause)
+            .with_advice("check the path, and that the token's user is a member"))
+    }
+
     /// Looks up only the present path, which also saves that call.
     pub async fn owner_path(&self, owner: OwnerId) -> Result<Option<String>, Failure> {
         Ok(self.look_up(&owner.into()).await?.path)

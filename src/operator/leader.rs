@@ -3,14 +3,14 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::bail;
-use futures::StreamExt;
+use futures::{StreamExt, future::join_all};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use tokio::{task::JoinSet, time::timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     api::names,
-    cluster::{Caches, Changes, Cluster, LeaderClient, lease::LeaderWatch},
+    cluster::{Caches, Changes, Cluster, LeaderClient, WatchScope, lease::LeaderWatch},
     controller::{api_token, channels::Channels, credential, delivery, issuer, runner, stuck_pods},
     net::Net,
     registry::Prober,
@@ -68,7 +68,8 @@ impl Controllers {
         let delivery =
             delivery::run(leader.clone(), caches.clone(), channels.clone(), news.delivery, self.concurrency);
         let (net, prober) = (self.net.clone(), self.prober.clone());
-        let reports = issuer::run(leader.clone(), caches.clone(), channels.clone());
+        let reports =
+            issuer::run(leader.clone(), caches.clone(), channels.clone(), news.departures, net.clone());
         tasks.spawn(after_metadata_watch(leader.clone(), reports));
         let credentials =
             credential::run(leader.clone(), caches.clone(), channels.clone(), news.credential, net, prober);
@@ -88,11 +89,13 @@ impl Controllers {
 async fn follow_metadata(leader: Arc<LeaderClient>, managed: Changes, accounts: Changes) {
     // Managed Secrets have a watch already, and a second one would bring every rotation twice.
     let unmanaged = format!("{}!=true,!{}", names::MANAGED, names::STATE);
+    let (cluster, rights) = (&leader.cluster, &leader.cluster.rights);
+    let follow = |scope| leader.secret_watch.follow::<Secret>(cluster, scope, Some(&unmanaged));
     tokio::join!(
-        leader.secret_watch.follow::<Secret>(&leader.cluster, Some(&unmanaged)),
+        join_all(WatchScope::of_secrets(rights).map(follow)),
         managed.map(|key| leader.secret_watch.changed(&key)).collect::<()>(),
         accounts.map(|key| leader.account_watch.changed(&key)).collect::<()>(),
-        leader.config_map_watch.follow::<ConfigMap>(&leader.cluster, None),
+        leader.config_map_watch.follow::<ConfigMap>(cluster, WatchScope::unrestricted(rights), None),
     );
 }
 

@@ -9,6 +9,8 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
+use crate::controller::channels::audit;
+
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Format {
     Text,
@@ -22,7 +24,10 @@ pub fn start(format: Format) -> anyhow::Result<()> {
         .unwrap_or("info")
         .parse()
         .context("RUST_LOG should look like info or regcred=debug")?;
-    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    // Only a setting that names the record of access changes its level.
+    let names_record = levels.iter().any(|(target, _)| target == audit::TARGET);
+    let levels = if names_record { levels } else { levels.with_target(audit::TARGET, Level::INFO) };
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
     let lines = match format {
         Format::Text => lines.boxed(),
         Format::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),

@@ -24,7 +24,7 @@ use crate::{
     controller::delivery::FirstCopies,
     net::{Net, Policy},
     registry::Prober,
-    rules::targeting::ProtectedNamespaces,
+    rules::{rights::Rights, targeting::ProtectedNamespaces},
     webhook::{Injector, Webhook},
 };
 
@@ -42,6 +42,7 @@ pub struct Options {
     pub policy: Policy,
     pub protected: ProtectedNamespaces,
     pub labels: BTreeMap<String, String>,
+    pub secret_names: Vec<String>,
     pub concurrency: usize,
 }
 
@@ -73,7 +74,8 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
         let _entered = watchdog.enter();
         connect()?
     };
-    let caches = Arc::new(Caches::new(namespace.clone(), options.protected.clone()));
+    let rights = Rights { operator_namespace: namespace.clone(), secret_names: options.secret_names.clone() };
+    let caches = Arc::new(Caches::new(&rights, options.protected.clone()));
     let start = async {
         let id = match options.cluster_id.clone() {
             Some(id) => id,
@@ -87,6 +89,7 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
             id,
             labels: options.labels.clone(),
             has_webhook: options.webhook_addr.is_some(),
+            rights,
             health: health.clone(),
             metrics,
         });
@@ -118,7 +121,7 @@ pub async fn run(mut options: Options) -> anyhow::Result<()> {
     };
     let Some(cluster) = stop.run_until_cancelled(start).await.transpose()? else { return Ok(()) };
 
-    let (mut election, leadership) = Election::new(election_client, &cluster.namespace, identity());
+    let (mut election, leadership) = Election::new(election_client, &cluster.rights, identity());
     let (resign, resigning) = tokio::sync::oneshot::channel();
     let of = cluster.clone();
     let mut campaign = watchdog.spawn(async move {

@@ -13,6 +13,7 @@
 //! - A *leak* is a rotate request with `revoke:`. A *withdrawal* takes back tokens that an issuer does not grant.
 
 mod action;
+mod causes;
 mod continuity;
 mod ledger;
 mod lost;
@@ -113,6 +114,8 @@ pub struct RotationPlanner {
     failing_revocations: Vec<FailingRevocations>,
     sweeps: Sweeps,
     paths: ProjectPaths,
+    /// The locations whose tokens the issuer no longer grants.
+    withdrawn: Vec<TokenLocation>,
     rng: fastrand::Rng,
 }
 
@@ -159,6 +162,7 @@ impl RotationPlanner {
             previous_refused: prior.was_denied,
             copies: DeliveredCopies::default(),
             failing_revocations: Vec::new(),
+            withdrawn: Vec::new(),
             rng,
         };
         planner.current_verification.was_answered = prior.was_answered;

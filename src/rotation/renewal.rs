@@ -32,7 +32,7 @@ pub(super) struct ResolvedScope {
 }
 
 impl RotationPlanner {
-    fn newest(&self) -> Option<(&Credential, &Verification)> {
+    pub(super) fn newest(&self) -> Option<(&Credential, &Verification)> {
         let candidate = self.state.candidate.as_ref().map(|it| (it, &self.candidate_verification));
         candidate.or(self.state.current.as_ref().map(|current| (current, &self.current_verification)))
     }

@@ -79,6 +79,7 @@ impl RotationPlanner {
         let scope = self.scope.as_ref().and_then(|it| Some(it.scope.location.as_ref()?.place()));
         self.paths.known.retain(|known| places.contains(&known.place) || Some(known.place) == scope);
 
+        self.withdrawn = denied.iter().map(|(location, _)| location.clone()).collect();
         for (location, failure) in denied {
             let is_there = |it: &mut Credential| it.handle.as_ref().is_some_and(|it| it.location == location);
             let candidate = self.state.candidate.take_if(is_there);

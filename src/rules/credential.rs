@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{CachedResource, applied::AppliedKeys, targeting::Targeting, template};
 use crate::{
-    api::{RegistryCredential, target::AdoptionPolicy},
+    api::{RegistryCredential, names, target::AdoptionPolicy},
     registry::{ImageSet, RegistryKey},
     source,
     util::hash::digest,
@@ -61,6 +61,12 @@ impl CachedCredential {
             registries,
             resource: resource.into(),
         }
+    }
+
+    /// The label of the issuer that made it for a grant. Only in the operator's namespace can that be believed.
+    pub fn delivered_by(&self) -> Option<&str> {
+        let label = self.resource.metadata.labels.as_ref()?.get(names::DELIVERED_BY)?;
+        (!self.targeting.is_tenant()).then_some(label)
     }
 
     pub fn is_on_demand(&self) -> bool {

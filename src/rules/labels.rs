@@ -50,10 +50,10 @@ impl Labels {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Hash)]
 pub struct LabelSelector(Box<[LabelTest]>);
 
-#[derive(Debug)]
+#[derive(Debug, Hash)]
 struct LabelTest {
     key: u64,
     operator: Operator,
@@ -94,7 +94,7 @@ impl LabelSelector {
 }
 
 /// Strings that are only ever looked up, at eight bytes each.
-#[derive(Debug)]
+#[derive(Debug, Hash)]
 pub struct DigestSet(Box<[u64]>);
 
 impl DigestSet {

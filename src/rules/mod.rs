@@ -17,6 +17,7 @@ pub mod objects;
 pub mod ownership;
 pub mod pod;
 pub mod retention;
+pub mod rights;
 pub mod runner;
 pub mod runner_secret;
 pub mod secret;

@@ -70,6 +70,8 @@ pub struct CachedAccount {
     /// The names under its `secrets`, and those of them that regcred put there.
     pub mountable: StringList,
     pub added_mountable: StringList,
+    /// The [`digest`] of its annotation [`names::GRANTS`], which may be empty.
+    pub grants: u64,
     /// See [`names::CONTESTED_BY`].
     pub contested_by: Option<Box<str>>,
     /// regcred has added to the list, and has yet to give up ownership of it.
@@ -99,6 +101,7 @@ impl From<&ServiceAccount> for CachedAccount {
             added,
             mountable: account.secrets.iter().flatten().filter_map(|secret| secret.name.as_deref()).collect(),
             added_mountable: listed_in(names::ADDED_MOUNTABLE),
+            grants: digest(annotation(names::GRANTS)),
             contested_by: account.annotations().get(names::CONTESTED_BY).map(|name| clean(name, 128).into()),
             // The spellings that Go's ParseBool takes for true.
             enforces_mountable_secrets: matches!(

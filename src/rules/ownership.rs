@@ -123,10 +123,16 @@ pub fn is_own_source(resource: &RegistryCredential, namespace: &str, name: &str)
         && sources(resource).any(|secret| secret == name)
 }
 
-/// The Secrets that a RunnerCredential reads or keeps.
-pub fn runner_secrets(runner: &RunnerCredential) -> impl Iterator<Item = &str> {
-    let tokens = [&*runner.spec.gitlab.api_token_secret_ref.name, runner.secret_name()];
-    tokens.into_iter().chain(bundle_secret(runner.spec.ca_bundle_ref.as_ref()))
+/// The Secrets in that namespace which a RunnerCredential reads or keeps.
+pub fn runner_secrets<'a>(
+    runner: &'a RunnerCredential,
+    namespace: &str,
+) -> impl Iterator<Item = &'a str> + use<'a> {
+    let is_home = runner.metadata.namespace.as_deref() == Some(namespace);
+    let api_token = &*runner.spec.gitlab.api_token_secret_ref.name;
+    let read = [api_token].into_iter().chain(bundle_secret(runner.spec.ca_bundle_ref.as_ref()));
+    read.filter(move |_| is_home)
+        .chain((*runner.secret().namespace == *namespace).then(|| runner.secret_name()))
 }
 
 fn bundle_secret(bundle: Option<&CaBundleRef>) -> Option<&str> {

@@ -24,7 +24,7 @@ const KIND: &str = "RunnerCredential";
 #[derive(Clone)]
 pub struct RunnerSecret {
     pub owner: ResourceKey,
-    pub name: String,
+    pub key: ResourceKey,
     pub version: Option<String>,
     pub created_at: Option<DateTime<Utc>>,
     pub record: Option<TokenRecord>,
@@ -35,9 +35,10 @@ pub struct RunnerSecret {
 
 /// The RunnerCredential that a Secret belongs to. A replica belongs to none.
 pub fn owner_of(secret: &impl ResourceExt) -> Option<ResourceKey> {
-    // The last release's marks do not name their Secret, but its owner always lives beside it.
+    // Marks that do not name their Secret are from before `secretNamespace`, when its owner always lived beside it.
     let is_beside = |owner: &ResourceKey| secret.meta().namespace.as_deref() == Some(&owner.namespace);
-    named_owner(secret).filter(|owner| is_beside(owner) && Replica::of(secret).is_none())
+    let names_itself = secret.annotations().contains_key(names::MARKED);
+    named_owner(secret).filter(|owner| (names_itself || is_beside(owner)) && Replica::of(secret).is_none())
 }
 
 fn named_owner(secret: &impl ResourceExt) -> Option<ResourceKey> {
@@ -52,8 +53,8 @@ impl RunnerSecret {
     /// original's.
     pub fn restored(secret: &Secret) -> Option<Self> {
         let owner = Replica::of(secret)?.restored_owner(&named_owner(secret)?)?;
-        let (name, version) = (secret.name_any(), secret.resource_version());
-        Some(Self { owner, name, version, created_at: None, record: None, token: None, intact: false })
+        let (key, version) = (ResourceKey::of(secret), secret.resource_version());
+        Some(Self { owner, key, version, created_at: None, record: None, token: None, intact: false })
     }
 
     pub fn of(secret: Secret) -> Option<Self> {
@@ -68,7 +69,7 @@ impl RunnerSecret {
             && value(REGISTRATION_TOKEN_KEY) == Some(b"");
         Some(Self {
             owner: owner_of(&secret)?,
-            name: secret.name_any(),
+            key: ResourceKey::of(&secret),
             version: secret.resource_version(),
             created_at: secret
                 .creation_timestamp()
@@ -101,21 +102,21 @@ impl RunnerSecret {
 /// The Secret with `issued` in it. As a merge patch, it leaves others' labels, annotations and keys.
 pub fn filled(
     owner: &ResourceKey,
-    name: &str,
+    secret: &ResourceKey,
     resource_version: Option<String>,
     issued: &IssuedToken,
 ) -> Secret {
     let annotations = [
         (names::OWNER, owner.to_string()),
-        (names::MARKED, ResourceKey::new(&owner.namespace, name).to_string()),
+        (names::MARKED, secret.to_string()),
         (names::OWNER_KIND, KIND.to_owned()),
         (RECORD, json!(issued.record).to_string()),
     ];
     let data = [(TOKEN_KEY, issued.token.expose()), (REGISTRATION_TOKEN_KEY, "")];
     Secret {
         metadata: ObjectMeta {
-            namespace: Some(owner.namespace.to_string()),
-            name: Some(name.to_owned()),
+            namespace: Some(secret.namespace.to_string()),
+            name: Some(secret.name.to_string()),
             resource_version,
             labels: Some([names::MANAGED, RECORD].map(|key| (key.to_owned(), "true".to_owned())).into()),
             annotations: Some(annotations.map(|(key, value)| (key.to_owned(), value)).into()),

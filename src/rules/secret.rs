@@ -1,7 +1,7 @@
 //! What is kept of a Secret. Anyone can put regcred's marks on one, so the size of this never depends on
 //! what the Secret holds.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use k8s_openapi::{api::core::v1::Secret, jiff::Timestamp};
 use kube::ResourceExt;
@@ -27,8 +27,8 @@ pub struct CachedSecret {
     pub created: Option<Timestamp>,
     /// The RegistryCredential in its owner annotation, if it has the managed label too and is no replica.
     pub owner: Option<ResourceKey>,
-    /// The name of the RunnerCredential that its marks assign it to.
-    pub runner: Option<Arc<str>>,
+    /// The RunnerCredential that its marks assign it to.
+    pub runner: Option<Box<ResourceKey>>,
     /// The resources that may take it over without adopting it: the one that [retained](retained_from) it, or those
     /// for which it is a restored [`Replica`].
     pub reclaimable_by: Box<[ResourceKey]>,
@@ -107,7 +107,7 @@ impl CachedSecret {
             version: secret.metadata.resource_version.as_deref().unwrap_or_default().into(),
             created: secret.metadata.creation_timestamp.as_ref().map(|time| time.0),
             owner: owner.filter(|_| replica.is_none()),
-            runner: other_kind.and_then(|_| runner_secret::owner_of(&secret)).map(|owner| owner.name),
+            runner: other_kind.and_then(|_| runner_secret::owner_of(&secret)).map(Box::new),
             reclaimable_by,
             is_replica: managed && replica.is_some(),
             lacks_own_name: !annotations.contains_key(names::MARKED),

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     api::{RegistryCredential, selection::Selection},
-    util::glob::Name,
+    util::{glob::Name, hash::digest},
 };
 
 const SYSTEM_NAMESPACES: [&str; 3] = ["kube-system", "kube-public", "kube-node-lease"];
@@ -80,6 +80,24 @@ impl Targeting {
             regex_like: regex_like(&target.namespaces, &["."])
                 .or_else(|| regex_like(&target.service_accounts.selection, &["^.", "-.", ".."])),
         }
+    }
+
+    /// For a pull Secret that a resource in the operator's namespace delivers to these namespaces.
+    pub fn of_selection(namespaces: &Selection, operator_namespace: &Arc<str>) -> Self {
+        Self {
+            home: operator_namespace.clone(),
+            operator_namespace: operator_namespace.clone(),
+            namespaces: Matcher::new(namespaces),
+            accounts: Matcher::new(&Selection::default()),
+            needs: Accepts::PullSecrets,
+            is_for_pods: true,
+            regex_like: None,
+        }
+    }
+
+    /// The same for any two that select the same namespaces and ServiceAccounts in the same words.
+    pub fn selection_digest(&self) -> u64 {
+        digest((&self.namespaces, &self.accounts))
     }
 
     /// A tenant's resource is any outside the operator's namespace.
@@ -184,7 +202,7 @@ fn regex_like(selection: &Selection, impossible: &[&str]) -> Option<Box<str>> {
         .map(|it| it.as_str().into())
 }
 
-#[derive(Debug)]
+#[derive(Debug, Hash)]
 pub(super) struct Matcher {
     names: Option<NamePatterns>,
     selector: Option<LabelSelector>,
@@ -212,7 +230,7 @@ impl Matcher {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Hash)]
 struct NamePatterns {
     exact: DigestSet,
     /// Joined with commas, which the schema allows in no glob.

@@ -47,6 +47,9 @@ pub trait Locator: fmt::Display + Send + Sync {
         None
     }
 
+    /// The path of the project or group, and the scopes of its tokens, for the record of access.
+    fn subject(&self) -> Option<(&str, &[String])>;
+
     /// The name that all of a source's tokens have. It is the provider's only record of whose they are.
     fn token_name(&self, source: &SourceId) -> String;
 

@@ -77,6 +77,9 @@ spec:
             {{- with .Values.protectedNamespaces }}
             - {{ printf "--protected-namespaces=%s" (join "," .) | quote }}
             {{- end }}
+            {{- with (.Values.rights).secretNames }}
+            - {{ printf "--secret-names=%s" (join "," .) | quote }}
+            {{- end }}
             {{- with .Values.allowedHosts }}
             - {{ printf "--allowed-hosts=%s" (join "," .) | quote }}
             {{- end }}

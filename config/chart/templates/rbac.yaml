@@ -1,3 +1,8 @@
+{{- $secretNames := (.Values.rights).secretNames }}
+{{- /* Without the policy, the operator could give its Secret the type of a ServiceAccount's token, and read that. */}}
+{{- if and $secretNames (ne (toString (.Values.admissionPolicies).enabled) "false") (semverCompare "<1.30.0-0" .Capabilities.KubeVersion.Version) }}
+{{- fail "rights.secretNames needs an admission policy, which takes Kubernetes 1.30. Have your own policy engine keep regcred from writing Secrets of type kubernetes.io/service-account-token, then set admissionPolicies.enabled=false" }}
+{{- end -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -29,13 +34,21 @@ rules:
     verbs: [get, list, watch]
   - apiGroups: [""]
     resources: [secrets]
+    {{- if $secretNames }}
+    resourceNames: {{ toJson $secretNames }}
+    # With resourceNames, create allows only a server-side apply, which has the name in its URL.
+    verbs: [get, list, watch, create, patch, delete]
+    {{- else }}
     verbs: [get, list, watch, create, update, patch, delete]
+    {{- end }}
   - apiGroups: [""]
     resources: [serviceaccounts]
     verbs: [get, list, watch, patch]
+  {{- if not $secretNames }}
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, list, watch]
+  {{- end }}
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
@@ -48,7 +61,7 @@ rules:
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create]
-  {{- if .Values.identity.enabled }}
+  {{- if and .Values.identity.enabled (not $secretNames) }}
   - apiGroups: [""]
     resources: [serviceaccounts/token]
     verbs: [create]
@@ -91,6 +104,23 @@ rules:
     resources: [leases]
     resourceNames: [regcred]
     verbs: [get, update]
+  # For the grants that deliver.
+  - apiGroups: [regcred.dev]
+    resources: [registrycredentials]
+    verbs: [create, delete]
+  {{- if $secretNames }}
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get, list, watch, create, update, patch, delete]
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, list, watch]
+  {{- if .Values.identity.enabled }}
+  - apiGroups: [""]
+    resources: [serviceaccounts/token]
+    verbs: [create]
+  {{- end }}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

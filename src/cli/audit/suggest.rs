@@ -21,7 +21,7 @@ use crate::{
     gitlab::BaseUrl,
     registry::{Image, RegistryKey},
     rules::{
-        grants::{Applicant, CachedIssuer},
+        grants::{Applicant, CachedIssuer, Standing},
         objects::CachedNamespace,
     },
     source::{GrantQuery, Grants},
@@ -242,7 +242,7 @@ impl<'a> Suggester<'a> {
             issuer: issuer.clone(),
             name: namespace.into(),
             namespace: self.existing.namespaces.get(namespace).cloned().unwrap_or_default(),
-            is_operators: namespace == self.options.operator_namespace,
+            standing: Standing::of(namespace, self.options.operator_namespace),
         };
         let scopes = &["read_registry".to_owned()];
         let query = |path| GrantQuery { path: Some(path), scopes, lifetime: None };

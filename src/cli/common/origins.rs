@@ -24,7 +24,7 @@ use crate::{
     net::{Client, Net},
     registry::{RegistryKey, docker_config::StoredLogins},
     rules::{
-        grants::{Applicant, CachedIssuer},
+        grants::{Applicant, CachedIssuer, Standing},
         objects::CachedNamespace,
     },
     source::{
@@ -235,7 +235,7 @@ impl Inputs for CommandInputs<'_> {
             grants: Arc::new(Applicant {
                 issuer: CachedIssuer::new(issuer).into(),
                 namespace: CachedNamespace::new(&namespace, &Default::default()).into(),
-                is_operators: home == operator_namespace,
+                standing: Standing::of(home, operator_namespace),
                 name: home.into(),
             }),
         })

@@ -138,5 +138,5 @@ fn runners(inventory: &Inventory, retained: bool) -> impl Iterator<Item = String
 }
 
 fn runner_secrets(inventory: &Inventory, retained: bool) -> impl Iterator<Item = String> {
-    inventory.runner_secrets(retained).map(|secret| format!("{}/{}", secret.owner.namespace, secret.name))
+    inventory.runner_secrets(retained).map(|secret| secret.key.to_string())
 }

@@ -78,7 +78,7 @@ pub async fn release_copies(
         runners.filter(|secret| !to_retry.contains(&&(ResourceKind::RunnerCredential, secret.owner.clone())));
     let runners = runners.map(|secret| {
         let retain = inventory.retains(ResourceKind::RunnerCredential, &secret.owner);
-        let key = ResourceKey::new(&secret.owner.namespace, &secret.name);
+        let key = secret.key.clone();
         update(connection.within(&key.namespace), key, move |secret| {
             match RunnerSecret::of(secret)?.unmarking() {
                 Patch::Merge(patch) if retain => Some(Release::Patch(SecretJson(patch))),

@@ -10,14 +10,14 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::MicroTime,
     jiff::Timestamp,
 };
-use kube::Api;
+use kube::{Api, ResourceExt};
 use tokio::{
     sync::watch,
     time::{Instant, timeout},
 };
 
 use super::{ApiError, Cluster, Health, LeaderClient};
-use crate::api::names;
+use crate::{api::names, rules::rights::Rights};
 
 /// Short enough for a second try before the renew deadline.
 const CALL_DEADLINE: Duration = Duration::from_secs(4);
@@ -25,6 +25,8 @@ const CALL_DEADLINE: Duration = Duration::from_secs(4);
 pub struct Election {
     api: Api<Lease>,
     identity: String,
+    /// For [`names::SECRET_NAMES`], from which the commands learn that the operator's rights are narrow.
+    secret_names: String,
     elector: Elector,
     started: Instant,
     lease_state: watch::Sender<LeaseState>,
@@ -45,12 +47,13 @@ pub struct LeaseGuard {
 
 impl Election {
     /// `client` should be the election's own, and made on its thread, so that a renewal waits for nothing else.
-    pub fn new(client: kube::Client, namespace: &str, identity: String) -> (Self, LeaderWatch) {
+    pub fn new(client: kube::Client, rights: &Rights, identity: String) -> (Self, LeaderWatch) {
         let elector = Elector::new(identity.clone());
         let (sender, lease_state) = watch::channel(elector.lease_state());
         let started = Instant::now();
-        let election =
-            Self { api: Api::namespaced(client, namespace), identity, elector, started, lease_state: sender };
+        let (api, secret_names) =
+            (Api::namespaced(client, &rights.operator_namespace), rights.secret_names.join(","));
+        let election = Self { api, identity, secret_names, elector, started, lease_state: sender };
         (election, LeaderWatch { started, lease_state })
     }
 
@@ -111,6 +114,7 @@ impl Election {
         }
         lease.metadata.name = Some(names::LEASE.to_owned());
         lease.metadata.managed_fields = None;
+        lease.annotations_mut().insert(names::SECRET_NAMES.into(), self.secret_names.clone());
         lease.spec = Some(LeaseSpec {
             holder_identity: Some(self.identity.clone()),
             lease_duration_seconds: Some(LEASE_DURATION.as_secs() as i32),

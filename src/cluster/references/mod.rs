@@ -136,11 +136,16 @@ impl References {
     ) -> Result<T, Failure> {
         let (leader, object) =
             (&self.leader, ResourceKey { namespace: self.namespace.clone(), name: name.into() });
+        let rights = &leader.cluster.rights;
         let watch = match kind {
-            ObjectKind::Secret => &leader.secret_watch,
-            ObjectKind::ConfigMap => &leader.config_map_watch,
-            ObjectKind::ServiceAccount => &leader.account_watch,
-        };
+            ObjectKind::Secret => rights.check_read(&object).and(Ok(&leader.secret_watch)),
+            ObjectKind::ConfigMap => {
+                rights.check_other("read ConfigMap", &object).and(Ok(&leader.config_map_watch))
+            }
+            ObjectKind::ServiceAccount => {
+                rights.check_other("get tokens of ServiceAccount", &object).and(Ok(&leader.account_watch))
+            }
+        }?;
         let bytes = if self.is_operators_namespace() { Semaphore::MAX_PERMITS } else { MIB_PER_TENANT << 20 };
         let quota =
             leader.references.quotas.get_or_insert_with(self.namespace.clone(), || Semaphore::new(bytes));

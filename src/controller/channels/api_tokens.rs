@@ -17,6 +17,7 @@ use crate::{
     },
     cluster::{Cache, ChangeSender, Changes, Queue},
     gitlab::{BaseUrl, Destination},
+    rules::rights::Rights,
 };
 
 /// Users may trust different CA bundles, and one of them may be wrong.
@@ -67,6 +68,10 @@ impl TokenUse {
     pub fn new(namespace: &str, token: &TokenRef, to: &Destination, ca_bundle: Option<&CaBundleRef>) -> Self {
         let (secret, url) = (ResourceKey::new(namespace, &token.name), to.base().clone());
         Self { token: TokenKey { secret, key: token.key.clone(), url }, ca_bundle: ca_bundle.cloned() }
+    }
+
+    pub fn is_readable(&self, rights: &Rights) -> bool {
+        rights.covers_secret(&self.token.secret)
     }
 
     /// `None` if the spec is invalid, which the issuer reports itself.

@@ -2,6 +2,7 @@
 //! resource, and sends its reader the resource's key when that changes.
 
 mod api_tokens;
+pub mod audit;
 mod bundle;
 mod credentials;
 mod deliveries;
@@ -17,7 +18,7 @@ use parking_lot::Mutex;
 pub use pods::{FailingPods, PodReport, PodReports};
 
 use crate::{
-    api::{Failure, ResourceKey},
+    api::{Failure, ResourceKey, status::Problem},
     cluster::{ChangeSender, Changes, Queue, QueueRunner},
 };
 
@@ -30,6 +31,8 @@ pub struct Channels {
     pub deliveries: Latest<Arc<DeliveryReport>>,
     /// From delivery to the credential controller: the owners that Secrets name, and that are no known resource.
     pub orphans: Latest<()>,
+    /// From delivery to the issuer controller: the resources whose token a namespace has seen that has now left them.
+    pub departures: ChangeSender,
     /// From the stuck-pod controller to the credential controller.
     pub pods: PodReports,
 }
@@ -38,6 +41,7 @@ pub struct Channels {
 pub struct Receivers {
     pub delivery: Changes,
     pub credential: Changes,
+    pub departures: Changes,
     pub api_token: QueueRunner<TokenKey>,
 }
 
@@ -47,6 +51,12 @@ pub struct ObjectProblem {
     /// `Kind NAMESPACE/NAME`
     pub object: String,
     pub failure: Failure,
+}
+
+impl From<ObjectProblem> for Problem {
+    fn from(ObjectProblem { object, failure }: ObjectProblem) -> Self {
+        Self { object, reason: failure.reason.to_string(), message: failure.message }
+    }
 }
 
 /// The latest value for each resource. Its reader is sent the key of each resource whose value changes.
@@ -79,14 +89,16 @@ impl Channels {
     pub fn new() -> (Self, Receivers) {
         let ((to_delivery, delivery), (to_credential, credential)) = (Changes::channel(), Changes::channel());
         let (token_queue, api_token) = Queue::new();
+        let (to_issuer, departures) = Changes::channel();
         let channels = Self {
+            departures: to_issuer,
             api_tokens: ApiTokens::new(token_queue),
             credentials: Credentials::new(to_delivery),
             deliveries: Latest::new(to_credential.clone()),
             orphans: Latest::new(to_credential.clone()),
             pods: PodReports::new(to_credential),
         };
-        (channels, Receivers { delivery, credential, api_token })
+        (channels, Receivers { delivery, credential, departures, api_token })
     }
 
     /// Forgets a resource of which nothing is left.

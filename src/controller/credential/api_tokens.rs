@@ -6,21 +6,20 @@ use super::{Context, overview::Overview};
 use crate::{
     api::{ConditionStatus, Reason, RegistryCredential, ResourceKey, SourceSpec, TokenHealth},
     controller::channels::{TokenUse, TokenUser},
-    rules::settings::Settings,
-    rules::{credential::CachedCredential, template::Template},
+    rules::{credential::CachedCredential, rights::Rights, settings::Settings, template::Template},
     source,
 };
 
 /// An issuer's token is not among a resource's own. Nor is that of a source whose spec is invalid in any part:
 /// a token that is in use is sent to be checked.
-pub fn user(cached: &CachedCredential) -> Option<TokenUser> {
+pub fn user(cached: &CachedCredential, rights: &Rights) -> Option<TokenUser> {
     let resource = &cached.resource;
     let is_valid = |source: &SourceSpec| {
         Settings::new(source, &resource.spec.verify, cached.targeting.is_tenant()).is_ok()
             && Template::parse(&resource.spec).is_ok()
     };
     let tokens = resource.spec.sources().filter_map(|it| own_token(resource, &it).filter(|_| is_valid(&it)));
-    Some(TokenUser::new(resource.object_ref(&()), tokens))
+    Some(TokenUser::new(resource.object_ref(&()), tokens.filter(|it| it.is_readable(rights))))
 }
 
 /// How the worst of its own tokens and stored accounts stands. `None` while one that is not known yet could be worse.

@@ -84,17 +84,8 @@ impl Executor<'_> {
     async fn mint(&self, scope: &MintScope) -> Result<Minted, MintError> {
         self.context.leader.require_leadership()?;
         let result = self.provider()?.mint(scope, self.spec.resolved.schedule.lifetime).await;
-        let created = match &result {
-            Ok(Minted { id, expires_at, .. }) => {
-                let (token, location) = (
-                    id.as_ref().map(tracing::field::display),
-                    scope.location.as_ref().map(tracing::field::display),
-                );
-                tracing::info!(token, location, expires_at = expires_at.map(|at| at.to_rfc3339()), "minted");
-                Some(true)
-            }
-            Err(error) => (!error.maybe_created).then_some(false),
-        };
+        let created =
+            result.as_ref().map_or_else(|error| (!error.maybe_created).then_some(false), |_| Some(true));
         self.context.leader.cluster.metrics.mint(KIND, created);
         result
     }
@@ -116,13 +107,9 @@ impl Executor<'_> {
         let revoke = |revoker: Arc<dyn Revoker>| async move { revoker.revoke(location, id).await };
         let result = self.spec.revokers.call(location, &mut self.spec.inputs, revoke).await;
         self.context.leader.cluster.metrics.revocation(KIND, result.is_ok());
-        match &result {
-            Ok(()) => tracing::info!(token = %id, %location, "revoked"),
-            Err(failure) => {
-                tracing::warn!(token = %id, %location, %failure, "a token could not be revoked yet")
-            }
-        }
-        result
+        result.inspect_err(
+            |failure| tracing::warn!(token = %id, %location, %failure, "a token could not be revoked yet"),
+        )
     }
 
     async fn locate(&mut self, location: &TokenLocation) -> Option<String> {

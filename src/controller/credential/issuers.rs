@@ -7,7 +7,7 @@ use crate::{
     api::{Failure, Reason, ResourceKey},
     cluster::References,
     net::Client,
-    rules::grants::Applicant,
+    rules::grants::{Applicant, Standing, delivery::paths_of},
     source::{GrantQuery, GrantedAccess, Grants, Issuer},
     util::hash::digest,
 };
@@ -17,8 +17,7 @@ const LISTING_TAKES: Duration = Duration::from_secs(10);
 
 pub struct IssuerAccess {
     context: Arc<Context>,
-    /// The resource's.
-    namespace: Arc<str>,
+    resource: ResourceKey,
     /// In the operator's namespace.
     references: References,
 }
@@ -26,12 +25,12 @@ pub struct IssuerAccess {
 impl IssuerAccess {
     pub fn new(
         context: Arc<Context>,
-        namespace: Arc<str>,
+        resource: ResourceKey,
         on_change: impl Fn() + Send + Sync + 'static,
     ) -> Self {
         let references =
             References::new(context.leader.clone(), context.leader.cluster.namespace.clone(), on_change);
-        Self { context, namespace, references }
+        Self { context, resource, references }
     }
 
     /// While this stays the same, [`Self::open`] would give what it gave.
@@ -68,11 +67,16 @@ impl IssuerAccess {
     }
 
     fn applicant(&self, name: &str) -> Result<Applicant, Failure> {
-        applicant(&self.context, &self.namespace, name)
+        applicant(&self.context, &self.resource, name)
     }
 }
 
-pub fn applicant(context: &Context, namespace: &Arc<str>, issuer: &str) -> Result<Applicant, Failure> {
+pub fn applicant(context: &Context, resource: &ResourceKey, issuer: &str) -> Result<Applicant, Failure> {
+    let namespace = &resource.namespace;
+    let standing = match context.caches.resources.get(resource).filter(|it| it.delivered_by().is_some()) {
+        Some(it) => Standing::Delivery(paths_of(&it.resource).map(|(_, path, _)| path).collect()),
+        None => Standing::of(namespace, &context.leader.cluster.namespace),
+    };
     let unseen = || Failure::new(Reason::Progressing, "The resource's namespace has not been seen yet.");
     Ok(Applicant {
         issuer: context
@@ -82,6 +86,6 @@ pub fn applicant(context: &Context, namespace: &Arc<str>, issuer: &str) -> Resul
             .ok_or_else(|| Issuer::not_found(issuer))?,
         name: namespace.clone(),
         namespace: context.caches.namespace(namespace).ok_or_else(unseen)?,
-        is_operators: *namespace == context.leader.cluster.namespace,
+        standing,
     })
 }

@@ -23,6 +23,7 @@ mod sources;
 mod state_store;
 mod status;
 mod tenant_limit;
+mod token_record;
 mod verify;
 mod warnings;
 mod worker;
@@ -107,7 +108,10 @@ pub async fn run(
             ready(None)
         };
         let token_health =
-            context.channels.api_tokens.follow(UserKind::RegistryCredential, resources, api_tokens::user);
+            context
+                .channels
+                .api_tokens
+                .follow(UserKind::RegistryCredential, resources, |it| api_tokens::user(it, &cluster.rights));
         tokio::join!(
             controller.for_each(|_| ready(())),
             worker::run(&context, worker_runner),

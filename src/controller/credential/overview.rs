@@ -153,7 +153,7 @@ impl SourceOverview {
     pub fn obstacle(&self, resource: &RegistryCredential, now: Time) -> Option<Failure> {
         let has_other_lifetime = self.snapshot.current.as_ref().is_some_and(|it| it.has_other_lifetime);
         let is_about_the_spec = |failure: &&Failure| {
-            matches!(failure.reason, Reason::InvalidSpec | Reason::IssuerNotFound)
+            matches!(failure.reason, Reason::InvalidSpec | Reason::IssuerNotFound | Reason::NotPermitted)
                 || (has_other_lifetime && failure.reason.is_terminal())
                 || (self.snapshot.source_fails && !was_ready(resource))
         };

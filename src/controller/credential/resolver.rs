@@ -62,7 +62,7 @@ impl SpecResolver {
         let wake = move || queue.push(queued.clone());
         let inputs = CachedInputs {
             references: References::new(context.leader.clone(), namespace.clone(), wake.clone()),
-            issuers: IssuerAccess::new(context.clone(), namespace.clone(), wake),
+            issuers: IssuerAccess::new(context.clone(), id.resource.clone(), wake),
             net: context.net.clone(),
         };
         let unread = Failure::new(Reason::Progressing, "The spec has not been read yet.");
@@ -184,7 +184,14 @@ impl SpecResolver {
             client = self.inputs.issuers.client(issuer).await.map_or(client, Ok);
         }
         let is_tenant = cached.targeting.is_tenant();
-        let settings = Settings::new(spec, &cached.resource.spec.verify, is_tenant);
+        // Nothing is minted for a Secret that cannot be written, so the token in its copies lasts until it expires.
+        let permitted = self
+            .context
+            .leader
+            .cluster
+            .rights
+            .check_delivery(cached.resource.secret_name(), &cached.targeting);
+        let settings = permitted.and_then(|()| Settings::new(spec, &cached.resource.spec.verify, is_tenant));
         let (Settings { source, registries, images, mut schedule }, template) =
             match settings.and_then(|settings| Ok((settings, Template::parse(&cached.resource.spec)?))) {
                 Ok(checked) => checked,

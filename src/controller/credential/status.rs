@@ -245,7 +245,7 @@ impl StatusInputs<'_> {
             .chain(delivery)
             .chain(pods)
             .take(MAX_PROBLEMS)
-            .map(problem)
+            .map(Problem::from)
             .collect()
     }
 
@@ -261,17 +261,13 @@ impl StatusInputs<'_> {
             .chain(&of_sources)
             .take(MAX_PROBLEMS)
             .cloned()
-            .map(problem)
+            .map(Problem::from)
             .collect();
         // DeliveryReport takes these as proof that a copy is genuine, so none goes before every namespace has had its turn.
         let before = self.resource.status.as_ref().map_or(&[][..], |status| &status.warnings);
         let drops_proof = before.iter().any(|it| it.is_about_protection() && !warnings.contains(it));
         if drops_proof && !self.delivery.is_some_and(|it| it.complete) { before.to_vec() } else { warnings }
     }
-}
-
-fn problem(ObjectProblem { object, failure }: ObjectProblem) -> Problem {
-    Problem { object, reason: failure.reason.to_string(), message: failure.message }
 }
 
 fn delivering() -> Failure {
@@ -359,7 +355,7 @@ mod tests {
     #[test]
     fn a_new_leader_keeps_the_record_of_a_protected_copy_until_delivery_is_complete() {
         let failure = Failure::new(Reason::ProtectedNamespace, "");
-        let warnings = vec![problem(ObjectProblem { object: "Secret ci/pull".into(), failure })];
+        let warnings = vec![Problem::from(ObjectProblem { object: "Secret ci/pull".into(), failure })];
         let previous = CredentialStatus { warnings: warnings.clone(), ..CredentialStatus::default() };
         let after =
             |complete| status_after(previous.clone(), |_, delivery| delivery.complete = complete).warnings;

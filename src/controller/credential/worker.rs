@@ -18,6 +18,7 @@ use super::{
     resolver::{SpecResolver, unserved},
     sources::{SourceFeedback, SourceReport},
     state_store::{LoadedState, StateStore},
+    token_record,
 };
 use crate::{
     api::{DeletionPolicy, Failure, Reason, RegistryCredential, SourceId},
@@ -87,6 +88,8 @@ struct SourceWorker {
     retain: bool,
     /// Changes when a registry refuses one more pod: see [`FailingPods::refusal`](crate::controller::channels::FailingPods::refusal).
     pod_refusal: u64,
+    /// Expiries up to this time are in the record of access.
+    expiries_recorded_to: Time,
 }
 
 impl SourceWorker {
@@ -102,6 +105,7 @@ impl SourceWorker {
             is_gone: false,
             retain: false,
             pod_refusal: 0,
+            expiries_recorded_to: Time::MIN_UTC,
             context: context.clone(),
             id,
         })
@@ -134,7 +138,10 @@ impl SourceWorker {
             }
             planner.set_desired(desired, Utc::now());
             Box::pin(self.observe(planner)).await;
-            let RotationStep { action, until } = planner.next(Utc::now());
+            let now = Utc::now();
+            let since = std::mem::replace(&mut self.expiries_recorded_to, now);
+            let next_expiry = token_record::expiries(&self.id, planner, since, now);
+            let RotationStep { action, until } = planner.next(now);
             self.report(planner);
 
             let Some((action, priority)) = action else {
@@ -143,7 +150,7 @@ impl SourceWorker {
                 if is_over || (is_removed && planner.is_drained()) {
                     return Box::pin(self.finish()).await;
                 }
-                return WorkerPause::Until(until.into_iter().chain(retry_at).min());
+                return WorkerPause::Until(until.into_iter().chain(retry_at).chain(next_expiry).min());
             };
             // A clean stop waits from a mint until its record, so that no token is left unrecorded.
             if !matches!(action, RotationAction::Record(_)) {
@@ -296,8 +303,7 @@ impl SourceWorker {
                 true => (None, request::revocation(resource, id.name.as_deref()).map(digest)),
                 false => (resource.metadata.generation, resource.rotate_request().map(digest)),
             });
-            let applicants =
-                issuers.iter().flat_map(|it| issuers::applicant(context, &id.resource.namespace, it));
+            let applicants = issuers.iter().flat_map(|it| issuers::applicant(context, &id.resource, it));
             digest((resource, applicants.map(|applicant| applicant.revision()).collect::<Vec<_>>()))
         };
         let known = instructions(self.cached.as_deref().filter(|_| !self.is_gone));
@@ -331,6 +337,7 @@ impl SourceWorker {
         {
             tracing::warn!(reason = %failure.reason, %failure, "a renewal failed");
         }
+        token_record::outcome(id, &outcome, planner, Utc::now());
         if let Some((token, failure)) = planner.take(outcome, Utc::now()) {
             self.warn(
                 "RevocationAbandoned",

@@ -6,6 +6,7 @@
 //! [`on_demand`] narrows a selection to the namespaces whose pods need it.
 
 mod change;
+mod copy_record;
 mod feeder;
 #[cfg(test)]
 mod fixtures;
@@ -23,7 +24,11 @@ mod state;
 mod sync;
 mod writer;
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::StreamExt;
 use parking_lot::Mutex;
@@ -120,6 +125,10 @@ impl Context {
         caches.resources.keys().iter().for_each(|key| self.update_spec(key));
         // Any namespace may have been left with stray copies while no replica led.
         self.feed(&ResourceKey::new("", ""), caches.namespaces.collect(|key, _| Some(key.name.clone())));
+        // Which namespaces are being deleted, and where each runner's Secret goes.
+        let (mut terminating, mut runner_secrets) = (HashSet::new(), HashMap::new());
+        runner_secrets
+            .extend(caches.runners.collect(|key, it| Some((key.clone(), it.resource.secret().namespace))));
         loop {
             // The streams never yield while they have a backlog.
             consume_budget().await;
@@ -131,13 +140,21 @@ impl Context {
                     self.queue.push(key.namespace);
                 }
                 Some(key) = namespaces.next() => {
+                    match caches.namespace(&key.name).is_some_and(|it| it.terminating) {
+                        true if terminating.insert(key.name.clone()) => self.record_deletion(&key.name),
+                        true => {}
+                        false => _ = terminating.remove(&key.name),
+                    }
                     self.pods.namespace_changed(&key.name);
                     self.queue.push_after(key.name, ADMISSION_HEAD_START);
                     self.recount_eligible();
                 }
                 // A runner protects its namespace from globs and selectors.
                 Some(key) = runners.next() => {
-                    self.queue.push(key.namespace);
+                    let former = runner_secrets.remove(&key);
+                    let present = caches.runners.get(&key).map(|it| it.resource.secret().namespace);
+                    runner_secrets.extend(present.clone().map(|namespace| (key.clone(), namespace)));
+                    former.into_iter().chain(present).chain([key.namespace]).for_each(|it| self.queue.push(it));
                     self.recount_eligible();
                 }
                 // An issuer reserves the names of its Secrets in the operator's namespace.

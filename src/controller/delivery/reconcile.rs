@@ -74,7 +74,7 @@ impl Context {
     }
 
     /// The resources that the namespace's Secrets name as their owners.
-    fn owners_in(&self, namespace: &str) -> BTreeSet<ResourceKey> {
+    pub(super) fn owners_in(&self, namespace: &str) -> BTreeSet<ResourceKey> {
         self.caches.secrets.within(namespace).iter().filter_map(|(_, copy)| copy.owner.clone()).collect()
     }
 

@@ -108,6 +108,7 @@ fn surroundings(context: &Context, namespace: &str, candidates: &[Candidate]) ->
         clock: Timestamp::now(),
         sources: caches.sources_in(namespace),
         reserved: (namespace == &*operator_namespace).then(|| caches.reserved_names()),
+        narrow_rights: Some(&leader.cluster.rights).filter(|it| it.are_narrow_in(namespace)).cloned(),
         operator_namespace,
     })
 }
@@ -206,7 +207,13 @@ impl NamespaceState {
         });
         let (site, now) = (WriteSite { namespace, resources, is_cured_by_protection }, Instant::now());
         match &result {
-            Ok(WriteOutcome::Written) => self.retries.succeeded(change, site, now),
+            Ok(WriteOutcome::Written) => {
+                change
+                    .specs
+                    .iter()
+                    .for_each(|index| context.record_write(namespace, change, &specs[*index].0));
+                self.retries.succeeded(change, site, now)
+            }
             Ok(WriteOutcome::OnlyRead) => self.retries.needed_no_write(change),
             Ok(WriteOutcome::StillUsed) => self.check_use_later(change, now),
             Ok(WriteOutcome::Outdated) => {

@@ -109,7 +109,8 @@ impl ManagedRunner {
 
     /// Comes before any call to GitLab, so that no runner is made or reset for a Secret that cannot take its token.
     fn may_write(&self, issued: Option<&IssuedToken>) -> Result<(), Failure> {
-        let name = format!("{}/{}", self.key.namespace, self.resource.secret_name());
+        let name = self.resource.secret();
+        self.secrets.check(&name)?;
         if self.secrets.is_taken {
             let cure = "Delete it (and unset the chart's runnerToken, which creates it), or choose another secretName";
             let message = format!("Secret {name} is not this resource's. {cure}.");
@@ -232,7 +233,7 @@ impl ManagedRunner {
         let name = self.resource.secret_name();
         issued.record.retain = self.resource.spec.deletion_policy == DeletionPolicy::Retain;
         if !self.secrets.holds(&issued) {
-            self.secrets.write(name, &issued).await?;
+            self.secrets.write(&self.resource.secret(), &issued).await?;
             self.token.writes.record(Instant::now());
         }
         if self.token.unwritten.take().is_some() && self.token.has_delivered {

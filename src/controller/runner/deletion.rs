@@ -23,7 +23,7 @@ impl ManagedRunner {
             return Ok(());
         }
         let retain = self.resource.spec.deletion_policy == DeletionPolicy::Retain;
-        let (read, mut failures) = (self.secrets.read(self.resource.secret_name()).await, Vec::new());
+        let (read, mut failures) = (self.secrets.read(&self.resource.secret()).await, Vec::new());
         failures.extend(read.err().map(|error| {
             let message = format!("Secret {} may be left: {error}", self.resource.secret_name());
             Failure::new(Reason::WriteFailed, message)
@@ -56,7 +56,7 @@ impl ManagedRunner {
     pub async fn clean_up_after_forced_removal(&mut self) {
         if !self.is_cleaned_up
             && let Ok(None) = self.leader.read_live::<RunnerCredential>(&self.key).await
-            && self.secrets.read(self.resource.secret_name()).await.is_ok()
+            && self.secrets.read(&self.resource.secret()).await.is_ok()
             && !self.secrets.is_taken
         {
             let _ = self.clean_up(Utc::now()).await;

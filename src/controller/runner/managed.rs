@@ -88,11 +88,14 @@ impl ManagedRunner {
 
     /// Returns how long it is until the next check.
     pub async fn check_if_due(&mut self) -> Result<Duration, ApiError> {
-        self.secrets.read(self.resource.secret_name()).await?;
+        self.secrets.read(&self.resource.secret()).await?;
         let RunnerCredential { metadata, spec, .. } = &*self.resource;
         let mut inputs = CheckInputs {
             generation: metadata.generation,
-            api_token: self.references.token(&spec.gitlab.api_token_secret_ref).await,
+            api_token: match self.secrets.check(&self.resource.secret()) {
+                Ok(()) => self.references.token(&spec.gitlab.api_token_secret_ref).await,
+                Err(failure) => Err(failure),
+            },
             ca_bundle: self.references.ca_bundle(spec.ca_bundle_ref.as_ref()).await,
             secret_version: self.secrets.version(),
             is_secret_taken: self.secrets.is_taken,

@@ -55,7 +55,9 @@ pub async fn run(leader: Arc<LeaderClient>, caches: Arc<Caches>, channels: Arc<C
     let context = &Arc::new(Context { leader, caches, channels, net, wake, runners: Mutex::default() });
     let store = &context.caches.runners;
     let token_health = context.channels.api_tokens.follow(UserKind::RunnerCredential, store, |runner| {
-        Some(TokenUser::new(runner.resource.object_ref(&()), TokenUse::of_runner(&runner.resource)))
+        let token =
+            TokenUse::of_runner(&runner.resource).filter(|it| it.is_readable(&context.leader.cluster.rights));
+        Some(TokenUser::new(runner.resource.object_ref(&()), token))
     });
     let controller = store
         .controller()

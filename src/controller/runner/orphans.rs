@@ -26,10 +26,9 @@ pub(super) async fn collect(context: &Context) {
     let Caches { secrets, runners, .. } = &*context.caches;
     runners.filled().await;
     loop {
-        let suspects = secrets.collect(|key, secret| {
-            let owner = ResourceKey { namespace: key.namespace.clone(), name: secret.runner.clone()? };
-            runners.get(&owner).is_none().then(|| key.clone())
-        });
+        let mut suspects =
+            secrets.collect(|key, it| runners.get(it.runner.as_ref()?).is_none().then(|| key.clone()));
+        suspects.sort_unstable();
         let namespaces = suspects.chunk_by(|one, other| one.namespace == other.namespace).map(|suspects| {
             let caller = Caller { tenant: suspects[0].namespace.clone(), priority: Priority::Routine };
             caller.scope(timeout(TIME_PER_NAMESPACE, async move {

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Secret;
-use kube::{Api, ResourceExt, api::Patch};
+use kube::{ResourceExt, api::Patch};
+use serde_json::json;
 
 use super::Context;
 use crate::{
@@ -12,7 +13,10 @@ use crate::{
         ApiError, Caches, ChangeSender, LeaderClient, Raw, Subscription, if_unchanged, ignore_not_found,
     },
     gitlab::runner_record::IssuedToken,
-    rules::runner_secret::{RunnerSecret, filled},
+    rules::{
+        runner_secret::{RunnerSecret, filled},
+        secret_patch::SecretJson,
+    },
     util::token::Token,
 };
 
@@ -50,9 +54,13 @@ impl RunnerSecrets {
     }
 
     /// Reads the Secrets from the API server. The cache knows which there are, but holds no tokens.
-    pub async fn read(&mut self, name: &str) -> Result<(), ApiError> {
-        let (wake, owner) = (self.wake.clone(), self.owner.clone());
-        let key = |name: &str| ResourceKey::new(&self.owner.namespace, name);
+    pub async fn read(&mut self, secret: &ResourceKey) -> Result<(), ApiError> {
+        if self.check(secret).is_err() {
+            (self.current, self.is_taken) = (None, false);
+            return Ok(());
+        }
+        let (wake, owner, name) = (self.wake.clone(), self.owner.clone(), &*secret.name);
+        let key = |name: &str| ResourceKey::new(&secret.namespace, name);
         let ours = |secret: Option<Secret>| RunnerSecret::of(secret?).filter(|it| it.owner == self.owner);
         self.subscription =
             Some(self.leader.secret_watch.subscription(key(name), move || _ = wake.send(&owner)));
@@ -62,13 +70,26 @@ impl RunnerSecrets {
         self.current = restored.or_else(|| ours(named));
         self.is_taken = exists && self.current.is_none();
 
-        let mut others = self.caches.secrets.within(&self.owner.namespace);
-        others.retain(|(other, secret)| **other != *name && secret.runner.as_ref() == Some(&self.owner.name));
+        let mut others = self.caches.secrets.within(&secret.namespace);
+        others.retain(|(other, secret)| **other != *name && secret.runner.as_deref() == Some(&self.owner));
         self.former.clear();
         for (other, _) in others.into_iter().take(MOST_FORMER) {
             self.former.extend(ours(self.leader.read_live(&key(&other)).await?));
         }
         Ok(())
+    }
+
+    /// Fails if the resource may not have that Secret.
+    pub fn check(&self, secret: &ResourceKey) -> Result<(), Failure> {
+        let cluster = &self.leader.cluster;
+        if secret.namespace != self.owner.namespace && self.owner.namespace != cluster.namespace {
+            let message = format!(
+                "Only a resource in {} may have a secretNamespace. Make it there.",
+                cluster.namespace
+            );
+            return Err(Failure::new(Reason::InvalidSpec, message));
+        }
+        cluster.rights.check_write(secret)
     }
 
     pub fn all(&self) -> impl Iterator<Item = &RunnerSecret> {
@@ -88,24 +109,30 @@ impl RunnerSecrets {
     }
 
     /// Creates the Secret, or patches it under its resourceVersion.
-    pub async fn write(&mut self, name: &str, issued: &IssuedToken) -> Result<(), Failure> {
-        let (leader, namespace) = (&self.leader, &self.owner.namespace);
-        let mut secret = filled(&self.owner, name, self.version(), issued);
+    pub async fn write(&mut self, key: &ResourceKey, issued: &IssuedToken) -> Result<(), Failure> {
+        let (leader, ResourceKey { namespace, name }) = (&self.leader, key);
+        let mut secret = filled(&self.owner, key, self.version(), issued);
         leader.cluster.label(&mut secret.metadata);
         let write = async {
             if self.current.is_none() {
-                let api = Api::<Secret>::namespaced(leader.client.clone(), namespace);
-                return Ok(api.create(&LeaderClient::post_params(), &secret).await?);
+                return leader
+                    .cluster
+                    .create_secret(&leader.client, key, SecretJson(json!(secret)), false)
+                    .await;
             }
             let api = Raw::api::<Secret>(leader.client.clone(), Some(namespace));
             api.patch(name, &LeaderClient::patch_params(), &Patch::Merge(&secret)).await?.parse()
         };
         let written = leader.limiters.tokens.run(namespace, write).await;
         leader.cluster.metrics.write("secret", written.is_ok());
-        let written = written.map_err(|error| write_failed(&self.owner, name, error, Some(&issued.token)))?;
+        let written = written.map_err(|error| write_failed(key, error, Some(&issued.token)))?;
         // A change of `secretName` must find this Secret in the cache, however far the watch lags.
-        let (key, version) = (ResourceKey::of(&written), written.resource_version());
-        self.caches.secrets.assume_and_notify(key, version.as_deref(), written.clone().into());
+        let version = written.resource_version();
+        self.caches.secrets.part_for(key).assume_and_notify(
+            key.clone(),
+            version.as_deref(),
+            written.clone().into(),
+        );
         self.current = RunnerSecret::of(written);
         Ok(())
     }
@@ -113,7 +140,7 @@ impl RunnerSecrets {
 
 /// Deletes a Secret, or with `retain` leaves it without regcred's marks.
 pub async fn release(leader: &LeaderClient, secret: &RunnerSecret, retain: bool) -> Result<(), Failure> {
-    let (namespace, name) = (&secret.owner.namespace, &secret.name);
+    let ResourceKey { namespace, name } = &secret.key;
     let api = Raw::api::<Secret>(leader.client.clone(), Some(namespace));
     let write = async {
         if retain {
@@ -125,14 +152,14 @@ pub async fn release(leader: &LeaderClient, secret: &RunnerSecret, retain: bool)
     };
     let result = ignore_not_found(leader.limiters.status.run(namespace, write).await);
     leader.cluster.metrics.write("secret", result.is_ok());
-    result.map_err(|error| write_failed(&secret.owner, name, error, None))
+    result.map_err(|error| write_failed(&secret.key, error, None))
 }
 
 /// `token` is hidden, since an admission policy may quote the Secret that it refuses.
-fn write_failed(owner: &ResourceKey, name: &str, mut error: ApiError, token: Option<&Token>) -> Failure {
+fn write_failed(secret: &ResourceKey, mut error: ApiError, token: Option<&Token>) -> Failure {
     error.hide(token);
-    let (namespace, cure) = (&owner.namespace, "Check the namespace's quotas and admission policies");
-    let message = format!("Secret {namespace}/{name} could not be written: {error}. {cure}.");
+    let cure = "Check that the namespace exists, and its quotas and admission policies";
+    let message = format!("Secret {secret} could not be written: {error}. {cure}.");
     Failure::new(Reason::WriteFailed, message)
 }
 
@@ -145,7 +172,7 @@ mod tests {
         let error =
             ApiError { code: Some(403), message: "denied: acme-glrt-abc".to_owned(), ..ApiError::default() };
         let token = Token::new("acme-glrt-abc");
-        let failure = write_failed(&ResourceKey::new("ci", "runner"), "runner", error, Some(&token));
+        let failure = write_failed(&ResourceKey::new("ci", "runner"), error, Some(&token));
         assert!(failure.message.contains("denied: [hidden]."), "{failure}");
     }
 }

@@ -1,12 +1,14 @@
 //! What a RegistryIssuer lets a namespace have. Pure. This is the boundary between tenants that share an API
 //! token: every mint and every withdrawal is decided by [`Applicant::check`].
 
+pub mod delivery;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use chrono::TimeDelta;
+use serde::{Deserialize, Serialize};
 
 use super::{CachedResource, objects::CachedNamespace, targeting::Matcher};
 use crate::{
@@ -54,8 +56,57 @@ pub struct Applicant {
     pub issuer: Arc<CachedIssuer>,
     pub name: Arc<str>,
     pub namespace: Arc<CachedNamespace>,
+    pub standing: Standing,
+}
+
+#[derive(Clone, Debug, PartialEq, Hash)]
+pub enum Standing {
+    Tenant,
     /// The operator's own namespace needs no grant, since it holds the API token.
-    pub is_operators: bool,
+    Operator,
+    /// A resource that was made for a grant, with these paths. Its tokens go to tenants, so a project that has moved
+    /// out of them is refused, as it would be to a tenant.
+    Delivery(Vec<String>),
+}
+
+impl Standing {
+    pub fn of(namespace: &str, operator_namespace: &str) -> Self {
+        if namespace == operator_namespace { Self::Operator } else { Self::Tenant }
+    }
+}
+
+/// One grant, as it comes out for one namespace. The annotation [`GRANTS`](crate::api::names::GRANTS) lists these.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entitlement {
+    pub issuer: String,
+    pub paths: Vec<String>,
+    pub scopes: Vec<String>,
+}
+
+/// The labels that a grant's variables stand for, with one namespace's values.
+type Variables = BTreeMap<String, String>;
+
+/// Every namespace has its name under this label.
+const NAME_LABEL: &str = "kubernetes.io/metadata.name";
+
+/// Fills in a path's variables, and adds them to `used`. `None` if one is unknown, or has no value that is a plain
+/// name.
+fn expand(path: &str, name: &str, namespace: &CachedNamespace, used: &mut Variables) -> Option<String> {
+    let mut pieces = path.split("$(");
+    let mut expanded = pieces.next()?.to_owned();
+    for piece in pieces {
+        let (variable, rest) = piece.split_once(')')?;
+        let (label, value) = match variable.strip_prefix("label:") {
+            Some(label) => (label, namespace.label(label)?),
+            None => (NAME_LABEL, Some(name).filter(|_| variable == "namespace")?),
+        };
+        if value.is_empty() || value.contains('/') {
+            return None;
+        }
+        used.insert(label.to_owned(), value.to_owned());
+        expanded.extend([value, rest]);
+    }
+    Some(expanded)
 }
 
 impl Grants for Applicant {
@@ -64,8 +115,18 @@ impl Grants for Applicant {
             query.scopes.iter().all(|scope| grant.scopes.contains(scope))
                 && self.paths(grant).any(|granted| query.path.is_none_or(|path| is_within(path, &granted)))
         };
-        if !self.is_operators && !self.grants().any(covers) {
-            return Err(self.denial(&self.what_is_granted(query.scopes)));
+        match &self.standing {
+            Standing::Tenant if !self.grants().any(covers) => {
+                return Err(self.denial(&self.what_is_granted(query.scopes)));
+            }
+            Standing::Delivery(paths)
+                if query.path.is_some_and(|it| !paths.iter().any(|path| is_within(it, path))) =>
+            {
+                let message = "GitLab has this project or group at a path outside the grant. Move it back, or add its \
+                               new path to the grant.";
+                return Err(Failure::new(Reason::NotGranted, message));
+            }
+            _ => {}
         }
         let longest = self.longest_lifetime();
         match query.lifetime.filter(|lifetime| *lifetime > longest).map(human_duration) {
@@ -85,7 +146,18 @@ impl Grants for Applicant {
 impl Applicant {
     /// Changes whenever the answers might.
     pub fn revision(&self) -> u64 {
-        digest((self.issuer.revision(), &self.namespace.labels))
+        digest((self.issuer.revision(), &self.namespace.labels, &self.standing))
+    }
+
+    /// What the grants give the namespace.
+    pub fn entitlements(&self) -> impl Iterator<Item = Entitlement> {
+        let issuer = self.issuer.resource.metadata.name.as_deref().unwrap_or_default();
+        let all = self.grants().map(|grant| Entitlement {
+            issuer: issuer.to_owned(),
+            paths: self.paths(grant).collect(),
+            scopes: grant.scopes.clone(),
+        });
+        all.filter(|it| !it.paths.is_empty())
     }
 
     /// The grants that select the namespace.
@@ -96,33 +168,12 @@ impl Applicant {
     }
 
     fn paths(&self, grant: &Grant) -> impl Iterator<Item = String> {
-        grant.paths.iter().filter_map(|path| self.expand(path))
-    }
-
-    /// `None` if a variable is unknown, or has no value that is a plain name.
-    fn expand(&self, path: &str) -> Option<String> {
-        let mut pieces = path.split("$(");
-        let mut expanded = pieces.next()?.to_owned();
-        for piece in pieces {
-            let (variable, rest) = piece.split_once(')')?;
-            let value = match variable {
-                "namespace" => &self.name,
-                _ => self.namespace.label(variable.strip_prefix("label:")?)?,
-            };
-            if value.is_empty() || value.contains('/') {
-                return None;
-            }
-            expanded.extend([value, rest]);
-        }
-        Some(expanded)
+        grant.paths.iter().filter_map(|path| expand(path, &self.name, &self.namespace, &mut Variables::new()))
     }
 
     fn what_is_granted(&self, scopes: &[String]) -> String {
-        let describe = |grant: &Grant| {
-            let paths = self.paths(grant).collect::<Vec<_>>().join(", ");
-            (!paths.is_empty()).then(|| format!("{paths} with {}", grant.scopes.join(", ")))
-        };
-        let granted = self.grants().filter_map(describe).collect::<Vec<_>>().join("; ");
+        let describe = |it: Entitlement| format!("{} with {}", it.paths.join(", "), it.scopes.join(", "));
+        let granted = self.entitlements().map(describe).collect::<Vec<_>>().join("; ");
         if granted.is_empty() {
             return "anything. Ask whoever owns the issuer for a grant, or for the label that one needs."
                 .to_owned();
@@ -143,7 +194,7 @@ impl Applicant {
 }
 
 /// By whole segments, and in any case, as GitLab compares paths.
-fn is_within(path: &str, granted: &str) -> bool {
+pub fn is_within(path: &str, granted: &str) -> bool {
     let mut segments = path.split('/');
     granted
         .split('/')

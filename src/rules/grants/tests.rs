@@ -14,7 +14,7 @@ fn applicant(grants: Value, name: &str, labels: Value) -> Applicant {
         issuer: CachedIssuer::new(issuer).into(),
         name: name.into(),
         namespace: CachedNamespace::new(&namespace, &Default::default()).into(),
-        is_operators: name == "operator",
+        standing: Standing::of(name, "operator"),
     }
 }
 

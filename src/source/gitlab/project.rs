@@ -37,6 +37,9 @@ pub struct GitLabLocation {
     pub(super) ca_bundle_ref: Option<CaBundleRef>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) access: Option<GrantedAccess>,
+    /// The path and the scopes, where there is no `access` to tell them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) subject: Option<(String, Vec<String>)>,
 }
 
 /// The hash that self-rotation stores beside a new API token, to show which GitLab made it. It must not change.
@@ -116,6 +119,11 @@ impl Locator for GitLabLocation {
 
     fn access(&self) -> Option<&GrantedAccess> {
         self.access.as_ref()
+    }
+
+    fn subject(&self) -> Option<(&str, &[String])> {
+        let granted = self.access.as_ref().map(|access| (&*access.path, &*access.scopes));
+        granted.or(self.subject.as_ref().map(|(path, scopes)| (&**path, &**scopes)))
     }
 
     fn token_name(&self, source: &SourceId) -> String {

@@ -54,6 +54,7 @@ impl Provider for GitLabProvider {
             api_token_secret_ref: self.api_token.clone(),
             api_token_fingerprint: self.session.fingerprint().to_owned(),
             ca_bundle_ref: self.ca_bundle.clone(),
+            subject: owner.path.filter(|_| access.is_none()).map(|path| (path, self.scopes.clone())),
             access,
         };
         Ok(MintScope { location: Some(TokenLocation::GitLab(project.into())), ..scope })

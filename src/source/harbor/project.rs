@@ -6,7 +6,7 @@
 use std::{
     fmt,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
-    sync::Arc,
+    sync::{Arc, LazyLock},
 };
 
 use async_trait::async_trait;
@@ -98,6 +98,11 @@ impl Locator for HarborLocation {
 
     fn fingerprint(&self) -> &str {
         &self.robot_fingerprint
+    }
+
+    fn subject(&self) -> Option<(&str, &[String])> {
+        static PULL: LazyLock<[String; 1]> = LazyLock::new(|| ["repository:pull".to_owned()]);
+        Some((&self.name, &*PULL))
     }
 
     fn token_name(&self, source: &SourceId) -> String {

@@ -189,13 +189,13 @@ spec:
                     nullable: true
                     properties:
                       accessKeySecretRef:
-                        description: An IAM user's access key, in place of a ServiceAccount.
+                        description: An access key, in place of a ServiceAccount.
                         nullable: true
                         properties:
                           name:
-                            description: >-
-                              A Secret in the resource's own namespace, with the keys AWS_ACCESS_KEY_ID and
-                              AWS_SECRET_ACCESS_KEY.
+                            description: |-
+                              A Secret in the resource's own namespace, with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and
+                              for a temporary key AWS_SESSION_TOKEN.
                             maxLength: 253
                             pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                             type: string
@@ -203,7 +203,9 @@ spec:
                         - name
                         type: object
                       registry:
-                        description: Such as 123456789012.dkr.ecr.eu-west-1.amazonaws.com. It may have a path.
+                        description: >-
+                          Such as 123456789012.dkr.ecr.eu-west-1.amazonaws.com, or public.ecr.aws. It may
+                          have a path.
                         maxLength: 512
                         minLength: 1
                         type: string
@@ -225,8 +227,6 @@ spec:
                     x-kubernetes-validations:
                     - message: set exactly one of serviceAccountName and accessKeySecretRef
                       rule: has(self.serviceAccountName) != has(self.accessKeySecretRef)
-                    - message: roleArn needs serviceAccountName
-                      rule: "!has(self.roleArn) || has(self.serviceAccountName)"
                   gitlab:
                     description: Mint short-lived GitLab deploy tokens.
                     nullable: true
@@ -403,6 +403,14 @@ spec:
                     description: Exchange a ServiceAccount's token for a JFrog access token.
                     nullable: true
                     properties:
+                      projectKey:
+                        description: >-
+                          The key of the JFrog project that holds the identity mapping, if it is not a
+                          global one.
+                        maxLength: 64
+                        minLength: 1
+                        nullable: true
+                        type: string
                       providerName:
                         description: The name of the OpenID Connect integration that trusts this cluster.
                         maxLength: 255
@@ -570,13 +578,13 @@ spec:
                       nullable: true
                       properties:
                         accessKeySecretRef:
-                          description: An IAM user's access key, in place of a ServiceAccount.
+                          description: An access key, in place of a ServiceAccount.
                           nullable: true
                           properties:
                             name:
-                              description: >-
-                                A Secret in the resource's own namespace, with the keys AWS_ACCESS_KEY_ID and
-                                AWS_SECRET_ACCESS_KEY.
+                              description: |-
+                                A Secret in the resource's own namespace, with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and
+                                for a temporary key AWS_SESSION_TOKEN.
                               maxLength: 253
                               pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                               type: string
@@ -584,7 +592,9 @@ spec:
                           - name
                           type: object
                         registry:
-                          description: Such as 123456789012.dkr.ecr.eu-west-1.amazonaws.com. It may have a path.
+                          description: >-
+                            Such as 123456789012.dkr.ecr.eu-west-1.amazonaws.com, or public.ecr.aws. It may
+                            have a path.
                           maxLength: 512
                           minLength: 1
                           type: string
@@ -606,8 +616,6 @@ spec:
                       x-kubernetes-validations:
                       - message: set exactly one of serviceAccountName and accessKeySecretRef
                         rule: has(self.serviceAccountName) != has(self.accessKeySecretRef)
-                      - message: roleArn needs serviceAccountName
-                        rule: "!has(self.roleArn) || has(self.serviceAccountName)"
                     gitlab:
                       description: Mint short-lived GitLab deploy tokens.
                       nullable: true
@@ -784,6 +792,14 @@ spec:
                       description: Exchange a ServiceAccount's token for a JFrog access token.
                       nullable: true
                       properties:
+                        projectKey:
+                          description: >-
+                            The key of the JFrog project that holds the identity mapping, if it is not a
+                            global one.
+                          maxLength: 64
+                          minLength: 1
+                          nullable: true
+                          type: string
                         providerName:
                           description: The name of the OpenID Connect integration that trusts this cluster.
                           maxLength: 255

@@ -155,14 +155,25 @@ spec:
                 - message: a runner without tags would take no job; add tags, or leave runUntagged true
                   rule: self.runUntagged || (has(self.tags) && size(self.tags) > 0)
               secretName:
-                description: "The Secret for the runner's token, in the resource's own namespace. Default: the resource's name."
+                description: "The Secret for the runner's token. Default: the resource's name."
                 maxLength: 253
                 nullable: true
                 pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                 type: string
+              secretNamespace:
+                description: "That Secret's namespace, for a resource in the operator's namespace. Default: the resource's own."
+                maxLength: 63
+                nullable: true
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                type: string
             required:
             - gitlab
             type: object
+            x-kubernetes-validations:
+            - message: secretNamespace cannot be changed; make another RunnerCredential
+              rule: >-
+                has(self.secretNamespace) == has(oldSelf.secretNamespace) &&
+                (!has(self.secretNamespace) || self.secretNamespace == oldSelf.secretNamespace)
           status:
             default:
               observedGeneration: -1

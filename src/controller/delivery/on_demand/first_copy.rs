@@ -9,10 +9,10 @@ use async_trait::async_trait;
 
 use super::recorded_bundle;
 use crate::{
-    cluster::{ApiError, Caches, Cluster, LeaderClient, Limiter, ServingResource},
+    cluster::{ApiError, Caches, Cluster, Limiter, ServingResource},
     controller::{
-        channels::Publication,
-        delivery::{secret::DesiredSecret, spec::DeliverySpec, writer::post_secret},
+        channels::{Publication, audit},
+        delivery::{secret::DesiredSecret, spec::DeliverySpec},
     },
     webhook::CopyMaker,
 };
@@ -35,7 +35,8 @@ impl FirstCopies {
     async fn create(&self, resource: &ServingResource, namespace: &str) -> Result<(), ApiError> {
         let (ServingResource { key, credential }, copy) = (resource, resource.secret_in(namespace));
         // A workload's pods come at the same moment. Those that waited for a slot find the first one's copy here.
-        if credential.resource.spec.suspend || self.caches.secrets.get(&copy).is_some() {
+        let is_permitted = self.cluster.rights.covers_secret(&copy);
+        if credential.resource.spec.suspend || !is_permitted || self.caches.secrets.get(&copy).is_some() {
             return Ok(());
         }
         let bundle = recorded_bundle(&self.cluster, key, credential).await?;
@@ -45,12 +46,17 @@ impl FirstCopies {
             return Ok(());
         };
         let body = desired.create(&copy);
-        let created = post_secret(&self.cluster.client, namespace, body, LeaderClient::post_params()).await;
+        let created = self.cluster.create_secret(&self.cluster.client, &copy, body, false).await;
         self.cluster.metrics.write("secret", created.is_ok());
         match created {
             Ok(secret) => {
                 let version = secret.metadata.resource_version.clone();
-                self.caches.secrets.assume_and_notify(copy, version.as_deref(), secret.into());
+                audit::copy("delivered", key, Some(&credential.resource), "PodNeedsIt", &copy);
+                self.caches.secrets.part_for(&copy).assume_and_notify(
+                    copy,
+                    version.as_deref(),
+                    secret.into(),
+                );
                 Ok(())
             }
             Err(error) if error.is_conflict() => Ok(()),

@@ -34,6 +34,7 @@ use crate::{
         objects::{CachedAccount, CachedNamespace},
         ownership::{OwnershipCheck, ReservedNames, is_own_source},
         retention::{Parting, restore_wait},
+        rights::Rights,
         secret::CachedSecret,
         targeting::Reach,
     },
@@ -67,6 +68,8 @@ pub struct Surroundings {
     pub sources: BTreeSet<String>,
     /// The names that no copy may have. Only the operator's namespace has any.
     pub reserved: Option<ReservedNames>,
+    /// Set if they are narrow here.
+    pub narrow_rights: Option<Rights>,
 }
 
 impl Surroundings {
@@ -134,7 +137,13 @@ pub async fn plan<'a>(view: &NamespaceView<'a>, state: &NamespaceState, now: Ins
         if *reach != Reach::Outside {
             builder.plan.outcomes[index].obstacle = builder.refusal(&spec.key, credential);
         }
-        if *reach != Reach::Target {
+        let secret = || ResourceKey::new(view.namespace, credential.resource.secret_name());
+        if let Some(Err(failure)) = view.around.narrow_rights.as_ref().map(|it| it.check_write(&secret())) {
+            // A copy from before the rights were narrowed cannot be seen, and pods may still pull with it.
+            builder.leftovers.insert(secret().name, Leftover::Keep);
+            builder.plan.outcomes[index].obstacle =
+                Some(ObjectProblem { object: format!("Secret {}", secret()), failure });
+        } else if *reach != Reach::Target {
             builder.look_for_retained(index, credential);
         } else if builder.passes_protection(index, credential) {
             builder.serve(index, spec, credential);

@@ -52,6 +52,7 @@ fn steps_in(
 fn surroundings() -> Surroundings {
     let (cached, sources) = (Arc::default(), ["source".to_owned()].into());
     Surroundings {
+        narrow_rights: None,
         cached,
         operator_namespace: "home".into(),
         has_runner: false,

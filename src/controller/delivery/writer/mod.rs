@@ -9,7 +9,6 @@ use std::{fmt::Debug, sync::Arc};
 use kube::{Api, ResourceExt, api::Patch};
 use serde::Serialize;
 
-pub use self::secrets::post_secret;
 use super::{
     Context,
     change::{Change, Operation},

@@ -3,16 +3,12 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Namespace, Secret};
-use kube::{
-    Client, Resource,
-    api::{Patch, PostParams},
-    core::Request,
-};
+use kube::api::Patch;
 
 use super::{WriteOutcome, Writer};
 use crate::{
     api::{ResourceKey, names},
-    cluster::{ApiError, LeaderClient, Raw, if_unchanged},
+    cluster::{ApiError, Raw, if_unchanged},
     controller::delivery::{
         change::{Change, Operation},
         on_demand::recorded_bundle,
@@ -30,18 +26,6 @@ use crate::{
 };
 
 const KIND: &str = "secret";
-
-/// `Api::create` would need the body as a `Secret`, which prints its data.
-pub async fn post_secret(
-    client: &Client,
-    namespace: &str,
-    body: SecretJson,
-    params: PostParams,
-) -> Result<Secret, ApiError> {
-    let body = serde_json::to_vec(&body).map_err(kube::Error::SerdeError)?;
-    let request = Request::new(Secret::url_path(&(), Some(namespace))).create(&params, body);
-    client.request::<Raw>(request.map_err(kube::Error::BuildRequest)?).await?.parse()
-}
 
 impl Writer<'_> {
     pub(super) async fn read_secret(&mut self, key: &ResourceKey) -> Result<WriteOutcome, ApiError> {
@@ -62,7 +46,7 @@ impl Writer<'_> {
         key: &ResourceKey,
         desired: &DesiredSecret<'_>,
     ) -> Result<WriteOutcome, ApiError> {
-        let secret = self.count(KIND, self.post(desired.create(key), LeaderClient::post_params()).await)?;
+        let secret = self.count(KIND, self.create(key, desired.create(key), false).await)?;
         self.remember(key, None, Some(secret), Some(desired));
         Ok(self.announce(key))
     }
@@ -74,16 +58,16 @@ impl Writer<'_> {
         desired: &DesiredSecret<'_>,
         copy: &CachedSecret,
     ) -> Result<WriteOutcome, ApiError> {
-        let dry_run = PostParams { dry_run: true, ..LeaderClient::post_params() };
-        match self.post(desired.create(key), dry_run).await {
+        match self.create(key, desired.create(key), true).await {
             Err(error) if !error.is_conflict() => return Err(error),
             _ => self.carry_out(key, copy, Release::Delete).await?,
         };
         self.create_secret(key, desired).await
     }
 
-    async fn post(&self, body: SecretJson, params: PostParams) -> Result<Secret, ApiError> {
-        post_secret(&self.context.leader.client, self.namespace, body, params).await
+    async fn create(&self, key: &ResourceKey, body: SecretJson, dry_run: bool) -> Result<Secret, ApiError> {
+        let leader = &self.context.leader;
+        leader.cluster.create_secret(&leader.client, key, body, dry_run).await
     }
 
     pub(super) async fn update_secret(
@@ -213,7 +197,7 @@ impl Writer<'_> {
     ) -> Option<CachedSecret> {
         self.state.live_reads.remove(&key.name);
         let (cache, is_watched) =
-            (&self.context.caches.secrets, reply.as_ref().is_some_and(has_managed_label));
+            (self.context.caches.secrets.part_for(key), reply.as_ref().is_some_and(has_managed_label));
         if !is_watched {
             cached.iter().for_each(|cached| cache.forget(key, cached));
         }
