@@ -44,7 +44,7 @@ enum Command {
     Status(status::Args),
     /// Take a credential through a token's whole life against the real service
     Check(check::Args),
-    /// Create a credential or an issuer, and wait until it is ready
+    /// Create or change a credential or an issuer, and wait until it is ready
     Create(Box<create::Args>),
     /// Check a new GitLab API token, then store it
     SetToken(set_token::Args),

@@ -178,5 +178,5 @@ async fn store(
     let mut secret = self_rotate::with_token(api.get(&at.name).await?, at, token);
     rotation.annotate(&mut secret);
     let exists = secret.metadata.resource_version.is_some();
-    if exists { api.replace(&at.name, &secret).await } else { api.create(&secret, false).await }
+    if exists { api.replace(&at.name, &secret, false).await } else { api.create(&secret, false).await }
 }

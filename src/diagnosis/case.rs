@@ -7,6 +7,7 @@ use super::{
     PodContainer, SecretWrite, Subject, Symptom, secret::KubeletEntry,
 };
 use crate::{
+    api::Reason,
     registry::{Image, Login, Verdict, keyring},
     util::text::free_label,
 };
@@ -92,6 +93,15 @@ impl<'a> PullCase<'a> {
             }
         }
         Ok(None)
+    }
+
+    /// Whether the registry refuses the first log-in that the kubelet would try.
+    pub fn is_refused_from_here(&self) -> Result<bool, AnswerPending> {
+        let Some(login) = self.matches(self.named()).into_iter().find_map(|it| it.entry.login.as_ref())
+        else {
+            return Ok(false);
+        };
+        Ok(matches!(self.ask(Some(login))?, Verdict::Rejected(why) if why.reason == Reason::LoginRefused))
     }
 
     /// Has the pod name `secret` besides those that it names now.

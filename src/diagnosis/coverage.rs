@@ -2,7 +2,7 @@
 
 use kube::ResourceExt;
 
-use super::{AnswerPending, Cure, CureStep, PodProblem, PullCase};
+use super::{AnswerPending, Cure, CureStep, PodProblem, PullCase, remedy};
 use crate::{
     api::{Reason, ResourceKey, names},
     rules::{consent::Accepts, labels::opts_out},
@@ -16,12 +16,14 @@ pub struct Coverage {
     /// It is for the image's whole registry, so nothing says that its log-in may pull this image.
     pub whole_registry: bool,
     pub on_demand: bool,
+    /// How its source's log-in gets the right to pull another repository. It completes "If the name is right,".
+    pub how_to_grant: String,
     pub obstacle: Option<Obstacle>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Obstacle {
-    /// The operator in that namespace is not running. `evidence` is a sentence.
+    /// The operator in that namespace is not running. `evidence` says how that is known.
     OperatorDown { namespace: String, evidence: String },
     /// The resource has `spec.suspend`.
     Suspended,
@@ -61,8 +63,11 @@ pub(super) fn reconsider(case: &PullCase, problem: PodProblem) -> Result<PodProb
     let causes = [Reason::NoPullSecret, Reason::PullSecretMissing, Reason::RegistryMismatch];
     let lacks_any = !has_entry && !has_cure_at_hand && causes.contains(&problem.cause);
     let Some(coverage) = &case.container.coverage else {
-        let may_be_hidden = lacks_any && case.facts.has_hidden_resources;
-        return Ok(if may_be_hidden { with_hidden_resources(case, problem) } else { problem });
+        return Ok(match remedy::cure(case, &problem) {
+            Some(cure) => PodProblem { cure, ..problem },
+            None if lacks_any && case.facts.has_hidden_resources => with_hidden_resources(case, problem),
+            None => problem,
+        });
     };
     let was_let_in = problem.cause == Reason::PullDenied
         && case.matches(case.named()).iter().any(|found| found.name == coverage.secret);
@@ -76,7 +81,7 @@ pub(super) fn reconsider(case: &PullCase, problem: PodProblem) -> Result<PodProb
         Some(_) => lacks_any && would_help(case, coverage)?,
     };
     Ok(match &coverage.obstacle {
-        _ if !applies => problem,
+        _ if !applies => PodProblem { cure: remedy::cure(case, &problem).unwrap_or(problem.cure), ..problem },
         None => {
             let advice = format!(
                 "RegistryCredential {} is meant to serve these pods, so make no Secret by hand. See what its \

@@ -1,8 +1,8 @@
 //! The registry wants a credential that the node did not give it. Which of the many ways was it?
 
 use super::{
-    AnswerPending, Cure, CureStep, Defect, MatchedEntry, ObservedSecret, PodProblem, PullCase, SecretWrite,
-    Symptom, without_password,
+    AnswerPending, Cure, CureStep, Defect, MatchedEntry, ObservedSecret, PodProblem, PullCase, SecretOwner,
+    SecretWrite, Symptom, without_password,
 };
 use crate::{
     api::{Failure, Reason, is_name},
@@ -17,6 +17,13 @@ const OR_ABSENT: &str =
 type Rejection<'a> = (MatchedEntry<'a>, Option<Failure>);
 
 pub(super) fn explain(case: &PullCase, rejections: &[Rejection]) -> Result<PodProblem, AnswerPending> {
+    if let Some(name) = case.subject.late_secrets.first() {
+        let summary =
+            format!("The pod must finish or be ready before Secret {name} is applied, so it never gets it.");
+        let advice = "Apply the Secret, or the RegistryCredential that makes it, before the pod: as a hook with a lower weight, in \
+                      an earlier sync wave, or apart from this release.";
+        return Ok(PodProblem::new(Reason::PullSecretMissing, summary, Cure::advice(advice)));
+    }
     // A log-in that works but may not pull points to the fault better than a refused password does.
     let was_let_in = |(_, why): &&Rejection| why.as_ref().is_some_and(|why| why.reason == Reason::PullDenied);
     let with_login = || rejections.iter().filter(|(tried, _)| tried.entry.login.is_some());
@@ -135,10 +142,19 @@ fn rejected(case: &PullCase, tried: MatchedEntry, why: Option<&Failure>) -> PodP
         let advice = "The registry does not say which, so check the image's name first. If it is right, store a \
                       log-in that may read it (on GitLab: the read_registry scope, in that project or its group).";
         // This log-in may be right for other repositories, so it stays.
-        match tried.secret.owner {
-            Some(_) => problem(Reason::PullDenied, summary, advice),
-            None => PodProblem::new(Reason::PullDenied, summary, case.new_secret(advice)),
-        }
+        let cure = match &tried.secret.owner {
+            Some(SecretOwner { resource, .. }) => {
+                let coverage = case.container.coverage.as_ref().filter(|it| it.resource == *resource);
+                let how = coverage
+                    .map_or("have its account allowed to read that repository", |it| &it.how_to_grant);
+                Cure::advice(format!(
+                    "The registry does not say which, so check the image's name first. The log-in is from \
+                     RegistryCredential {resource}. If the name is right, {how}."
+                ))
+            }
+            None => case.new_secret(advice),
+        };
+        PodProblem::new(Reason::PullDenied, summary, cure)
     } else if untidy(login.password.expose()) || untidy(&login.username) {
         problem(
             Reason::PullSecretMalformed,

@@ -1,5 +1,6 @@
 //! What to do about a finding: advice in words, and steps that the command line turns into commands.
 
+use super::GitLabAccess;
 use crate::api::ResourceKey;
 
 #[derive(Clone, Debug, Default)]
@@ -33,6 +34,10 @@ pub enum CureStep {
     CreateRunner { secret: String, url: Option<String> },
     /// Look at this resource with `regcred status`.
     ShowStatus(ResourceKey),
+    /// Look at this RegistryIssuer with `regcred status`.
+    ShowIssuer(String),
+    /// Add a GitLab project to this resource, which is created if it does not exist.
+    AddSource { resource: ResourceKey, project: String, access: GitLabAccess, adopt: bool },
     /// Look at the pods in the operator's namespace.
     ShowOperator(String),
     /// End this resource's suspension.

@@ -35,6 +35,8 @@ pub struct ObservedNamespace {
     pub object: Namespace,
     /// The manifests of `doctor -f` make or change it, so the cluster's resources have yet to see it.
     pub is_new: bool,
+    /// The Secrets that those manifests are the first to bring.
+    pub new_secrets: BTreeSet<String>,
     /// It is known to have a RunnerCredential.
     pub has_runner: bool,
 }

@@ -65,7 +65,7 @@ pub struct Affected {
     pub jobs: BTreeSet<String>,
     /// The labels that all those pods have.
     pub labels: BTreeMap<String, String>,
-    pub containers: Vec<AffectedContainer>,
+    pub containers: BTreeSet<AffectedContainer>,
     pub steps: Vec<CureStep>,
 }
 
@@ -81,6 +81,8 @@ pub struct Diagnosis {
     /// The worst first.
     pub findings: Vec<Finding>,
     pub unchecked: BTreeSet<String>,
+    /// The place in `findings` of each severity, summary and advice, while findings are being added.
+    pub(super) places: BTreeMap<(Urgency, String, String), usize>,
 }
 
 impl Diagnosis {
@@ -103,8 +105,8 @@ impl Diagnosis {
     /// The finding that says the same as `problem`, or else a new one.
     fn finding(&mut self, severity: Urgency, problem: PodProblem) -> &mut Finding {
         let PodProblem { cause, underlying_cause, summary, evidence, cure: Cure { advice, .. } } = problem;
-        let same = |it: &Finding| it.severity == severity && it.summary == summary && it.advice == advice;
-        let at = self.findings.iter().position(same).unwrap_or(self.findings.len());
+        let at =
+            *self.places.entry((severity, summary.clone(), advice.clone())).or_insert(self.findings.len());
         if at == self.findings.len() {
             let workloads = BTreeMap::new();
             let finding = Finding { cause, underlying_cause, severity, summary, evidence, advice, workloads };
@@ -114,6 +116,7 @@ impl Diagnosis {
     }
 
     pub(super) fn finish(mut self) -> Self {
+        self.places.clear();
         // A workload with a pod that fails now is not also reported as at risk.
         let mut failing = BTreeSet::new();
         for finding in self.findings.iter().filter(|finding| finding.severity == Urgency::Failing) {
@@ -143,10 +146,7 @@ impl Affected {
         self.jobs.extend(subject.job.clone());
         self.labels.retain(|key, value| subject.labels.get(key) == Some(value));
         let PodContainer { name, image, init, .. } = container;
-        let container = AffectedContainer { name: name.clone(), image: image.clone(), init: *init };
-        if !self.containers.contains(&container) {
-            self.containers.push(container);
-        }
+        self.containers.insert(AffectedContainer { name: name.clone(), image: image.clone(), init: *init });
         for step in steps {
             if !self.steps.contains(&step) {
                 self.steps.push(step);

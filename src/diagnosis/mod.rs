@@ -15,6 +15,7 @@ mod mounts;
 mod node;
 pub mod pod;
 mod pull;
+mod remedy;
 mod secret;
 mod subject;
 mod symptom;
@@ -35,6 +36,7 @@ pub use self::{
     cure::{CureStep, SecretWrite},
     facts::{ObservedCluster, ObservedNamespace, pull_secrets_of},
     finding::{Affected, AffectedContainer, Diagnosis, Finding, Urgency},
+    remedy::{GitLabAccess, Remedy},
     secret::{Defect, ObservedSecret, SecretOwner},
     subject::{Subject, Workload},
     symptom::Symptom,

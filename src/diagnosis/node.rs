@@ -89,6 +89,14 @@ pub(super) fn explain(case: &PullCase) -> Result<Option<PodProblem>, AnswerPendi
             format!("The node expects HTTPS, and gets plain HTTP from {name}."),
             "Serve it over HTTPS, or mark it as insecure in the runtime of every node.".to_owned(),
         ),
+        Symptom::NotARegistry => (
+            format!("{name} answers with a web page, so it is not a registry."),
+            "Check the host and port in the image's name, and any proxy in front of the registry. A GitLab's registry has \
+             a host or a port of its own."
+                .to_owned(),
+        ),
+        // Quay answers an expired token with a 500, which the node cannot tell from an outage.
+        Symptom::Unreachable if failure.text.contains(" 500 ") && case.is_refused_from_here()? => return Ok(None),
         Symptom::Unreachable => {
             let first = match failing.role {
                 Some(_) => format!("The image's name is not at fault. Check that {host} is up, and open to the nodes."),

@@ -3,8 +3,8 @@
 
 use super::{
     AnswerPending, Answers, Cure, CureStep, Defect, Examination, MatchedEntry, ObservedCluster,
-    ObservedNamespace, PodContainer, PodProblem, PullCase, Subject, Symptom, Urgency, coverage, credentials,
-    hidden_secrets, node, symptom::may_be_about_access, without_password,
+    ObservedNamespace, PodContainer, PodProblem, PullCase, Remedy, Subject, Symptom, Urgency, coverage,
+    credentials, hidden_secrets, node, symptom::may_be_about_access, without_password,
 };
 use crate::{
     api::Reason,
@@ -48,6 +48,18 @@ pub(super) fn examine(
         let key = &coverage.resource;
         let gap =
             format!("The log-in of RegistryCredential {key}: it is delivered only when a pod needs it.");
+        return Ok(Examination { problem: None, unchecked: Some(gap) });
+    }
+
+    if let Some(Remedy::Delivery { issuer, secret }) = &container.remedy
+        && severity == Urgency::AtRisk
+        && (facts.is_forecast || facts.has_hidden_resources)
+        && container.coverage.is_none()
+        && namespace.secret(secret).is_none()
+    {
+        let gap = format!(
+            "The log-in that RegistryIssuer {issuer} delivers: Secret {secret} is not there yet, or cannot be read."
+        );
         return Ok(Examination { problem: None, unchecked: Some(gap) });
     }
 
@@ -118,7 +130,8 @@ fn explain(case: &PullCase, unchecked: &mut Option<String>) -> Result<Option<Pod
     let text = case.container.failure.as_ref().map_or("", |failure| &failure.text);
     Ok(match case.symptom() {
         None if unchecked.is_some() => None,
-        Some(Symptom::NotFound) => Some(not_found(case)),
+        // Runtimes also say "not found" of an answer that they cannot parse.
+        Some(Symptom::NotFound) => Some(not_found(case).because(unchecked.clone())),
         Some(Symptom::Unrecognised) if !may_be_about_access(text) => {
             let advice = "Start from what the node says: nothing in it points to a log-in.";
             Some(PodProblem::new(

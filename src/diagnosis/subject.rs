@@ -9,7 +9,7 @@ use k8s_openapi::api::core::{
 use kube::ResourceExt;
 
 use super::{
-    Coverage, Symptom,
+    Coverage, Remedy, Symptom,
     pod::{awaits_sandbox, failed_image, names_own_secrets, volume_images},
     symptom::mentions_image,
 };
@@ -37,6 +37,8 @@ pub struct Subject {
     pub service_account: String,
     /// What the kubelet reads, or would read for a new pod.
     pub pull_secrets: Vec<String>,
+    /// Pull Secrets that manifests apply only after they have waited for this pod. They are not in `pull_secrets`.
+    pub late_secrets: Vec<String>,
     /// Whether the pod's author named pull Secrets, which keeps the ServiceAccount's out.
     pub names_own_secrets: bool,
     pub containers: Vec<PodContainer>,
@@ -63,6 +65,7 @@ pub struct PodContainer {
     /// Where a GitLab Runner would register.
     pub gitlab_url: Option<String>,
     pub coverage: Option<Coverage>,
+    pub remedy: Option<Remedy>,
 }
 
 #[derive(Clone, Debug)]
@@ -132,9 +135,10 @@ impl Subject {
 
     /// Its pull Secrets are only those that the template names; admission may add others.
     pub fn of_template(workload: Workload, template: &PodTemplateSpec) -> Self {
-        let spec = template.spec.clone().unwrap_or_default();
-        let mut subject = Self::of_spec(workload, &spec);
-        subject.containers.extend(volume_images(&spec).map(|(volume, image)| PodContainer {
+        let empty = PodSpec::default();
+        let spec = template.spec.as_ref().unwrap_or(&empty);
+        let mut subject = Self::of_spec(workload, spec);
+        subject.containers.extend(volume_images(spec).map(|(volume, image)| PodContainer {
             name: format!("volume {volume}"),
             image: image.to_owned(),
             ..PodContainer::default()

@@ -18,6 +18,8 @@ pub enum Symptom {
     RateLimited,
     UntrustedCertificate,
     PlainHttp,
+    /// The host answered with a web page in place of a manifest.
+    NotARegistry,
     Unreachable,
     /// The node sent no credential, and one is needed.
     Anonymous,
@@ -32,7 +34,7 @@ pub enum Symptom {
 
 /// Texts embed image names and URLs, so every phrase has a space, which those cannot. With several
 /// credentials a text joins several errors; the first match wins, and so the attempt that got furthest.
-const PHRASES: [(Symptom, &[&str]); 11] = [
+const PHRASES: [(Symptom, &[&str]); 12] = [
     (
         Symptom::ShortName,
         &[
@@ -52,6 +54,7 @@ const PHRASES: [(Symptom, &[&str]); 11] = [
         ],
     ),
     (Symptom::WrongPlatform, &["no match for platform", "no matching manifest for", "no image found in"]),
+    (Symptom::NotARegistry, &["media type text/html", "MIME type text/html"]),
     (Symptom::NotFound, &[": not found", "manifest unknown", "name unknown"]),
     (
         Symptom::RateLimited,
@@ -127,8 +130,12 @@ impl Symptom {
         Some(Self::named_in(message).unwrap_or(otherwise))
     }
 
+    /// Case is ignored, since a runtime quotes the status line as the server spelt it.
     fn named_in(text: &str) -> Option<Self> {
-        let found = PHRASES.iter().find(|(_, phrases)| phrases.iter().any(|phrase| text.contains(phrase)));
+        let text = text.to_ascii_lowercase();
+        let found = PHRASES
+            .iter()
+            .find(|(_, phrases)| phrases.iter().any(|it| text.contains(&it.to_ascii_lowercase())));
         found.map(|(symptom, _)| *symptom)
     }
 
@@ -145,7 +152,7 @@ impl Symptom {
             Self::NeverPulled | Self::WrongPlatform | Self::NotFound => Reason::ImageNotFound,
             Self::RateLimited => Reason::RateLimited,
             Self::UntrustedCertificate => Reason::UntrustedCertificate,
-            Self::PlainHttp | Self::Unreachable => Reason::Unreachable,
+            Self::PlainHttp | Self::NotARegistry | Self::Unreachable => Reason::Unreachable,
             Self::RejectedByNode | Self::Unrecognised | Self::BackingOff => Reason::Unknown,
         }
     }
@@ -165,6 +172,7 @@ impl Symptom {
             Self::RateLimited => "the node's pulls are being rate-limited",
             Self::UntrustedCertificate => "the node does not trust the registry's certificate",
             Self::PlainHttp => "the registry speaks plain HTTP, and the node expects HTTPS",
+            Self::NotARegistry => "the image's host answers with a web page, so it is not a registry",
             Self::Unreachable => "the node cannot reach the registry, or a host that it is sent on to",
             Self::Anonymous => "the node found no credential for the image among the pod's pull Secrets",
             Self::Denied => "the registry denies access to the repository, or has none of that name",
@@ -212,6 +220,8 @@ mod tests {
             Refused,
         ),
         ("pulling from host reg.test failed with status code [manifests 1]: 401 Unauthorized", Refused),
+        ("failed to fetch oauth token: unexpected status: 401 UNAUTHORIZED", Refused),
+        ("unexpected media type text/html for sha256:1: not found", NotARegistry),
         ("failed to authorize: failed to fetch oauth token: unexpected status: 403 Forbidden", Denied),
         (
             "pull access denied, repository does not exist or may require authorization: server message: insufficient_scope: authorization failed",

@@ -248,6 +248,25 @@ fn no_cause_is_given_that_the_node_contradicts() {
 }
 
 #[test]
+fn a_500_for_a_log_in_that_is_refused_from_here_is_no_outage() {
+    let failing = "failed to fetch oauth token: unexpected status: 500 Internal Server Error";
+    let (diagnosis, _) = run(vec![stuck(&["a"], failing)], &[("a", "reg.test", "dead")]);
+    let Finding { cause, evidence, .. } = &diagnosis.findings[0];
+    assert_eq!(*cause, Reason::LoginRefused);
+    assert!(
+        evidence[0].starts_with("Tried just now") && evidence[1].contains("500 Internal"),
+        "{evidence:?}"
+    );
+    assert_eq!(outcome(stuck(&["a"], failing), &[("a", "reg.test", "silent")]).0, [Reason::Unreachable]);
+}
+
+#[test]
+fn a_web_page_is_not_taken_for_a_missing_image() {
+    let found = said(stuck(&[], "unexpected media type text/html for sha256:1: not found"), &[]);
+    assert!(found.starts_with("Unreachable: reg.test answers with a web page"), "{found}");
+}
+
+#[test]
 fn a_space_after_a_key_is_named() {
     assert!(said(stuck(&["a"], ANONYMOUS), &[("a", "reg.test ", "good")]).contains("a space"));
 }

@@ -125,7 +125,7 @@ impl ErrorReply {
                 Reason::NotFound,
                 format!(
                     "cannot {action}: it does not exist, or the API token may not see it; check its full path, \
-                     and that the token's user is a member"
+                     whether it is a project or a group, and that the token's user is a member"
                 ),
             ),
             400 | 409 | 422 => Failure::new(

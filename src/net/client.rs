@@ -80,9 +80,10 @@ impl Client {
             request = request.header("connection", "close");
         }
 
+        let (url, sent) = (request.url.clone(), Utc::now());
         let (outgoing, secrets) = request.build(&self.http);
-        let sent = Utc::now();
-        let mut response = timeout_at(deadline, outgoing.send()).await.map_err(timed_out)?.map_err(failed)?;
+        let response = timeout_at(deadline, outgoing.send()).await.map_err(timed_out);
+        let mut response = response.and_then(|it| it.map_err(failed)).map_err(|it| it.naming_proxy(&url))?;
         let date = response.headers().get("date").and_then(|date| date.to_str().ok());
         let clock_offset = date.map_or(Ok(None), |date| ClockOffset::measure(date, sent, Utc::now()));
 

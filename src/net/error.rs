@@ -2,7 +2,9 @@
 
 use std::{error::Error as StdError, io, time::Duration};
 
+use hyper_util::client::proxy::matcher::Matcher;
 use rustls::CertificateError;
+use url::Url;
 
 use crate::{
     api::{Failure, MintError, Reason},
@@ -66,6 +68,21 @@ impl Error {
         Self::unanswered(format!("{host} sent a reply of more than 4 MiB; check that the address is right"))
     }
 
+    /// Names the proxy, if the call to `url` went to one. People do not expect that where `NO_PROXY` has a form that
+    /// Go's clients take and this one does not.
+    pub(super) fn naming_proxy(mut self, url: &Url) -> Self {
+        let proxy = url.as_str().parse().ok().and_then(|uri| Matcher::from_env().intercept(&uri));
+        if let Some(proxy) = proxy.as_ref().and_then(|proxy| proxy.uri().authority()) {
+            self.failure.message += &format!(
+                ". The call went to the proxy {proxy} of {}_PROXY. To go round that, list {} in NO_PROXY, with no * \
+                 and no port",
+                url.scheme().to_uppercase(),
+                url.host_str().unwrap_or_default()
+            );
+        }
+        self
+    }
+
     pub(super) fn from_transport(host: &str, error: reqwest::Error) -> Self {
         let error = error.without_url();
         let unreachable = |message| Self::unsent(Failure::new(Reason::Unreachable, message));
@@ -91,9 +108,7 @@ impl Error {
             _ if error.is_dns() => {
                 unreachable(format!("the name of {host} does not resolve; check its spelling, and DNS"))
             }
-            _ => unreachable(format!(
-                "cannot connect to {host} ({detail}); check the address, firewalls and HTTPS_PROXY"
-            )),
+            _ => unreachable(format!("cannot connect to {host} ({detail}); check the address and firewalls")),
         }
     }
 }

@@ -14,6 +14,11 @@ use serde_json::value::RawValue;
 /// Ten times the largest page that is ever asked for.
 const MAX_ROWS: usize = 1000;
 
+/// Limits on JSON that is parsed into a tree. An object then takes about 700 bytes and a value up to 100, so a megabyte
+/// of tiny ones would take 80 MB.
+const MAX_OBJECTS: usize = 16_384;
+const MAX_VALUES: usize = 65_536;
+
 /// Why a reply is of no use. It never quotes the reply, which may hold a token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BadReply {
@@ -47,6 +52,21 @@ impl<'de, T: DeserializeOwned, const BYTES: usize> Deserialize<'de> for Bounded<
             None => Some(serde_json::from_str("null").map_err(de::Error::custom)?),
         }))
     }
+}
+
+/// Counts brackets and commas outside strings, which needs no memory.
+pub fn is_too_complex(json: &str) -> bool {
+    let (mut bytes, mut in_string, mut objects, mut values) = (json.bytes(), false, 0, 0);
+    while let Some(byte) = bytes.next() {
+        match (byte, in_string) {
+            (b'"', _) => in_string = !in_string,
+            (b'\\', true) => _ = bytes.next(),
+            (b'{' | b'[', false) => objects += 1,
+            (b',', false) => values += 1,
+            _ => {}
+        }
+    }
+    objects > MAX_OBJECTS || values >= MAX_VALUES
 }
 
 pub fn object<T: DeserializeOwned>(json: &[u8]) -> Result<T, BadReply> {

@@ -1,19 +1,17 @@
 //! Reading the cluster into an inventory, a page at a time, so that memory holds no whole list.
 
 use anyhow::Context;
-use k8s_openapi::api::core::v1::{Namespace, Pod};
-use kube::ResourceExt;
+use k8s_openapi::api::core::v1::Pod;
 use serde::de::DeserializeOwned;
 
 use super::{inventory::AuditInventory, suggest::ExistingIssuers};
 use crate::{
     api::names,
     cli::common::{
-        AnyWorkload, Connection, ObjectApi, Spinner, UNFINISHED_PODS, everything, resource, with_fields,
+        AnyWorkload, Connection, ObjectApi, Spinner, UNFINISHED_PODS, grants, resource, with_fields,
     },
     cluster::ApiError,
     diagnosis::Subject,
-    rules::{grants::CachedIssuer, objects::CachedNamespace},
 };
 
 pub async fn read(
@@ -47,18 +45,9 @@ pub async fn read(
 
 /// The issuers that suggestions can use, and must not overwrite.
 pub async fn issuers(connection: &Connection) -> anyhow::Result<ExistingIssuers> {
-    let issuers = match connection.all().list(everything()).await {
-        // The operator is yet to be installed.
-        Err(error) if error.is_not_found() => Vec::new(),
-        listed => listed.context("--suggest cannot list RegistryIssuers")?,
-    };
-    let namespaces = connection.all::<Namespace>().list(everything()).await;
-    let namespaces = namespaces.context("--suggest cannot list namespaces")?.into_iter();
     Ok(ExistingIssuers {
-        issuers: issuers.into_iter().map(|issuer| CachedIssuer::new(issuer).into()).collect(),
-        namespaces: namespaces
-            .map(|it| (it.name_any(), CachedNamespace::new(&it, &Default::default()).into()))
-            .collect(),
+        issuers: grants::issuers(connection).await.context("--suggest cannot list RegistryIssuers")?,
+        namespaces: grants::namespaces(connection).await.context("--suggest cannot list namespaces")?,
     })
 }
 

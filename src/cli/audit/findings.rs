@@ -10,6 +10,10 @@ use super::{
 use crate::{api::human_duration, cli::common::count};
 
 const EXPIRY_NOTICE: TimeDelta = TimeDelta::days(14);
+/// The detail of an unused entry in a Secret that regcred keeps.
+pub const LEFT_FROM_ADOPTION: &str = "left from before regcred adopted the Secret";
+pub const FINISH_ADOPTION: &str = "In an adopted Secret, remove the old entries with adoptionPolicy: Replace in its \
+                                   RegistryCredential, and then revoke the password unless it is used elsewhere.";
 
 /// The worst first. A variant's name is its public spelling.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -109,7 +113,11 @@ impl EntryContext<'_> {
     pub fn causes(&self) -> Vec<(Cause, String)> {
         let workloads = self.entry.map_or(&self.secret.named_by, |entry| &entry.workloads);
         let is_managed = self.entry.is_some_and(|entry| entry.managed);
-        let is_unused = workloads.is_empty() && !self.users_unknown && !is_managed;
+        if self.secret.is_openshifts {
+            return Vec::new();
+        }
+        let is_needless = self.facts.is_some_and(|facts| facts.is_needless);
+        let is_unused = (workloads.is_empty() && !self.users_unknown || is_needless) && !is_managed;
         let mut causes = match (self.entry, self.facts) {
             (Some(entry), Some(facts)) => self.of_credential(entry, facts, is_unused),
             _ if is_unused => Vec::new(),
@@ -120,7 +128,8 @@ impl EntryContext<'_> {
         };
         if is_unused {
             let detail = match (&self.secret.owner, self.facts.and_then(|facts| facts.works.as_ref())) {
-                (Some(_), _) => "left from before regcred adopted the Secret",
+                (Some(_), _) => LEFT_FROM_ADOPTION,
+                (None, _) if is_needless => "it is dead, and its images are public",
                 (None, Some(Ok(()))) => "it still works",
                 (None, Some(Err(_))) => "it is dead",
                 (None, None) => "",

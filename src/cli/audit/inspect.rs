@@ -38,6 +38,8 @@ const OUT_OF_TIME: &str = "--timeout ran out. regcred spaces its log-ins, and se
 pub struct Inspector {
     client: Client,
     api: Option<GitLabLookup>,
+    /// Whether to find the public repositories also among those of log-ins that work.
+    is_suggesting: bool,
     prober: Prober,
     now: DateTime<Utc>,
     started: Instant,
@@ -68,10 +70,17 @@ struct HostInspection {
 }
 
 impl Inspector {
-    pub fn new(client: Client, gitlab: Option<GitLab>, now: DateTime<Utc>, timeout: Duration) -> Self {
+    pub fn new(
+        client: Client,
+        gitlab: Option<GitLab>,
+        is_suggesting: bool,
+        now: DateTime<Utc>,
+        timeout: Duration,
+    ) -> Self {
         Self {
             client,
             api: gitlab.map(GitLabLookup::new),
+            is_suggesting,
             prober: Prober::new(),
             now,
             started: Instant::now(),
@@ -150,6 +159,7 @@ impl Inspector {
         }
 
         let mut host = visit.host.into_inner();
+        self.find_public(&mut host, &mut questions).await;
         if let Some(api) = self.api_of(&host) {
             for repository in questions.iter().flat_map(|it| &it.images).map(|image| image.repository()) {
                 if !host.projects.contains_key(repository) && self.has_time_for(Duration::ZERO) {
@@ -159,6 +169,29 @@ impl Inspector {
             }
         }
         (registry.to_string(), host)
+    }
+
+    /// A public image needs no source, and at some registries a dead log-in does not stop its pull.
+    async fn find_public(&self, host: &mut RegistryHost, questions: &mut [LoginToTry<'_>]) {
+        let pulls = async |image: &Image, login| {
+            self.has_time_for(Duration::ZERO)
+                && self.prober.check(&self.client, &ProbeTarget::Image(image.clone()), login).await
+                    == Verdict::Accepted
+        };
+        let mut tried = BTreeSet::new();
+        for LoginToTry { credential, images } in questions {
+            let AuditedLogin { login, facts, .. } = &mut **credential;
+            let is_dead = matches!(facts.works, Some(Err(_)));
+            for image in images.iter().filter(|_| is_dead || self.is_suggesting) {
+                if tried.insert(image.repository()) && pulls(image, None).await {
+                    host.public.insert(image.repository().to_owned());
+                }
+            }
+            let are_public = is_dead && images.iter().all(|image| host.public.contains(image.repository()));
+            if let Some(image) = images.first().filter(|_| are_public) {
+                facts.is_needless = pulls(image, Some(login)).await;
+            }
+        }
     }
 
     fn api_of(&self, host: &RegistryHost) -> Option<&GitLabLookup> {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use chrono::{DateTime, Utc};
 use k8s_openapi::api::core::v1::{Secret, ServiceAccount};
+use kube::ResourceExt;
 
 use super::kind::{self, LoginKind};
 use crate::{
@@ -15,6 +16,10 @@ use crate::{
     source,
     util::{hash::digest, text::is_within},
 };
+
+/// The annotations on the pull Secrets for OpenShift's own registry, from its version 4.16 and before that.
+const OPENSHIFT_MARKS: [&str; 2] =
+    ["openshift.io/internal-registry-auth-token.service-account", "openshift.io/token-secret.name"];
 
 #[derive(Default)]
 pub struct AuditInventory {
@@ -36,6 +41,8 @@ pub struct PullSecret {
     pub owner: Option<ResourceKey>,
     /// Another controller that owns it.
     pub controller: Option<Box<str>>,
+    /// OpenShift made it for a ServiceAccount, and renews it.
+    pub is_openshifts: bool,
     /// A RegistryCredential could take it over.
     pub adoptable: bool,
     pub entries: Vec<AuditedEntry>,
@@ -72,6 +79,8 @@ pub struct LoginDetails {
     /// Whose it is, as GitLab names them. Never the stored user name, which may itself be a token.
     pub user: Option<String>,
     pub works: Option<Result<(), String>>,
+    /// It is dead, and the registry serves its images all the same.
+    pub is_needless: bool,
     pub may_push: Option<bool>,
     pub expiry: Option<LoginExpiry>,
     /// The scopes of a GitLab access token.
@@ -93,6 +102,8 @@ pub struct RegistryHost {
     pub gitlab: Option<BaseUrl>,
     /// The GitLab project of each repository, where GitLab has said it.
     pub projects: BTreeMap<String, String>,
+    /// The repositories that were seen to need no log-in.
+    pub public: BTreeSet<String>,
 }
 
 impl From<Option<DateTime<Utc>>> for LoginExpiry {
@@ -104,6 +115,7 @@ impl From<Option<DateTime<Utc>>> for LoginExpiry {
 impl AuditInventory {
     pub fn add_secret(&mut self, secret: Secret) {
         let (key, observed) = (ResourceKey::of(&secret), ObservedSecret::new(&secret, None));
+        let is_openshifts = OPENSHIFT_MARKS.iter().any(|mark| secret.annotations().contains_key(*mark));
         let (marks, content) = CachedSecret::with_content(secret);
         let record = content.data.get(names::ADOPTION_KEY);
         let record = record.and_then(|record| serde_json::from_slice::<serde_json::Value>(record).ok());
@@ -122,8 +134,10 @@ impl AuditInventory {
         let entries = entries.collect();
         let adoptable = observed.patchable && marks.controller.is_none();
         let (owner, controller) = (marks.owner, marks.controller);
-        self.secrets
-            .insert(key, PullSecret { owner, controller, adoptable, entries, named_by: BTreeSet::new() });
+        self.secrets.insert(
+            key,
+            PullSecret { owner, controller, is_openshifts, adoptable, entries, named_by: BTreeSet::new() },
+        );
     }
 
     pub fn add_account(&mut self, account: ServiceAccount) {
@@ -227,6 +241,11 @@ impl AuditInventory {
         for entry in secret.into_iter().flat_map(|secret| &mut secret.entries) {
             entry.workloads.insert(reader.clone());
         }
+    }
+
+    pub fn is_public(&self, image: &Image) -> bool {
+        let host = RegistryKey::parse(image.host()).ok().and_then(|host| self.hosts.get(host.as_str()));
+        host.is_some_and(|host| host.public.contains(image.repository()))
     }
 
     pub fn credential(&self, entry: &AuditedEntry) -> Option<&AuditedLogin> {

@@ -19,8 +19,8 @@ use serde_json::json;
 
 use self::{inspect::Inspector, report::AuditReport, suggest::Suggestion};
 use super::common::{
-    Connection, Exit, OperatorArgs, OutputArgs, OutputFormat, Palette, ScopeArgs, Spinner, access, count,
-    output, read_token, shortened, values,
+    Connection, Exit, Liveness, OperatorArgs, OutputArgs, OutputFormat, Palette, ScopeArgs, Spinner, access,
+    count, output, read_token, shortened, values,
 };
 use crate::{
     api::Reason,
@@ -35,7 +35,7 @@ use crate::{
   regcred audit -A --suggest > regcred.yaml       Write the resources that would replace them
 
 It needs no operator, changes nothing and prints no password. It exits with 0 if all is well, 1 on
-findings, and 2 if it could not look.")]
+findings, and 2 if it could not look. With --suggest it exits with 0 once it has printed the resources.")]
 pub struct Args {
     /// Print the resources that would replace the Secrets, in place of the report
     #[arg(long)]
@@ -73,15 +73,16 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
     let progress = Spinner::start("Reading Secrets");
     let mut inventory = cluster::read(&connection, args.operator.namespace(), &progress).await?;
     let now = connection.now().await?;
-    Inspector::new(client, gitlab, now, args.timeout).run(&mut inventory, &progress).await;
+    Inspector::new(client, gitlab, args.suggest, now, args.timeout).run(&mut inventory, &progress).await;
     drop(progress);
 
     let report = AuditReport::new(&inventory, now);
     match (existing, args.output.format) {
         (Some(existing), format) => {
-            let (operator_namespace, include_dead) = (args.operator.namespace(), args.include_dead);
-            let options = suggest::SuggestOptions { operator_namespace, include_dead, ca_bundle };
+            let rights = &Liveness::read(&connection, args.operator.namespace()).await?.rights();
+            let options = suggest::SuggestOptions { rights, include_dead: args.include_dead, ca_bundle };
             print_suggestion(Suggestion::new(&inventory, existing, &options)?, &report, format, &connection)?;
+            return Ok(Exit::Fine);
         }
         (None, Some(format)) => format.print(&report)?,
         (None, None) => output::print(text::render(&report, connection.scope(), now, Palette::stdout())?)?,

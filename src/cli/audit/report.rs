@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use serde::Serialize;
 
 use super::{
-    findings::{Cause, EntryContext, Risk},
+    findings::{Cause, EntryContext, FINISH_ADOPTION, LEFT_FROM_ADOPTION, Risk},
     inventory::{AuditInventory, AuditedLogin, LoginExpiry},
     kind::LoginKind,
 };
@@ -39,7 +39,7 @@ pub struct AuditFinding {
     pub cause: Cause,
     pub severity: Risk,
     pub summary: &'static str,
-    pub advice: &'static str,
+    pub advice: String,
     pub secrets: Vec<Occurrence>,
 }
 
@@ -123,7 +123,12 @@ impl AuditReport {
         }
         items.sort_by_key(|item| (item.causes.is_empty(), item.causes.first().copied()));
         let findings = occurrences.into_iter().map(|(cause, secrets)| {
-            let (summary, advice) = cause.explain();
+            let (summary, usual) = cause.explain();
+            let has = |adopted| secrets.iter().any(|it| (it.detail == LEFT_FROM_ADOPTION) == adopted);
+            let advice = Vec::from_iter(
+                has(false).then_some(usual).into_iter().chain(has(true).then_some(FINISH_ADOPTION)),
+            )
+            .join(" ");
             AuditFinding { cause, severity: cause.severity(), summary, advice, secrets }
         });
         Self {

@@ -4,7 +4,7 @@
 //! a workload, so a namespace is granted only the projects that GitLab itself lets its log-ins pull.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
 
@@ -23,6 +23,7 @@ use crate::{
     rules::{
         grants::{Applicant, CachedIssuer, Standing},
         objects::CachedNamespace,
+        rights::Rights,
     },
     source::{GrantQuery, Grants},
     util::text::free_label,
@@ -36,7 +37,7 @@ const MAX_NAMES_IN_GRANT: usize = 1000;
 const MAX_STEM: usize = 52;
 
 pub struct SuggestOptions<'a> {
-    pub operator_namespace: &'a str,
+    pub rights: &'a Rights,
     pub include_dead: bool,
     pub ca_bundle: Option<Vec<u8>>,
 }
@@ -44,7 +45,7 @@ pub struct SuggestOptions<'a> {
 #[derive(Default)]
 pub struct ExistingIssuers {
     pub issuers: Vec<Arc<CachedIssuer>>,
-    pub namespaces: HashMap<String, Arc<CachedNamespace>>,
+    pub namespaces: BTreeMap<String, Arc<CachedNamespace>>,
 }
 
 #[derive(Default)]
@@ -106,7 +107,7 @@ impl<'a> Suggester<'a> {
             if entry.images.is_empty() && secret.owner.is_none() {
                 self.leave(key, "No workload is seen to pull with an entry.");
             }
-            for image in entry.images.values() {
+            for image in entry.images.values().filter(|image| !self.inventory.is_public(image)) {
                 match self.project_of(entry, image) {
                     Ok((gitlab, project)) => {
                         let (_, projects) =
@@ -191,6 +192,10 @@ impl<'a> Suggester<'a> {
             }),
         };
         let mut spec = json!({"sources": sources});
+        let written = ResourceKey::new(&key.namespace, if secret.adoptable { &key.name } else { &name });
+        if !self.options.rights.covers_secret(&written) {
+            self.leave(key, "The operator has narrow rights: first add the resource's Secret to the chart's rights.secretNames.");
+        }
         if secret.adoptable {
             spec["target"] = json!({"secret": {"name": key.name, "adopt": true}});
         } else {
@@ -242,7 +247,7 @@ impl<'a> Suggester<'a> {
             issuer: issuer.clone(),
             name: namespace.into(),
             namespace: self.existing.namespaces.get(namespace).cloned().unwrap_or_default(),
-            standing: Standing::of(namespace, self.options.operator_namespace),
+            standing: Standing::of(namespace, &self.options.rights.operator_namespace),
         };
         let scopes = &["read_registry".to_owned()];
         let query = |path| GrantQuery { path: Some(path), scopes, lifetime: None };
@@ -280,7 +285,8 @@ impl<'a> Suggester<'a> {
     }
 
     fn ca_config_map(&self, name: &str) -> anyhow::Result<Option<Value>> {
-        let (name, namespace) = (Some(name.to_owned()), Some(self.options.operator_namespace.to_owned()));
+        let (name, namespace) =
+            (Some(name.to_owned()), Some(self.options.rights.operator_namespace.to_string()));
         let metadata = ObjectMeta { name, namespace, ..ObjectMeta::default() };
         self.options
             .ca_bundle

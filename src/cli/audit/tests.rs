@@ -16,7 +16,7 @@ use crate::{
     diagnosis::{Subject, Workload},
     gitlab::BaseUrl,
     registry::{Login, probe::grant::TokenService},
-    rules::grants::CachedIssuer,
+    rules::{grants::CachedIssuer, rights::Rights},
     util::token::Token,
 };
 
@@ -46,7 +46,8 @@ fn add(inventory: &mut AuditInventory, namespace: &str, password: &str, projects
 fn suggest(inventory: &AuditInventory, issuers: &[Value], include_dead: bool) -> Suggestion {
     let issuers =
         issuers.iter().map(|it| CachedIssuer::new(from_value(it.clone()).unwrap()).into()).collect();
-    let options = SuggestOptions { operator_namespace: "ops", include_dead, ca_bundle: None };
+    let rights = &Rights { operator_namespace: "ops".into(), secret_names: Vec::new() };
+    let options = SuggestOptions { rights, include_dead, ca_bundle: None };
     Suggestion::new(inventory, ExistingIssuers { issuers, ..ExistingIssuers::default() }, &options).unwrap()
 }
 
@@ -175,4 +176,53 @@ fn a_secret_that_cannot_be_adopted_gets_another_beside_it() {
     let resource = &suggest(&inventory, &[], false).objects[1];
     assert!(resource["metadata"]["name"] == "pull-regcred" && resource["spec"]["target"].is_null());
     assert_eq!([0, 1].map(|at| &resource["spec"]["sources"][at]["name"]), ["my-app", "my-app-2"]);
+}
+
+#[test]
+fn a_public_image_gets_no_source() {
+    let mut inventory = AuditInventory::default();
+    add(&mut inventory, "shop", "secret", &["team/app", "stranger/runner"]);
+    inventory.hosts.values_mut().for_each(|host| _ = host.public.insert("stranger/runner".into()));
+    let Suggestion { objects, left, .. } = suggest(&inventory, &[], false);
+    assert_eq!((&objects[0]["spec"]["grants"][0]["paths"], left.len()), (&json!(["team/app"]), 0));
+}
+
+#[test]
+fn a_dead_log_in_that_stops_no_pull_is_a_low_risk() {
+    let mut inventory = AuditInventory::default();
+    add(&mut inventory, "shop", "secret", &["library/app"]);
+    inventory.credentials[0].facts.works = Some(Err("refused".into()));
+    assert_eq!(causes(&inventory), [Cause::LoginRefused]);
+    inventory.credentials[0].facts.is_needless = true;
+    assert_eq!(causes(&inventory), [Cause::Unused]);
+}
+
+#[test]
+fn openshifts_own_secrets_have_no_findings() {
+    let mut inventory = AuditInventory::default();
+    let annotations = json!({"openshift.io/internal-registry-auth-token.service-account": "default"});
+    let metadata = json!({"namespace": "shop", "name": "default-dockercfg-x", "annotations": annotations});
+    let config = json!({"reg.test": {"username": "<token>", "password": "x"}}).to_string();
+    let data = Some([(".dockercfg".to_owned(), ByteString(config.into()))].into());
+    inventory.add_secret(Secret {
+        data,
+        ..from_value(json!({"metadata": metadata, "type": "kubernetes.io/dockercfg"})).unwrap()
+    });
+    inventory.credentials[0].facts.expiry = Some(LoginExpiry::At(Utc::now() + TimeDelta::hours(1)));
+    for users_unknown in [false, true] {
+        inventory.users_unknown = users_unknown;
+        assert_eq!(causes(&inventory), []);
+    }
+}
+
+#[test]
+fn an_adopted_secrets_old_entry_is_not_cured_by_deleting_the_secret() {
+    let mut inventory = AuditInventory::default();
+    add(&mut inventory, "shop", "secret", &[]);
+    inventory
+        .secrets
+        .values_mut()
+        .for_each(|secret| secret.owner = crate::api::ResourceKey::parse("shop/gitlab"));
+    let advice = AuditReport::new(&inventory, Utc::now()).findings.remove(0).advice;
+    assert!(advice.contains("adoptionPolicy: Replace") && !advice.contains("delete the Secret"), "{advice}");
 }

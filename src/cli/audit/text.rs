@@ -104,6 +104,6 @@ fn finding(page: &mut TextPage, finding: &AuditFinding) {
     page.line(format!("{label}  {cause}, in {}", count(secrets.len(), "Secret")));
     page.field("Where", &shortened(secrets, MAX_ITEMS));
     page.field("Why", &[finding.summary.to_owned()]);
-    page.field("Cure", &[finding.advice.to_owned()]);
+    page.field("Cure", std::slice::from_ref(&finding.advice));
     page.line("");
 }

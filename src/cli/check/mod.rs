@@ -103,7 +103,7 @@ impl Args {
         let connection = self.cluster.connect().await.map_err(|cause| error::describe(&cause));
         let of_context = connection.as_ref().ok().map(|connection| &*connection.namespace);
         let namespace = self.cluster.namespace.as_deref().or(of_context).unwrap_or("default");
-        let read = |path| ManifestObjects::new(manifests::read(path, Depth::Folder)?, namespace);
+        let read = |path| ManifestObjects::new(manifests::read(path, Depth::Folder)?.objects(), namespace);
         let manifests = self.subject.filename.as_deref().map(read).transpose()?.unwrap_or_default();
         for (key, _) in manifests.resources.iter().filter(|_| self.cluster.namespace.is_some()) {
             ensure!(*key.namespace == *namespace, "the file has {key}, which is not in {namespace}; drop -n");

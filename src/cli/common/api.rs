@@ -95,8 +95,8 @@ impl<T: DeserializeOwned> ObjectApi<T> {
     }
 
     /// Fails with a conflict if the object has changed since it was read.
-    pub async fn replace(&self, name: &str, object: &impl Serialize) -> Result<T, ApiError> {
-        let params = PostParams { dry_run: false, field_manager: Some(FIELD_MANAGER.into()) };
+    pub async fn replace(&self, name: &str, object: &impl Serialize, dry_run: bool) -> Result<T, ApiError> {
+        let params = PostParams { dry_run, field_manager: Some(FIELD_MANAGER.into()) };
         self.send(self.requests.replace(name, &params, json!(object).to_string().into())).await
     }
 

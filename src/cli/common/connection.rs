@@ -2,7 +2,7 @@
 
 use std::{fmt::Debug, path::PathBuf, time::Duration};
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use chrono::{DateTime, TimeDelta, Utc};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Client, client::ClientBuilder};
@@ -74,9 +74,12 @@ impl ClusterArgs {
         let namespace = config.default_namespace.clone();
         let server = config.cluster_url.to_string().trim_end_matches('/').to_owned();
         // In lower case, since `ApiError` takes a long word with capitals, such as the host of EKS, for a token.
-        let named = server.to_lowercase();
+        let mut named = server.to_lowercase();
+        if let Some(proxy) = config.proxy_url.as_ref().and_then(|proxy| proxy.host()) {
+            named += &format!(", through the proxy {proxy} of HTTPS_PROXY or the kubeconfig's proxy-url");
+        }
         let client = ClientBuilder::try_from(config)
-            .context("cannot use the kubeconfig's credentials; see whether `kubectl version` can")?
+            .map_err(kubeconfig::unusable)?
             .with_layer(&TimeoutLayer::new(deadline))
             .with_layer(&MapErrLayer::new(move |cause: BoxError| unanswered(&named, deadline, &*cause)))
             .build();

@@ -2,17 +2,17 @@
 
 use std::path::Path;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{anyhow, bail, ensure};
 use kube::{
     Config,
     config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
 
+const PLAIN_COPY: &str = "if kubectl can use it, give --kubeconfig the output of `kubectl config view --raw --minify \
+                          --flatten`";
+
 pub async fn load(path: Option<&Path>, context: Option<&str>) -> anyhow::Result<Config> {
-    let file = match path {
-        Some(path) => Kubeconfig::read_from(path),
-        None => Kubeconfig::read(),
-    };
+    let file = path.map_or_else(read_default, Kubeconfig::read_from);
     let usable = file.as_ref().is_ok_and(|file| !file.contexts.is_empty());
     if !usable
         && path.is_none()
@@ -43,5 +43,38 @@ pub async fn load(path: Option<&Path>, context: Option<&str>) -> anyhow::Result<
         bail!("the kubeconfig has no context \"{wanted}\"; give --context one of: {}", known.join(", "));
     }
     let options = KubeConfigOptions { context: Some(wanted.to_owned()), ..Default::default() };
-    Config::from_custom_kubeconfig(file, &options).await.context("cannot use the kubeconfig")
+    let config = Config::from_custom_kubeconfig(file, &options).await.map_err(unusable)?;
+    let server = &config.cluster_url;
+    ensure!(
+        matches!(server.scheme_str(), Some("https" | "http")),
+        "the kubeconfig's server {server} does not start with https://; add that"
+    );
+    Ok(config)
+}
+
+/// Merges the files of `KUBECONFIG`. Like kubectl and unlike kube, it passes over a file that is missing, and over an
+/// empty `current-context`.
+fn read_default() -> Result<Kubeconfig, KubeconfigError> {
+    let listed = std::env::var_os("KUBECONFIG").unwrap_or_default();
+    let paths = Vec::from_iter(std::env::split_paths(&listed).filter(|path| path.exists()));
+    if paths.is_empty() {
+        return Kubeconfig::read();
+    }
+    paths.iter().try_fold(Kubeconfig::default(), |merged, path| {
+        let mut next = Kubeconfig::read_from(path)?;
+        next.current_context.take_if(|context| context.is_empty());
+        merged.merge(next)
+    })
+}
+
+/// The error for a kubeconfig that kube has parsed and cannot make a client of, with the way round.
+pub fn unusable(error: impl std::error::Error + Send + Sync + 'static) -> anyhow::Error {
+    let cause = super::error::describe(&error.into());
+    match cause.contains("UnsupportedCertVersion") {
+        true => anyhow!(
+            "cannot use the kubeconfig: its client certificate is of X.509 version 1, as MicroK8s makes them, which the \
+             TLS library refuses; use a kubeconfig with a token, such as one from `kubectl create token`"
+        ),
+        false => anyhow!("cannot use the kubeconfig: {cause}; {PLAIN_COPY}"),
+    }
 }

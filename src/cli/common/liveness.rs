@@ -10,6 +10,7 @@ use super::{Connection, connection, shell, values, with_fields};
 use crate::{
     api::{human_duration, names},
     cluster::utc,
+    rules::rights::Rights,
 };
 
 /// Allows for a leader whose clock is a little behind the API server's.
@@ -38,6 +39,12 @@ pub struct Liveness {
     pub namespace: String,
     /// When the Lease was last renewed.
     pub last_seen: Option<DateTime<Utc>>,
+    /// Its `--secret-names`, if its rights are narrow.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub secret_names: Vec<String>,
+    /// The pod that holds the Lease, if the chart's Deployment made it.
+    #[serde(skip)]
+    pub pod: Option<String>,
     /// The API server's time.
     #[serde(skip)]
     pub now: DateTime<Utc>,
@@ -95,10 +102,19 @@ impl Liveness {
         let spec = lease.and_then(|lease| lease.spec.clone()).unwrap_or_default();
         let last_seen = spec.renew_time.and_then(|time| utc(time.0));
         let term = TimeDelta::seconds(spec.lease_duration_seconds.unwrap_or_default().into());
-        let held = spec.holder_identity.is_some_and(|holder| !holder.is_empty());
+        let holder = spec.holder_identity.filter(|holder| !holder.is_empty());
         let fresh = last_seen.is_some_and(|seen| now - seen <= term + CLOCK_SLACK);
-        let state = if held && fresh { OperatorState::Running } else { OperatorState::Down };
-        Self { state, namespace: namespace.to_owned(), last_seen, now }
+        let state = if holder.is_some() && fresh { OperatorState::Running } else { OperatorState::Down };
+        let listed = lease.and_then(|lease| lease.annotations().get(names::SECRET_NAMES));
+        let secret_names =
+            listed.into_iter().flat_map(|names| names.split(',')).flat_map(values::object_name).collect();
+        let pod = holder.and_then(|holder| Some(holder.split_once('_')?.0.to_owned()));
+        let pod = pod.filter(|pod| pod.starts_with("regcred-"));
+        Self { state, namespace: namespace.to_owned(), last_seen, secret_names, pod, now }
+    }
+
+    pub fn rights(&self) -> Rights {
+        Rights { operator_namespace: self.namespace.as_str().into(), secret_names: self.secret_names.clone() }
     }
 
     /// What is wrong and where to look, if the operator is down.

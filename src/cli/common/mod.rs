@@ -4,6 +4,7 @@ pub mod access;
 pub mod api;
 pub mod connection;
 pub mod error;
+pub mod grants;
 pub mod invocation;
 pub mod kubeconfig;
 pub mod liveness;
@@ -43,7 +44,7 @@ pub use self::{
     self_rotate::SelfRotateArgs,
     spinner::Spinner,
     token_check::{CheckedToken, GroupRoles, TokenCheckArgs, TokenJob},
-    token_input::read_token,
+    token_input::{piped_token, read_token},
     wait::{WaitArgs, WaitStatus},
     workloads::{AnyWorkload, UNFINISHED_PODS},
 };

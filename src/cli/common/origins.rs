@@ -26,6 +26,7 @@ use crate::{
     rules::{
         grants::{Applicant, CachedIssuer, Standing},
         objects::CachedNamespace,
+        rights::Rights,
     },
     source::{
         self, Inputs, Issuer, OpenRequest, Opened, Provider, WorkloadIdentity,
@@ -42,6 +43,8 @@ pub struct Origins {
     pub operator_namespace: String,
     pub net: Net,
     pub recipients: Recipients,
+    /// The operator's, where a command asks what it would be able to read. By default they cover everything.
+    pub rights: Rights,
     /// A clean-up goes on without a CA bundle that has been deleted: `--ca-file` may stand in for it.
     pub ignores_missing_bundles: bool,
 }
@@ -57,9 +60,17 @@ pub struct Opening {
 impl Origins {
     /// With no manifests yet.
     pub fn new(connection: Result<Connection, String>, operator_namespace: &str, net: Net) -> Self {
-        let (manifests, recipients) = Default::default();
+        let (manifests, recipients, rights) = Default::default();
         let operator_namespace = operator_namespace.to_owned();
-        Self { manifests, connection, operator_namespace, net, recipients, ignores_missing_bundles: false }
+        Self {
+            manifests,
+            connection,
+            operator_namespace,
+            net,
+            recipients,
+            rights,
+            ignores_missing_bundles: false,
+        }
     }
 
     pub fn for_clean_up(connection: &Connection, operator_namespace: &str, net: Net) -> Self {
@@ -153,6 +164,10 @@ impl CommandInputs<'_> {
 
     async fn read(&self, kind: CaBundleKind, name: &str) -> Result<(ResourceKey, Data), Failure> {
         let key = self.key(&format!("{kind:?}"), name)?;
+        match kind {
+            CaBundleKind::Secret => self.origins.rights.check_read(&key)?,
+            CaBundleKind::ConfigMap => self.origins.rights.check_other("read ConfigMap", &key)?,
+        }
         if let Some(data) = self.origins.manifests.data(kind, &key) {
             return Ok((key, data.clone()));
         }
@@ -187,6 +202,7 @@ impl Inputs for CommandInputs<'_> {
 
     async fn identity(&mut self, name: &str) -> Result<WorkloadIdentity, Failure> {
         let key = self.key("ServiceAccount", name)?;
+        self.origins.rights.check_other("use the identity of ServiceAccount", &key)?;
         let title = format!("ServiceAccount {key}");
         self.note(title.clone(), false);
         self.exposure.add_secret(title.clone());

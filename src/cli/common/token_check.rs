@@ -96,7 +96,15 @@ impl TokenJob {
             let lacks: Vec<String> = [lack].into_iter().chain(role_lack).collect();
             return Err(Failure::new(Reason::Forbidden, lacks.join(".\nAlso, ")));
         }
-        let owner = owner?;
+        let owner = match (owner, &self.owner) {
+            (Err(failure), Some(named)) if failure.reason == Reason::NotFound => {
+                let kind = gitlab.kind_of(&named.to_string()).await.ok().filter(|kind| *kind != named.kind());
+                let mix_up =
+                    |kind| format!("{named} is a {kind}, not a {}; name it with --{kind}", named.kind());
+                return Err(kind.map_or(failure, |kind| Failure::new(Reason::NotFound, mix_up(kind))));
+            }
+            (owner, _) => owner?,
+        };
         if let Some((found, named)) = owner.as_ref().zip(self.owner.as_ref()) {
             found.require_not_deleted(named)?;
         }

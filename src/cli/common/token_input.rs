@@ -26,14 +26,22 @@ pub fn read_token(gitlab: &BaseUrl, needs: &str) -> anyhow::Result<Token> {
             .context("cannot ask for the API token; pipe it into this command instead")?;
         return Token::parse(typed.as_bytes()).context("that is not an API token");
     }
+    piped_token()?.context("stdin is empty; pipe the API token in, or run this in a terminal to be asked")
+}
+
+/// `None` if stdin is empty or a terminal.
+pub fn piped_token() -> anyhow::Result<Option<Token>> {
     let mut bytes = Vec::new();
-    io::stdin().take(MAX_INPUT).read_to_end(&mut bytes).context("cannot read the API token from stdin")?;
-    Token::parse(&bytes).map_err(|fault| match fault {
-        BadToken::Empty => {
-            anyhow!("stdin is empty; pipe the API token in, or run this in a terminal to be asked")
-        }
-        fault => anyhow!("stdin does not hold an API token: {fault}"),
-    })
+    if !io::stdin().is_terminal() {
+        io::stdin()
+            .take(MAX_INPUT)
+            .read_to_end(&mut bytes)
+            .context("cannot read the API token from stdin")?;
+    }
+    match Token::parse(&bytes) {
+        Err(BadToken::Empty) => Ok(None),
+        parsed => parsed.map(Some).map_err(|fault| anyhow!("stdin does not hold an API token: {fault}")),
+    }
 }
 
 /// Whether a command-line word holds a GitLab access token, which a usage error would print.

@@ -4,51 +4,54 @@ use crate::cli::common::values::object_name;
 use anyhow::{Context, bail, ensure};
 use serde_json::{Value, json};
 
-const HEADING: &str = "Cloud options";
+const IDENTITY: &str = "Identity options";
+const ECR: &str = "Amazon ECR options";
+const GOOGLE: &str = "Google Artifact Registry options";
+const ACR: &str = "Azure Container Registry options";
 const FOR_GITLAB: [&str; 5] = ["url", "api_token_secret", "lifetime", "dependency_proxy", "runner"];
 
 #[derive(clap::Args)]
 pub struct CloudArgs {
     /// Pull from this Amazon ECR registry
-    #[arg(long, group = "owner", value_name = "REGISTRY", conflicts_with_all = FOR_GITLAB, help_heading = HEADING)]
+    #[arg(long, group = "owner", value_name = "REGISTRY", conflicts_with_all = FOR_GITLAB, help_heading = ECR)]
     ecr: Option<String>,
     /// Pull from this Google Artifact Registry, as HOST[/PROJECT]
-    #[arg(long, group = "owner", value_name = "REGISTRY", conflicts_with_all = FOR_GITLAB, help_heading = HEADING)]
+    #[arg(long, group = "owner", value_name = "REGISTRY", conflicts_with_all = FOR_GITLAB, help_heading = GOOGLE)]
     google: Option<String>,
     /// Pull from this Azure Container Registry
-    #[arg(long, group = "owner", value_name = "REGISTRY", conflicts_with_all = FOR_GITLAB, help_heading = HEADING)]
+    #[arg(long, group = "owner", value_name = "REGISTRY", conflicts_with_all = FOR_GITLAB, help_heading = ACR)]
     acr: Option<String>,
-    /// The ServiceAccount that the registry trusts. It must be annotated regcred.dev/identity=true
-    #[arg(long, value_name = "NAME", value_parser = object_name, help_heading = HEADING)]
+    /// The ServiceAccount that a cloud, Quay or JFrog trusts. It must be annotated regcred.dev/identity=true
+    #[arg(long, value_name = "NAME", value_parser = object_name, help_heading = IDENTITY)]
     #[arg(conflicts_with_all = ["project", "group", "instance", "from_secret", "new_issuer"])]
     pub(super) service_account: Option<String>,
 
-    /// For --ecr: the IAM role [default: the ServiceAccount's annotation]
-    #[arg(long, value_name = "ARN", help_heading = HEADING)]
+    /// The IAM role [default: the ServiceAccount's annotation]
+    #[arg(long, value_name = "ARN", help_heading = ECR)]
     role_arn: Option<String>,
-    /// For --ecr: use AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY of this Secret, and no ServiceAccount
-    #[arg(long, value_name = "SECRET", value_parser = object_name, help_heading = HEADING)]
+    /// Use AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY of this Secret, and no ServiceAccount
+    #[arg(long, value_name = "SECRET", value_parser = object_name, help_heading = ECR)]
     #[arg(conflicts_with_all = ["service_account", "role_arn"])]
     access_key_from: Option<String>,
 
-    /// For --google: projects/NUMBER/locations/global/workloadIdentityPools/POOL/providers/ID
-    #[arg(long, value_name = "NAME", conflicts_with = "gke", help_heading = HEADING)]
+    /// The provider, as projects/NUMBER/locations/global/workloadIdentityPools/POOL/providers/ID
+    #[arg(long, value_name = "NAME", conflicts_with = "gke", help_heading = GOOGLE)]
     workload_identity_provider: Option<String>,
-    /// For --google: this cluster, if it is GKE
-    #[arg(long, value_name = "PROJECT/LOCATION/CLUSTER", help_heading = HEADING)]
+    /// This cluster, if it is GKE
+    #[arg(long, value_name = "PROJECT/LOCATION/CLUSTER", help_heading = GOOGLE)]
     gke: Option<String>,
-    /// For --google: the Google service account to act as [default: the ServiceAccount's annotation]
-    #[arg(long, value_name = "EMAIL", help_heading = HEADING)]
+    /// The Google service account to act as [default: the ServiceAccount's annotation]
+    #[arg(long, value_name = "EMAIL", help_heading = GOOGLE)]
     impersonate: Option<String>,
 
-    /// For --acr: the Entra tenant [default: the ServiceAccount's annotation]
-    #[arg(long, value_name = "ID", help_heading = HEADING)]
+    /// The Entra tenant [default: the ServiceAccount's annotation]
+    #[arg(long, value_name = "ID", help_heading = ACR)]
     tenant_id: Option<String>,
-    /// For --acr: the managed identity or application [default: the ServiceAccount's annotation]
-    #[arg(long, value_name = "ID", help_heading = HEADING)]
+    /// The managed identity or application [default: the ServiceAccount's annotation]
+    #[arg(long, value_name = "ID", help_heading = ACR)]
     client_id: Option<String>,
-    /// For --acr: use the client secret under the key "token" of this Secret, and no ServiceAccount
-    #[arg(long, value_name = "SECRET", value_parser = object_name, help_heading = HEADING)]
+    /// Use the client secret under the key "token" of this Secret, and no ServiceAccount
+    #[arg(long, value_name = "SECRET", value_parser = object_name, help_heading = ACR)]
     #[arg(conflicts_with = "service_account", requires_all = ["tenant_id", "client_id"])]
     client_secret_from: Option<String>,
 }

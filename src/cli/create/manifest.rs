@@ -10,12 +10,15 @@ use serde_json::{Value, json};
 use super::{cloud::CloudArgs, sources::SourceArgs, vendor::VendorArgs};
 use crate::{
     api::GoDuration,
-    cli::common::{OutputFormat, ResourceKind, access, values::object_name},
+    cli::common::{
+        AnyResource, OutputFormat, ResourceKind, access,
+        values::{namespace_name, object_name},
+    },
     util::text,
 };
 
 const ISSUER: &str = "Issuer options";
-const REGISTRY: &str = "Registry options";
+const REGISTRY: &str = "Delivery options";
 const RUNNER: &str = "Runner options";
 
 #[derive(clap::Args)]
@@ -30,10 +33,6 @@ pub struct SpecArgs {
 
     #[command(flatten)]
     pub sources: SourceArgs,
-    #[command(flatten)]
-    cloud: CloudArgs,
-    #[command(flatten)]
-    vendor: VendorArgs,
 
     /// The namespaces to serve: names or globs [default: the credential's own]
     #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = trimmed, help_heading = REGISTRY)]
@@ -61,6 +60,9 @@ pub struct SpecArgs {
     /// The paths that the namespaces of --to and --to-labels may ask for, such as 'teams/$(label:team)'
     #[arg(long, value_name = "PATHS", value_delimiter = ',', value_parser = trimmed, help_heading = ISSUER)]
     grant: Vec<String>,
+    /// Also give those namespaces a pull Secret of this name for the paths, so that they need no credential
+    #[arg(long, value_name = "SECRET", value_parser = object_name, requires = "grant", help_heading = ISSUER)]
+    deliver: Option<String>,
     /// The longest lifetime that they may ask for [default: 24h]
     #[arg(long, value_name = "DURATION", value_parser = go_duration, help_heading = ISSUER)]
     max_lifetime: Option<String>,
@@ -75,6 +77,14 @@ pub struct SpecArgs {
     /// The tags of the jobs that the runner takes
     #[arg(long, value_name = "TAGS", value_delimiter = ',', value_parser = trimmed, help_heading = RUNNER)]
     tag: Vec<String>,
+    /// The runner's namespace, where its Secret goes. Only for a credential in the operator's namespace
+    #[arg(long, value_name = "NAMESPACE", value_parser = namespace_name, help_heading = RUNNER)]
+    secret_namespace: Option<String>,
+
+    #[command(flatten)]
+    cloud: CloudArgs,
+    #[command(flatten)]
+    vendor: VendorArgs,
 }
 
 pub struct NewResource {
@@ -95,14 +105,14 @@ impl SpecArgs {
     }
 
     fn spec(&self) -> anyhow::Result<(ResourceKind, Value)> {
-        if !self.runner && (self.instance || !self.tag.is_empty()) {
-            bail!("--instance and --tag are for a runner; add --runner");
+        if !self.runner && (self.instance || !self.tag.is_empty() || self.secret_namespace.is_some()) {
+            bail!("--instance, --tag and --secret-namespace are for a runner; add --runner");
         }
         if !self.exclude.is_empty() && self.to.is_empty() && self.to_labels.is_empty() {
             bail!("--exclude needs --to or --to-labels; for every other namespace, add --to '*'");
         }
         if !self.new_issuer && (!self.grant.is_empty() || self.max_lifetime.is_some()) {
-            bail!("--grant and --max-lifetime are for an issuer; add --new-issuer");
+            bail!("--grant, --deliver and --max-lifetime are for an issuer; add --new-issuer");
         }
         let (token_secret, pull_secret) = (self.sources.token_secret(&self.name), self.secret_name.as_ref());
         if !self.new_issuer && token_secret == *pull_secret.unwrap_or(&self.name) {
@@ -117,8 +127,7 @@ impl SpecArgs {
         if self.runner {
             let mut gitlab = self.sources.only_gitlab(&self.name)?;
             gitlab["instance"] = self.instance.into();
-            let spec =
-                json!({"gitlab": gitlab, "runner": {"tags": self.tag}, "secretName": self.secret_name});
+            let spec = json!({"gitlab": gitlab, "runner": {"tags": self.tag}, "secretName": self.secret_name, "secretNamespace": self.secret_namespace});
             return Ok((ResourceKind::RunnerCredential, spec));
         }
         Ok((ResourceKind::RegistryCredential, self.credential_spec(other)?))
@@ -159,7 +168,7 @@ impl SpecArgs {
             );
         }
         let grant =
-            (!self.grant.is_empty()).then(|| json!({"namespaces": self.selection(), "paths": self.grant}));
+            (!self.grant.is_empty()).then(|| json!({"namespaces": self.selection(), "paths": self.grant, "deliver": {"secretName": self.deliver}}));
         let gitlab = self.sources.only_gitlab(&self.name)?;
         Ok(json!({"gitlab": gitlab, "maxLifetime": self.max_lifetime, "grants": Vec::from_iter(grant)}))
     }
@@ -195,6 +204,10 @@ impl NewResource {
             data: json!({"spec": spec}),
         };
         Ok(Self { kind, resource, config_map })
+    }
+
+    pub fn as_resource(&self) -> AnyResource {
+        AnyResource::new(self.kind, self.resource.clone())
     }
 
     pub fn render(&self, format: OutputFormat) -> anyhow::Result<String> {

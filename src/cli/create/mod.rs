@@ -1,26 +1,30 @@
 //! `regcred create`
 
+mod amend;
 mod cloud;
 mod manifest;
 mod sources;
 #[cfg(test)]
 mod tests;
 mod vendor;
+mod writes;
 
 use anyhow::{Context, bail};
-use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use kube::ResourceExt;
+use k8s_openapi::api::core::v1::Secret;
 use serde_json::json;
 
-use self::manifest::{NewResource, SpecArgs};
+use self::{
+    manifest::{NewResource, SpecArgs},
+    writes::{rehearse, write},
+};
 use super::common::{
     AnyResource, AnySpec, Connection, Exit, NamespaceArgs, Origins, OutputFormat, Readiness, SelfRotateArgs,
-    Spinner, TokenCheckArgs, TokenJob, WaitArgs, access, count, invocation, output, read_token,
-    registry_keys, resource, self_rotate, shell,
+    Spinner, TokenCheckArgs, TokenJob, WaitArgs, access, count, invocation, output, piped_token, read_token,
+    registry_keys, self_rotate, shell,
 };
 use crate::{
     api::{Failure, ResourceKey, SourceId, TokenRef, names},
-    cluster::{ApiError, references::parse},
+    cluster::references::parse,
     gitlab::GitLab,
     source::{self, Inputs, OpenRequest},
     util::{data::Data, token::Token},
@@ -31,13 +35,16 @@ use crate::{
   regcred create gitlab -n shop --project team/app
   regcred create gitlab -n regcred-system --group team --to 'shop,review-*' < token.txt
   regcred create registries -n shop --issuer company --project teams/shop/cart --from-secret docker-hub
-  regcred create company --new-issuer --url https://gitlab.com --to-labels team --grant 'teams/$(label:team)'
+  regcred create company --new-issuer --url https://gitlab.com --to-labels team --grant 'teams/$(label:team)' \\
+    --deliver gitlab
   regcred create ci -n ci --runner --project https://gitlab.example.com/team/app --tag docker
   regcred create ecr -n shop --ecr 123456789012.dkr.ecr.eu-west-1.amazonaws.com --service-account puller
   regcred create gitlab --project team/app --dry-run > credential.yaml
 
 For GitLab it asks for an access token, or reads one from stdin. The token needs the api scope, and the
-Maintainer role in a project or the Owner role in a group.")]
+Maintainer role in a project or the Owner role in a group.
+
+Run it again to correct the credential, or to add a source or a grant. What the flags do not mention stays.")]
 pub struct Args {
     #[command(flatten)]
     spec: SpecArgs,
@@ -80,14 +87,9 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
     }
     let mut connection = args.place.connect().await?;
     connection.namespace = args.namespace()?.map_or(connection.namespace, str::to_owned);
-    let mut manifest = NewResource::new(&args.spec, Some(&connection.namespace), ca_bundle)?;
+    let manifest = NewResource::new(&args.spec, Some(&connection.namespace), ca_bundle)?;
     // Whatever the cluster would refuse is found out before the user is asked for a token.
-    let resource = rehearse(&connection, &manifest).await?;
-    if let Some(config_map) = &manifest.config_map
-        && exists_already(&connection, config_map).await?
-    {
-        manifest.config_map = None;
-    }
+    let (resource, stored) = (manifest.as_resource(), rehearse(&connection, &manifest).await?);
     let origins = Origins::new(Ok(connection.clone()), args.wait.operator.namespace(), net);
     if !args.check.skip_check {
         open_sources(&origins, &resource).await.context("nothing was created")?;
@@ -99,7 +101,7 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
         if args.rotation.is_given() {
             bail!("--self-rotate is for a GitLab API token, and {resource} would have none of its own");
         }
-        let resource = write(&connection, &manifest, None).await?;
+        let resource = write(&connection, &manifest, stored.is_some(), None).await?;
         return follow(&args, &connection, resource).await;
     };
     let (namespace, secret_name) = (&connection.namespace, gitlab.api_token.name.clone());
@@ -107,9 +109,19 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
     let existing = existing.with_context(|| format!("cannot look for Secret {namespace}/{secret_name}"))?;
     let is_rotated = args.rotation.applies_to(gitlab.api_token, existing.as_ref())?;
 
-    let token = match args.spec.sources.api_token_secret {
-        Some(_) => origins.inputs(namespace).token(gitlab.api_token).await?,
-        None => read_token(&job.base, &job.needs())?,
+    // A stored token is sent on only to the GitLab that the resource sends it to already.
+    let is_in_use = existing.is_some()
+        && stored.iter().flat_map(AnyResource::gitlab).any(|it| {
+            it.api_token == gitlab.api_token && it.destination.is_ok_and(|to| *to.base() == job.base)
+        });
+    let given = match args.spec.sources.api_token_secret {
+        Some(_) => None,
+        None if is_in_use => piped_token()?,
+        None => Some(read_token(&job.base, &job.needs())?),
+    };
+    let token = match given {
+        Some(token) => token,
+        None => origins.inputs(namespace).token(gitlab.api_token).await?,
     };
     let is_rotated = is_rotated
         && args.rotation.applies_to_token(&connection, &resource, gitlab.api_token, &token).await?;
@@ -131,7 +143,7 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
         }
     }
 
-    let resource = write(&connection, &manifest, secret.as_ref()).await?;
+    let resource = write(&connection, &manifest, stored.is_some(), secret.as_ref()).await?;
     if args.rotation.is_given() {
         if secret.is_none() {
             opt_in(&connection, &secret_name, &args.rotation).await?;
@@ -187,7 +199,7 @@ async fn follow(args: &Args, connection: &Connection, resource: AnyResource) -> 
 
 fn print(manifest: &NewResource, args: &Args) -> anyhow::Result<()> {
     output::print(manifest.render(args.output.unwrap_or(OutputFormat::Yaml))?)?;
-    let resource = AnyResource::new(manifest.kind, manifest.resource.clone());
+    let resource = manifest.as_resource();
     if (args.spec.sources.api_token_secret.is_none() || args.rotation.is_given())
         && !resource.gitlab().is_empty()
     {
@@ -205,28 +217,6 @@ fn print(manifest: &NewResource, args: &Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The resource as the API server would store it.
-async fn rehearse(connection: &Connection, manifest: &NewResource) -> anyhow::Result<AnyResource> {
-    let (kind, namespace) = (manifest.kind, &connection.namespace);
-    let error = match kind.api(connection, Some(namespace)).create(&manifest.resource, true).await {
-        Ok(object) => return Ok(AnyResource::new(kind, object)),
-        Err(error) => error,
-    };
-    let wanted = AnyResource::new(kind, manifest.resource.clone());
-    let (words, kubectl) = (wanted.arguments(), connection.kubectl());
-    match error.code {
-        Some(409) => bail!(
-            "{wanted} exists already. To give it a new API token, or to change it:\n  {}\n  {kubectl} edit {words}",
-            connection.regcred(&format!("set-token {words}"))
-        ),
-        Some(404) if &*error.kind == "namespaces" => {
-            bail!("there is no namespace {namespace}; make it with: {kubectl} create namespace {namespace}")
-        }
-        Some(404) => Err(resource::not_installed(connection)),
-        _ => Err(error).context(format!("cannot create {wanted}")),
-    }
-}
-
 /// The Secret to create; none if that very token is there already, as after an earlier `create`.
 fn new_secret(
     connection: &Connection,
@@ -242,8 +232,8 @@ fn new_secret(
     }
     bail!(
         "Secret {namespace}/{name} exists and holds something else. Use its token with --api-token-secret {name}, \
-         or delete it first: {} delete secret {name} -n {namespace}",
-        connection.kubectl()
+         replace that with `regcred set-token`, or store the new one in a Secret of another name and give that to \
+         --api-token-secret"
     )
 }
 
@@ -255,50 +245,6 @@ async fn opt_in(connection: &Connection, name: &str, rotation: &SelfRotateArgs) 
     patched.map(drop).with_context(|| format!("cannot turn on self-rotation in Secret {namespace}/{name}"))
 }
 
-/// Whether that very ConfigMap is there, as after an earlier `create`. It fails if another has its name.
-async fn exists_already(connection: &Connection, wanted: &ConfigMap) -> anyhow::Result<bool> {
-    let (namespace, name, kubectl) = (&connection.namespace, wanted.name_any(), connection.kubectl());
-    let existing = connection.within::<ConfigMap>(namespace).get(&name).await;
-    match existing.with_context(|| format!("cannot look for ConfigMap {namespace}/{name}"))? {
-        Some(map) if (&map.data, &map.binary_data) != (&wanted.data, &wanted.binary_data) => bail!(
-            "ConfigMap {namespace}/{name} exists and holds something else than --ca-file. Choose another name \
-             for the credential, or delete it first: {kubectl} delete configmap {name} -n {namespace}"
-        ),
-        existing => Ok(existing.is_some()),
-    }
-}
-
-/// The resource goes last, so that the operator never finds it without its references.
-async fn write(
-    connection: &Connection,
-    manifest: &NewResource,
-    secret: Option<&Secret>,
-) -> anyhow::Result<AnyResource> {
-    let (namespace, mut made) = (&connection.namespace, Vec::new());
-    let (maps, secrets) = (connection.within::<ConfigMap>(namespace), connection.within::<Secret>(namespace));
-    if let Some(map) = &manifest.config_map {
-        let what = format!("ConfigMap {namespace}/{}", map.name_any());
-        maps.create(map, false).await.context(format!("cannot create {what}"))?;
-        made.push(what);
-    }
-    if let Some(secret) = secret {
-        let what = format!("Secret {namespace}/{}", secret.name_any());
-        secrets.create(secret, false).await.context(format!("cannot create {what}"))?;
-        made.push(what);
-    }
-    let created = manifest.kind.api(connection, Some(namespace)).create(&manifest.resource, false).await;
-    if let Some(secret) = secret.filter(|_| created.as_ref().is_err_and(ApiError::is_refusal))
-        && secrets.delete(&secret.name_any(), None).await.is_err()
-    {
-        output::warn(format!("the API token is left in Secret {namespace}/{}", secret.name_any()));
-    }
-    let created = created.with_context(|| format!("cannot create the {}", manifest.kind))?;
-    let resource = AnyResource::new(manifest.kind, created);
-    let with = if made.is_empty() { String::new() } else { format!(", with {}", made.join(" and ")) };
-    output::say(format!("Created {resource}{with}."))?;
-    Ok(resource)
-}
-
 fn success(resource: &AnyResource) -> String {
     let (secret, status) = (resource.secret_name(), &resource.status);
     match (&resource.spec, resource.served()) {
@@ -307,6 +253,13 @@ fn success(resource: &AnyResource) -> String {
              --set runners.secret={secret}",
             shell::quote(&spec.gitlab.url)
         ),
+        (AnySpec::Issuer(spec), _) if spec.grants.iter().any(|grant| grant.deliver.is_some()) => {
+            format!(
+                "Ready. See which namespaces it serves with: {} status {}",
+                invocation::program(),
+                resource.arguments()
+            )
+        }
         (AnySpec::Issuer(_), _) => {
             format!("Ready. A source names it with gitlab.issuer: {}.", resource.name())
         }

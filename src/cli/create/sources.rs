@@ -38,6 +38,7 @@ pub struct SourceArgs {
     pub dependency_proxy: bool,
     /// Copy the credential in this Secret. One that holds only a username and password needs its registry
     #[arg(long, value_name = "NAME[=REGISTRY]", value_parser = secret_and_registry, conflicts_with = "runner")]
+    #[arg(help_heading = "Copied log-in options")]
     from_secret: Vec<(String, Option<String>)>,
 }
 
@@ -52,7 +53,7 @@ impl SourceArgs {
         for (kind, path) in self.owners() {
             let gitlab = self.gitlab(name, Some((kind, path)))?;
             let path = gitlab[kind.to_string()].as_str().unwrap_or_default();
-            let name = free_name(path.rsplit('/').find(|last| !last.is_empty()).unwrap_or_default(), &items);
+            let name = free_name(path, &items);
             items.push(json!({"name": name, "gitlab": gitlab}));
         }
         for (secret, registry) in &self.from_secret {
@@ -117,9 +118,11 @@ impl SourceArgs {
     }
 }
 
-/// A source's name that none of `items` has.
-fn free_name(text: &str, items: &[Value]) -> String {
-    free_label(text, LONGEST_NAME, |name| items.iter().all(|item| item["name"] != name))
+/// A source's name, from the last part of its `path`, that none of `items` has.
+pub fn free_name(path: &str, items: &[Value]) -> String {
+    free_label(path.rsplit('/').find(|last| !last.is_empty()).unwrap_or_default(), LONGEST_NAME, |name| {
+        items.iter().all(|item| item["name"] != name)
+    })
 }
 
 fn secret_and_registry(value: &str) -> Result<(String, Option<String>), String> {

@@ -1,7 +1,10 @@
 use clap::Parser;
 use serde_json::{Value, json};
 
-use super::manifest::{NewResource, SpecArgs};
+use super::{
+    amend::amend,
+    manifest::{NewResource, SpecArgs},
+};
 use crate::cli::common::{AnyResource, AnySpec};
 
 #[derive(Parser)]
@@ -160,4 +163,62 @@ fn a_private_key_stays_out_of_the_config_map() {
     let flags = Flags::parse_from(["create", "app", "--project", "team/app"]);
     let combined = b"-----BEGIN CERTIFICATE-----\n-----BEGIN EC PRIVATE KEY-----\n".to_vec();
     assert!(NewResource::new(&flags.spec, None, Some(combined)).is_err());
+}
+
+/// The spec after `create` has run with `first` and then with `second`, and what the second run removed.
+fn rerun(first: &str, status: Value, second: &str) -> (Value, Vec<String>) {
+    let flags = Flags::parse_from(["create", "app"].into_iter().chain(first.split(' ')));
+    let NewResource { kind, mut resource, .. } = NewResource::new(&flags.spec, None, None).unwrap();
+    resource.data["status"] = status;
+    let removed = amend(kind, &mut resource, &spec(second).unwrap());
+    (resource.data["spec"].take(), removed)
+}
+
+fn failing(reason: &str) -> Value {
+    json!({"conditions": [crate::cli::common::readiness::tests::condition("Issued", "False", reason, "")]})
+}
+
+#[test]
+fn a_second_run_replaces_a_source_that_never_worked_and_adds_to_any_other() {
+    let (typo, right) = ("--issuer it --project a/crat", "--issuer it --project a/cart");
+    assert_eq!(rerun(typo, failing("NotFound"), right), (spec(right).unwrap(), vec!["a/crat".to_owned()]));
+
+    let both = spec("--issuer it --project a/crat --project a/cart").unwrap();
+    let mut once_worked = failing("NotFound");
+    once_worked["issuedAt"] = json!("2030-01-01T12:00:00Z");
+    for status in [json!({}), failing("RateLimited"), failing("SecretNotFound"), once_worked] {
+        assert_eq!(rerun(typo, status, right), (both.clone(), Vec::new()));
+    }
+    let (added, removed) = rerun(typo, failing("NotFound"), "--from-secret hub=docker.io");
+    assert_eq!((added, removed.len()), (spec(&format!("{typo} --from-secret hub=docker.io")).unwrap(), 0));
+}
+
+#[test]
+fn a_second_run_corrects_what_it_mentions_and_keeps_the_rest() {
+    for (first, second, meant) in [
+        (
+            "--project a/b --to-labels taem=x --adopt",
+            "--project a/b --to-labels team=x",
+            "--project a/b --to-labels team=x --adopt",
+        ),
+        (
+            "--issuer ti --project a/b --to shop",
+            "--issuer it --project A/b",
+            "--issuer it --project A/b --to shop",
+        ),
+        ("--project a --registry r.test", "--group a", "--group a --registry r.test"),
+        (
+            "--group a --dependency-proxy",
+            "--group a --lifetime 1h",
+            "--group a --dependency-proxy --lifetime 1h",
+        ),
+        ("--runner --project a --tag x", "--runner --group a", "--runner --group a --tag x"),
+        (
+            "--new-issuer --url a.test --to-labels team --grant a",
+            "--new-issuer --url b.test --to-labels team --grant b,a --deliver pull",
+            "--new-issuer --url b.test --to-labels team --grant a,b --deliver pull",
+        ),
+    ] {
+        assert_eq!(rerun(first, json!({}), second), (spec(meant).unwrap(), Vec::new()), "{second}");
+    }
 }

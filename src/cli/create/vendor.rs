@@ -5,7 +5,9 @@ use serde_json::{Value, json};
 
 use crate::{cli::common::values::object_name, source::ServiceUrl, util::text::trim};
 
-const HEADING: &str = "Harbor, Quay and JFrog options";
+const HARBOR: &str = "Harbor options";
+const QUAY: &str = "Quay options";
+const JFROG: &str = "JFrog options";
 const NOT_FOR_HARBOR: [&str; 5] =
     ["url", "api_token_secret", "dependency_proxy", "runner", "service_account"];
 const NOT_FOR_EXPIRING: [&str; 5] = ["url", "api_token_secret", "dependency_proxy", "runner", "lifetime"];
@@ -13,23 +15,23 @@ const NOT_FOR_EXPIRING: [&str; 5] = ["url", "api_token_secret", "dependency_prox
 #[derive(clap::Args)]
 pub struct VendorArgs {
     /// Pull from this Harbor project
-    #[arg(long, group = "owner", value_name = "HOST/PROJECT", conflicts_with_all = NOT_FOR_HARBOR, help_heading = HEADING)]
+    #[arg(long, group = "owner", value_name = "HOST/PROJECT", conflicts_with_all = NOT_FOR_HARBOR, help_heading = HARBOR)]
     harbor: Option<String>,
     /// Pull from this Quay, such as quay.io
-    #[arg(long, group = "owner", value_name = "HOST", conflicts_with_all = NOT_FOR_EXPIRING, help_heading = HEADING)]
+    #[arg(long, group = "owner", value_name = "HOST", conflicts_with_all = NOT_FOR_EXPIRING, help_heading = QUAY)]
     quay: Option<String>,
     /// Pull from this JFrog platform
-    #[arg(long, group = "owner", value_name = "HOST", conflicts_with_all = NOT_FOR_EXPIRING, help_heading = HEADING)]
+    #[arg(long, group = "owner", value_name = "HOST", conflicts_with_all = NOT_FOR_EXPIRING, help_heading = JFROG)]
     jfrog: Option<String>,
 
-    /// For --harbor: the Secret with the username and password of an account that may make robots
-    #[arg(long, value_name = "SECRET", value_parser = object_name, help_heading = HEADING)]
+    /// The Secret with the username and password of an account that may make robots
+    #[arg(long, value_name = "SECRET", value_parser = object_name, help_heading = HARBOR)]
     robot_from: Option<String>,
-    /// For --quay: the robot account that trusts --service-account
-    #[arg(long, value_name = "ORGANIZATION+NAME", help_heading = HEADING)]
+    /// The robot account that trusts --service-account
+    #[arg(long, value_name = "ORGANIZATION+NAME", help_heading = QUAY)]
     robot: Option<String>,
-    /// For --jfrog: the OpenID Connect integration that trusts --service-account
-    #[arg(long, value_name = "NAME", help_heading = HEADING)]
+    /// The OpenID Connect integration that trusts --service-account
+    #[arg(long, value_name = "NAME", help_heading = JFROG)]
     provider_name: Option<String>,
 }
 

@@ -11,7 +11,7 @@ use crate::{
         names::{IGNORE, PULL_SECRET_KEY, PULL_SECRET_TYPE},
     },
     cli::common::{Connection, invocation, shell::quote, values::object_name},
-    diagnosis::{Affected, CureStep, Diagnosis, SecretWrite, Workload},
+    diagnosis::{Affected, CureStep, Diagnosis, GitLabAccess, SecretWrite, Workload},
 };
 
 /// More pods than this are selected by their labels.
@@ -77,7 +77,7 @@ impl ScriptWriter<'_> {
                 "You may not {verb} {resource} there, so pass this finding on to someone who may."
             ));
             // A command for the namespace's own Secrets and pods is still shown, to be passed on as it is.
-            if !matches!((verb, resource), (_, "secrets") | ("delete", "pods")) {
+            if !matches!((verb, resource), (_, "secrets") | ("delete", "pods") | ("create", _)) {
                 return Some(());
             }
         }
@@ -144,6 +144,27 @@ impl ScriptWriter<'_> {
                 format!("{create} --runner \\\n    --project \"${{GITLAB_PROJECT:?}}\"{flags}")
             }
             CureStep::ShowStatus(resource) => self.regcred("status", &resource.name, &resource.namespace),
+            CureStep::ShowIssuer(name) => {
+                format!(
+                    "{} status registryissuer/{}{}",
+                    invocation::program(),
+                    valid(name)?,
+                    self.shell.flags
+                )
+            }
+            CureStep::AddSource { resource, project, access, adopt } => {
+                let access = match access {
+                    GitLabAccess::Issuer(issuer) => format!("--issuer {}", valid(issuer)?),
+                    GitLabAccess::ApiToken { url, secret } => {
+                        format!("--url={} --api-token-secret {}", quote(url), valid(secret)?)
+                    }
+                };
+                let (create, adopt) = (
+                    self.regcred("create", &valid(&resource.name)?, &resource.namespace),
+                    if *adopt { " --adopt" } else { "" },
+                );
+                format!("{create}{adopt} \\\n    {access} --project {}", quote(project))
+            }
             CureStep::ShowOperator(namespace) => {
                 format!("{} get deployments,pods", self.shell.kubectl(namespace))
             }

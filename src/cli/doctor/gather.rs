@@ -3,6 +3,7 @@
 use std::{
     cell::RefCell,
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
 };
 
 use futures::{StreamExt, stream};
@@ -14,14 +15,15 @@ use kube::ResourceExt;
 
 use super::{CONCURRENCY, installation::Installation, report::gap};
 use crate::{
-    api::{ResourceKey, names},
+    api::{ResourceKey, names, runner::RunnerCredential},
     cli::common::{
-        Connection, OperatorArgs, ResourceKind, Spinner, bare_namespace, everything, resource,
+        Connection, OperatorArgs, ResourceKind, Spinner, bare_namespace, everything, grants, resource,
         values::object_name, with_fields,
     },
     cluster::ApiError,
     diagnosis::{ObservedCluster, ObservedNamespace, ObservedSecret, Obstacle, Subject, Symptom},
     registry::Image,
+    rules::{grants::CachedIssuer, objects::CachedNamespace},
 };
 
 /// The most names of missing Secrets to look for in other namespaces. Each costs a search of all the cluster's Secrets.
@@ -35,8 +37,9 @@ pub struct Overlay {
     pub namespaces: BTreeMap<String, Namespace>,
     /// The namespaces that are to get a RunnerCredential.
     pub with_runners: BTreeSet<String>,
-    /// There are RegistryCredentials, which select namespaces by label even if regcred is yet to be installed.
-    pub has_credentials: bool,
+    pub issuers: BTreeMap<String, Arc<CachedIssuer>>,
+    /// There are resources, which select namespaces by label even if regcred is yet to be installed.
+    pub has_resources: bool,
 }
 
 /// The facts, and what could not be read for them.
@@ -95,6 +98,10 @@ struct ClusterReader<'a> {
     installation: Installation,
     is_installed: bool,
     has_hidden_resources: bool,
+    /// `None` if the caller may not list them.
+    issuers: Option<Vec<Arc<CachedIssuer>>>,
+    /// The namespaces to which RunnerCredentials in the operator's send their Secret.
+    with_runners: BTreeSet<String>,
     /// What could not be read.
     gaps: RefCell<Vec<String>>,
 }
@@ -109,7 +116,27 @@ impl<'a> ClusterReader<'a> {
         let webhook = !matches!(webhooks.get(names::WEBHOOK_CONFIGURATION).await, Ok(None));
         let installation = Installation::new(resources, webhook, liveness.as_ref());
         let (has_hidden_resources, gaps) = (is_installed && !are_all, RefCell::default());
-        Self { connection, overlay, installation, is_installed, has_hidden_resources, gaps }
+        let mut issuers =
+            if is_installed { grants::issuers(connection).await.ok() } else { Some(Vec::new()) };
+        if let Some(issuers) = &mut issuers {
+            issuers.retain(|issuer| !overlay.issuers.contains_key(&issuer.resource.name_any()));
+            issuers.extend(overlay.issuers.values().cloned());
+        }
+        let mut with_runners = overlay.with_runners.clone();
+        if is_installed {
+            let runners = connection.within::<RunnerCredential>(operator_namespace).list(everything()).await;
+            with_runners.extend(runners.into_iter().flatten().filter_map(|it| it.spec.secret_namespace));
+        }
+        Self {
+            connection,
+            overlay,
+            installation,
+            is_installed,
+            has_hidden_resources,
+            issuers,
+            with_runners,
+            gaps,
+        }
     }
 
     /// Notes a failure to read these `objects`.
@@ -140,8 +167,13 @@ impl<'a> ClusterReader<'a> {
         self.read_labels(name, &mut namespace).await;
         self.read_secrets(name, subjects, &mut namespace).await;
         let runners = ResourceKind::RunnerCredential.api(self.connection, Some(name));
-        namespace.has_runner = self.overlay.with_runners.contains(name)
+        namespace.has_runner = self.with_runners.contains(name)
             || self.is_installed && runners.list(everything()).await.is_ok_and(|found| !found.is_empty());
+        let labelled = CachedNamespace::new(&namespace.object, &Default::default()).into();
+        let entitlements = match &self.issuers {
+            Some(issuers) => issuers.iter().flat_map(|issuer| issuer.entitlements(name, &labelled)).collect(),
+            None => grants::published(self.connection, name).await,
+        };
         for subject in subjects {
             match namespace.accounts.contains_key(&subject.service_account) {
                 _ if subject.pod.is_some() => {}
@@ -149,7 +181,7 @@ impl<'a> ClusterReader<'a> {
                 // The ServiceAccount could not be read, so its pods may get a Secret that we cannot know of.
                 false => subject.look_ahead = subject.names_own_secrets,
             }
-            self.installation.cover(subject, &namespace);
+            self.installation.cover(subject, &namespace, &entitlements);
         }
         namespace
     }
@@ -166,7 +198,7 @@ impl<'a> ClusterReader<'a> {
     }
 
     async fn read_labels(&self, name: &str, into: &mut ObservedNamespace) {
-        if self.is_installed || self.overlay.has_credentials {
+        if self.is_installed || self.overlay.has_resources {
             match self
                 .or_gap(self.connection.all().get(name).await, &format!("The labels of namespace {name}"))
             {
@@ -187,12 +219,14 @@ impl<'a> ClusterReader<'a> {
         let api = self.connection.within::<Secret>(name);
         let observe = |secret: Secret| self.installation.observe(&secret);
         let listed = api.list(with_fields(&format!("type={}", names::PULL_SECRET_TYPE))).await;
+        let is_listed = listed.is_ok();
         into.secrets
             .extend(listed.into_iter().flatten().map(|secret| (secret.name_any(), Some(observe(secret)))));
         let planned = self.overlay.secrets.range(ResourceKey::new(name, "")..);
         for (key, secret) in planned.take_while(|(key, _)| *key.namespace == *name) {
             // A Secret that regcred keeps is not replaced, since regcred would put its entries back.
             let present = into.secrets.entry(key.name.to_string()).or_default();
+            into.new_secrets.extend((is_listed && present.is_none()).then(|| key.name.to_string()));
             present.take_if(|present| present.owner.is_none());
             present.get_or_insert_with(|| secret.clone());
         }

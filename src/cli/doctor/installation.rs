@@ -3,14 +3,21 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::Secret;
+use kube::ResourceExt;
 
-use super::known_resource::{KnownResource, KnownSource};
+use super::{
+    known_resource::{KnownResource, KnownSource},
+    remedy,
+};
 use crate::{
     api::{RegistryCredential, ResourceKey, human_duration, names},
     cli::common::{Liveness, OperatorState},
     diagnosis::{Coverage, ObservedNamespace, ObservedSecret, Obstacle, SecretOwner, Subject},
     registry::{Image, ImageSet},
-    rules::{injection::NewPod, labels::opts_out, objects::CachedNamespace, secret::CachedSecret},
+    rules::{
+        consent::Accepts, grants::Entitlement, injection::NewPod, labels::opts_out, objects::CachedNamespace,
+        rights::Rights, secret::CachedSecret, targeting::Reach,
+    },
     source,
 };
 
@@ -19,7 +26,7 @@ pub struct Installation {
     resources: BTreeMap<ResourceKey, KnownResource>,
     /// False only if the operator's webhook is known not to be registered, or not to answer.
     webhook: bool,
-    operator_namespace: String,
+    pub rights: Rights,
     down: Option<Obstacle>,
 }
 
@@ -41,15 +48,21 @@ impl Installation {
         });
         let down = evidence
             .map(|evidence| Obstacle::OperatorDown { namespace: operator_namespace.clone(), evidence });
-        Self { resources, webhook: webhook && down.is_none(), operator_namespace, down }
+        let secret_names = operator.map(|it| it.secret_names.clone()).unwrap_or_default();
+        let rights = Rights { operator_namespace: operator_namespace.into(), secret_names };
+        Self { resources, webhook: webhook && down.is_none(), rights, down }
     }
 
-    /// Notes at each container which resource is meant for its image.
-    pub fn cover(&self, subject: &mut Subject, namespace: &ObservedNamespace) {
+    /// Notes at each container which resource is meant for its image, and how else regcred could serve it.
+    pub fn cover(&self, subject: &mut Subject, namespace: &ObservedNamespace, entitlements: &[Entitlement]) {
         let (home, account) = (&subject.workload.namespace, namespace.account(&subject.service_account));
         // The opt-out is kept apart, to tell a resource that only it keeps out from one that does not target here.
         let mut labelled = CachedNamespace::new(&namespace.object, &Default::default());
         let is_ignored = std::mem::take(&mut labelled.opts_out);
+        let mut consenting = namespace.object.clone();
+        consenting.annotations_mut().insert(Accepts::AnySecret.annotation().to_owned(), "*".to_owned());
+        let consenting =
+            CachedNamespace { opts_out: false, ..CachedNamespace::new(&consenting, &Default::default()) };
         let of_resource = |image: &Image, key: &ResourceKey, resource: &KnownResource| {
             let (credential, spec) = (&resource.credential, &resource.credential.resource.spec);
             let is_idle = self.down.is_some() || spec.suspend;
@@ -57,8 +70,13 @@ impl Installation {
             let (source, whole_registry) = resource.source_for(image).or_else(unread)?;
             let secret = credential.resource.secret_name();
             let is_named = subject.pull_secrets.iter().any(|name| name == secret);
-            let of_namespace =
-                resource.namespace_obstacle(home, &labelled, namespace.contents_for(key), is_ignored);
+            let of_namespace = resource.namespace_obstacle(
+                home,
+                &labelled,
+                namespace.contents_for(key),
+                is_ignored,
+                &consenting,
+            );
             let obstacle = of_namespace.or_else(|| match self.stoppage(resource, source, home) {
                 stoppage if is_named => stoppage,
                 _ if account.opts_out => Some(Obstacle::AccountIgnored),
@@ -67,23 +85,38 @@ impl Installation {
                 }
                 stoppage => stoppage.or(opts_out(&subject.labels).then_some(Obstacle::PodIgnored)),
             });
-            let is_outside = matches!(obstacle, Some(Obstacle::NotTargeted { .. }));
+            let is_outside =
+                credential.targeting.reach(home, &labelled, namespace.contents_for(key)) == Reach::Outside;
+            // A resource that was made for another team's grant cannot be widened.
+            if is_outside && credential.delivered_by().is_some() {
+                return None;
+            }
             // A tenant's log-in for a whole registry says nothing about another tenant's pods.
             let is_unrelated = is_outside && whole_registry && credential.targeting.is_tenant() && !is_named;
             let on_demand = credential.is_on_demand();
             let rank =
                 (is_outside, !on_demand || obstacle.is_some(), !is_named, whole_registry, obstacle.is_none());
             let (resource, secret) = (key.clone(), secret.to_owned());
-            let coverage = Coverage { resource, secret, whole_registry, on_demand, obstacle };
+            let how_to_grant = source.how_to_grant.clone();
+            let coverage = Coverage { resource, secret, whole_registry, on_demand, how_to_grant, obstacle };
             (!is_unrelated).then_some((rank, coverage))
         };
         let of_image = |image: &str| {
-            let image = Image::parse(image).ok()?;
+            let Ok(image) = Image::parse(image) else { return (None, None) };
             let all = self.resources.iter().filter_map(|(key, resource)| of_resource(&image, key, resource));
-            Some(all.min_by_key(|(rank, _)| *rank)?.1)
+            let serving = self.resources.iter().filter(|(key, it)| {
+                it.credential.targeting.reach(home, &labelled, namespace.contents_for(key)) == Reach::Target
+            });
+            let remedy =
+                remedy::find(&image, home, entitlements, serving, &self.rights).filter(|_| !is_ignored);
+            (all.min_by_key(|(rank, _)| *rank).map(|(_, coverage)| coverage), remedy)
         };
         let found: Vec<_> = subject.containers.iter().map(|container| of_image(&container.image)).collect();
-        subject.containers.iter_mut().zip(found).for_each(|(container, found)| container.coverage = found);
+        subject
+            .containers
+            .iter_mut()
+            .zip(found)
+            .for_each(|(container, found)| (container.coverage, container.remedy) = found);
     }
 
     /// Why a target gets no fresh credential from that source. A failure that would outlast the operator's return, or
@@ -118,7 +151,7 @@ impl Installation {
             return;
         }
         let pod = NewPod {
-            operator_namespace: &self.operator_namespace,
+            operator_namespace: &self.rights.operator_namespace,
             namespace: &subject.workload.namespace,
             account_name: &subject.service_account,
             account: &namespace.account(&subject.service_account),

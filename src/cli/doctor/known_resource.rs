@@ -3,9 +3,9 @@
 use chrono::{DateTime, Utc};
 
 use crate::{
-    api::{ConditionStatus, ConditionType, Reason, RegistryCredential, SourceSpec},
+    api::{ConditionStatus, ConditionType, Reason, RegistryCredential, SourceSpec, credential::Source},
     cli::common::{overdue_by, parse_reason},
-    diagnosis::Obstacle,
+    diagnosis::{GitLabAccess, Obstacle},
     gitlab::Destination,
     registry::{Image, RegistryKey},
     rules::{
@@ -28,6 +28,9 @@ pub struct KnownSource {
     keys: Vec<RegistryKey>,
     /// Its path in GitLab. Until it has had a token, only this tells which images it is for.
     path: Option<String>,
+    pub how_to_grant: String,
+    /// For a GitLab source.
+    access: Option<GitLabAccess>,
 }
 
 impl KnownResource {
@@ -51,18 +54,31 @@ impl KnownResource {
         self.sources.iter().find(|source| source.keys.is_empty() && source.path.is_none())
     }
 
-    /// What keeps its Secret out of the namespace.
+    /// What its sources of that registry, or of that issuer, call GitLab's API with.
+    pub fn gitlab_access(&self, image: &Image, issuer: Option<&str>) -> Option<&GitLabAccess> {
+        self.sources.iter().find_map(|source| {
+            let access = source.access.as_ref()?;
+            let is_of_issuer = matches!(access, GitLabAccess::Issuer(name) if Some(&**name) == issuer);
+            (is_of_issuer || source.keys.iter().any(|key| key.host() == image.host())).then_some(access)
+        })
+    }
+
+    /// What keeps its Secret out of the namespace. `consenting` is the namespace as it would be if it accepted anything.
     pub fn namespace_obstacle(
         &self,
         name: &str,
         namespace: &CachedNamespace,
         contents: NamespaceContents,
         opts_out: bool,
+        consenting: &CachedNamespace,
     ) -> Option<Obstacle> {
         let targeting = &self.credential.targeting;
         match targeting.reach(name, namespace, contents) {
             Reach::Target => opts_out.then_some(Obstacle::NamespaceIgnored),
             Reach::NotAccepted => Some(Obstacle::NotAccepted(targeting.needs)),
+            Reach::Outside if targeting.reach(name, consenting, contents) == Reach::Target => {
+                Some(Obstacle::NotAccepted(targeting.needs))
+            }
             Reach::Outside => Some(Obstacle::NotTargeted {
                 by_name: self.targets_by_name && !targeting.is_tenant() && !opts_out,
             }),
@@ -120,12 +136,42 @@ impl KnownSource {
             let owner = place.owner()?;
             owner.id().is_none().then(|| owner.to_string().to_ascii_lowercase())
         });
-        Self { name: spec.name.map(str::to_owned), keys, path }
+        let access =
+            source.gitlab.as_ref().and_then(|gitlab| match (&gitlab.issuer, &gitlab.api_token_secret_ref) {
+                (Some(issuer), _) => Some(GitLabAccess::Issuer(issuer.clone())),
+                // `regcred create` can name a token only under the usual key.
+                (None, token) => {
+                    let token = token.as_ref().filter(|token| token.key == "token")?;
+                    Some(GitLabAccess::ApiToken { url: gitlab.url.clone(), secret: token.name.clone() })
+                }
+            });
+        Self { name: spec.name.map(str::to_owned), keys, path, how_to_grant: how_to_grant(source), access }
     }
 
     /// `None` if it is not for the image, else whether it is for the whole registry.
     fn width(&self, image: &Image) -> Option<bool> {
         let by_path = self.path.as_ref().filter(|path| is_within(image.repository(), path)).map(|_| false);
         self.keys.iter().filter(|key| key.matches(image)).map(|key| key.path().is_empty()).min().or(by_path)
+    }
+}
+
+/// See [`Coverage::how_to_grant`](crate::diagnosis::Coverage::how_to_grant).
+fn how_to_grant(source: &Source) -> String {
+    match source {
+        Source { quay: Some(quay), .. } => format!("give the robot {} the permission Read on that repository in Quay", quay.robot),
+        Source { jfrog: Some(jfrog), .. } => {
+            format!("let the user in the identity mapping of {} read that repository in JFrog", jfrog.provider_name)
+        }
+        Source { secret: Some(secret), .. } => {
+            format!("let the account whose password is in Secret {} read that repository, at the registry", secret.name)
+        }
+        Source { ecr: Some(_), .. } => {
+            "allow its IAM role or user ecr:BatchGetImage and ecr:GetDownloadUrlForLayer on that repository".to_owned()
+        }
+        Source { google: Some(_), .. } => "give its identity roles/artifactregistry.reader on that repository".to_owned(),
+        Source { acr: Some(_), .. } => {
+            "give its identity the role AcrPull, and then run `regcred rotate`, since a token keeps the rights that it had".to_owned()
+        }
+        _ => "add a source for the image's project to it, since a token pulls only from its own project or group".to_owned(),
     }
 }

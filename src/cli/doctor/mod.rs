@@ -6,7 +6,9 @@ mod installation;
 mod known_resource;
 mod manifests;
 mod owners;
+mod remedy;
 mod report;
+mod rewrites;
 mod rights;
 mod subjects;
 mod text;
@@ -90,6 +92,7 @@ async fn examine_cluster(args: &Args, connection: &Connection, net: Net) -> anyh
     let (facts, gaps) =
         gather::facts(connection, &args.operator, found.subjects, &Default::default(), &progress).await;
     let mut diagnosis = consult(&facts, &net.client(None)?, &progress).await;
+    rewrites::set_aside(connection, &mut diagnosis).await;
     diagnosis.unchecked.extend(found.gaps.into_iter().chain(gaps));
     let shell = Shell::new(connection, args.ca_file.as_deref(), &diagnosis).await;
     Ok(DoctorReport::new(diagnosis, found.checked, &shell))

@@ -1,4 +1,4 @@
-//! The report. Its JSON is a public format, described in `docs/troubleshooting.md`.
+//! The report. Its JSON is a public format, described in `docs/reference/doctor.md`.
 
 use std::collections::HashSet;
 
@@ -77,21 +77,22 @@ impl FindingReport {
     fn new(finding: Finding, shell: &Shell) -> Self {
         let mut cure = CureReport { advice: tidy(&finding.advice), commands: Vec::new() };
         let (mut workloads, mut said) = (Vec::new(), HashSet::new());
-        for (workload, mut affected) in finding.workloads {
+        for (workload, affected) in finding.workloads {
             let script = shell.script(&workload, &affected);
             // Workloads that share a Secret share the command that mends it.
             cure.commands.extend(script.commands.into_iter().filter(|command| said.insert(command.clone())));
             for note in script.notes.into_iter().filter(|note| said.insert(note.clone())) {
                 cure.advice = format!("{} {note}", cure.advice);
             }
-            affected.containers.iter_mut().for_each(|it| it.image = tidy(without_password(&it.image)));
+            let shown =
+                |it: AffectedContainer| AffectedContainer { image: tidy(without_password(&it.image)), ..it };
             workloads.push(WorkloadReport {
                 namespace: workload.namespace,
                 kind: tidy(&workload.kind),
                 name: tidy(&workload.name),
                 file: None,
                 pods: affected.pods.into_iter().collect(),
-                containers: affected.containers,
+                containers: affected.containers.into_iter().map(shown).collect(),
             });
         }
         Self {

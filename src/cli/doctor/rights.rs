@@ -28,6 +28,8 @@ impl Right {
             CureStep::Resume(key) | CureStep::Target(key) => {
                 ("patch", "registrycredentials", &*key.namespace)
             }
+            CureStep::ShowIssuer(_) => ("list", "registryissuers", ""),
+            CureStep::AddSource { resource, .. } => ("create", "registrycredentials", &*resource.namespace),
             CureStep::ShowOperator(namespace) => ("list", "pods", namespace.as_str()),
             CureStep::AcceptFrom(..) | CureStep::StopIgnoring { kind: "namespace", .. } => {
                 ("patch", "namespaces", home)
@@ -52,7 +54,7 @@ impl Right {
     /// A right counts as held if the cluster does not answer, so that its command is still shown.
     async fn is_held(&self, connection: &Connection) -> bool {
         let Self { verb, resource, namespace } = self;
-        let group = if *resource == "registrycredentials" { "regcred.dev" } else { "" };
+        let group = if resource.starts_with("registry") { "regcred.dev" } else { "" };
         let attributes = json!({"verb": verb, "group": group, "resource": resource, "namespace": namespace});
         let review = json!({"metadata": {}, "spec": {"resourceAttributes": attributes}});
         let answer = connection.all::<SelfSubjectAccessReview>().create(&review, false).await;

@@ -9,6 +9,7 @@ use anyhow::{Context, ensure};
 use chrono::{DateTime, Utc};
 use futures::{StreamExt, stream};
 
+use super::choice::ChoiceArgs;
 use crate::{
     api::{Failure, SourceId, SourceSpec},
     cli::common::{
@@ -50,14 +51,15 @@ impl LocalArgs {
         connection: &Connection,
         operator_namespace: &str,
         resources: &'a [AnyResource],
-        only: Option<&str>,
+        choice: &'a ChoiceArgs,
     ) -> anyhow::Result<Vec<&'a AnyResource>> {
         let origins = &Origins::for_clean_up(connection, operator_namespace, self.access.net()?);
         let (cluster, now) =
             (&cluster_id(connection, self.cluster_id.as_deref()).await?, connection.now().await?);
         let progress = Spinner::start("Revoking");
-        let sources =
-            resources.iter().flat_map(|it| it.source_specs(only).into_iter().map(move |spec| (it, spec)));
+        let sources = resources
+            .iter()
+            .flat_map(|it| it.source_specs(choice.source(it)).into_iter().map(move |spec| (it, spec)));
         let results = stream::iter(sources).map(async |(resource, spec)| {
             let id = SourceId::new(&resource.key(), spec.name);
             progress.set(format!("Revoking the tokens of {id}"));

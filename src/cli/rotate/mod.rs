@@ -1,6 +1,7 @@
 //! `regcred rotate`
 
 mod by_hand;
+mod choice;
 mod local;
 
 use std::collections::BTreeSet;
@@ -10,9 +11,8 @@ use chrono::{DateTime, SecondsFormat, Utc};
 use serde_json::json;
 
 use super::common::{
-    AnyResource, AnySpec, Connection, Exit, OperatorState, Readiness, Remark, ResourceKind, ResourceName,
-    ScopeArgs, WaitArgs, WaitStatus, cluster_id, condense, count, describe_api, output, parse_reason,
-    resource,
+    AnyResource, AnySpec, Connection, Exit, OperatorState, Readiness, Remark, ScopeArgs, WaitArgs,
+    WaitStatus, cluster_id, condense, count, describe_api, output, parse_reason,
 };
 use crate::{
     api::{ConditionStatus, ConditionType, Reason, RotateRequest, SourceSpec, human_duration, names},
@@ -21,7 +21,8 @@ use crate::{
 
 const BEYOND_RECALL: &str = "
 A revocation cannot recall:
-  - Registry sessions opened with an older token. They last up to 5 minutes by default, 15 on GitLab.com, 30 on Harbor.
+  - Registry sessions opened with an older token. They last 5 minutes by default, 15 on GitLab.com, 30 on Harbor
+    and 60 on Quay.
   - Images that were pulled already.
   - A stored API token or key. If that leaked too, revoke it and store a new one, for GitLab with set-token.
 If whoever took the token can still read the Secret, they can take the new one as well.";
@@ -30,17 +31,11 @@ If whoever took the token can still read the Secret, they can take the new one a
 #[command(after_help = "Examples:
   regcred rotate gitlab -n shop
   regcred rotate registries -n shop --source cart
+  regcred rotate --issuer company --path teams/shop --revoke
   regcred rotate --all -A --revoke     After a leak: every token in the cluster")]
 pub struct Args {
-    /// The RegistryCredential
-    #[arg(required_unless_present = "all", conflicts_with_all = ["all", "all_namespaces"])]
-    name: Option<ResourceName>,
-    /// Every RegistryCredential in the namespace, or with -A in the cluster
-    #[arg(long)]
-    all: bool,
-    /// Only this item of its spec.sources
-    #[arg(long, value_name = "NAME", conflicts_with = "all")]
-    source: Option<String>,
+    #[command(flatten)]
+    choice: choice::ChoiceArgs,
     /// Also delete the older tokens at once, even if no new one can be had or it is suspended. Pulls under way may fail
     #[arg(long)]
     revoke: bool,
@@ -54,38 +49,20 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<Exit> {
     let connection = args.scope.connect().await?;
-    let resources = resource::list(&connection).await?;
-    let chosen = match &args.name {
-        Some(name) => {
-            // Sorted by kind, so of two namesakes this is the one that can rotate.
-            let named = resource::named(&resources, name, &connection)?;
-            named.into_iter().take(1).collect()
-        }
-        None => {
-            resources.iter().filter(|one| one.kind == ResourceKind::RegistryCredential).collect::<Vec<_>>()
-        }
-    };
-    if chosen.is_empty() {
-        bail!(
-            "there is no RegistryCredential in {}; choose another with -n, or all with -A",
-            connection.place()
-        );
-    }
-    let source = args.source.as_deref();
-    chosen.iter().try_for_each(|resource| resource.require_source(source))?;
+    let chosen = args.choice.resources(&connection).await?;
     let operator = args.wait.look_for_operator(&connection).await?;
     if args.local.from_here && operator.state == OperatorState::Running {
         bail!("the operator is running, and replaces each token before it revokes it; leave --from-here out");
     }
 
-    let (asked, mut failed) = ask_all(&connection, &args, chosen, operator.now).await;
+    let (asked, mut failed) = ask_all(&connection, &args, &chosen, operator.now).await;
     let is_stranded =
         args.revoke && !asked.is_empty() && (operator.state == OperatorState::Down || args.local.from_here);
     let mut unfinished = Vec::new();
     if is_stranded && (args.local.from_here || !args.wait.no_wait) {
         if args.local.is_wanted()? {
             unfinished =
-                args.local.revoke(&connection, args.wait.operator.namespace(), &asked, source).await?;
+                args.local.revoke(&connection, args.wait.operator.namespace(), &asked, &args.choice).await?;
         } else {
             output::error(
                 "nothing is revoked yet. The request stands, and the operator acts on it when it is back",
@@ -104,8 +81,9 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
     unfinished.extend(unrotated);
     if args.revoke && !unfinished.is_empty() {
         let cluster = cluster_id(&connection, args.local.cluster_id.as_deref()).await.ok();
-        let advice =
-            unfinished.iter().flat_map(|resource| by_hand::advice(resource, source, cluster.as_deref()));
+        let advice = unfinished
+            .iter()
+            .flat_map(|resource| by_hand::advice(resource, args.choice.source(resource), cluster.as_deref()));
         condense(advice).iter().for_each(output::warn);
     }
     if args.revoke && !asked.is_empty() {
@@ -125,16 +103,16 @@ fn remark(resource: &AnyResource, kind: &str, text: String) -> Remark {
 async fn ask_all<'a>(
     connection: &Connection,
     args: &Args,
-    chosen: Vec<&'a AnyResource>,
+    chosen: &'a [AnyResource],
     now: DateTime<Utc>,
 ) -> (Vec<AnyResource>, Vec<Failed<'a>>) {
-    let wanted = RotateRequest { revokes: args.revoke, source: args.source.as_deref() };
     let annotating = |value: String| json!({"metadata": {"annotations": {names::ROTATE: value}}});
     let (mut asked, mut failed, mut skipped) = (Vec::new(), Vec::new(), Vec::new());
     for resource in chosen {
+        let wanted = RotateRequest { revokes: args.revoke, source: args.choice.source(resource) };
         match obstacle(resource, wanted) {
             // With --all, a source that mints nothing is no surprise.
-            Some(why) if args.all && resource.copied_secret(None).is_some() => {
+            Some(why) if args.choice.all && resource.copied_secret(None).is_some() => {
                 skipped.push(remark(resource, "", format!("Skipped {resource}: {why}")));
             }
             Some(why) => {

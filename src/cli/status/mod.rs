@@ -1,5 +1,6 @@
 //! `regcred status`
 
+mod access;
 mod delivered;
 mod report;
 #[cfg(test)]
@@ -11,13 +12,14 @@ use std::collections::BTreeSet;
 use self::report::{StatusItem, StatusReport};
 use super::common::{
     AnyResource, Exit, OperatorArgs, OperatorState, OutputArgs, Palette, ResourceKind, ResourceName,
-    ScopeArgs, invocation, output, resource,
+    ScopeArgs, error, grants, invocation, output, resource,
 };
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   regcred status -A
   regcred status gitlab -n shop
+  regcred status registryissuer/company     Also which namespaces may ask it for what
   regcred status -A -o json
 
 Exits 0 if all is well, 1 if something is not ready or the operator is down, 2 if it could not look.")]
@@ -53,22 +55,32 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
     };
     let operator = args.operator.liveness(&connection).await?;
     let now = operator.now;
-    let (issuers, items) = shown
+    let (mut issuers, items): (Vec<_>, _) = shown
         .into_iter()
         .map(|one| StatusItem::new(one, now))
         .partition(|item| item.kind == ResourceKind::RegistryIssuer);
-    let is_one_namespace = args.name.is_none() && !connection.all_namespaces;
-    let delivered =
-        if is_one_namespace { delivered::find(&connection, &resources).await } else { Vec::new() };
-    let report = StatusReport { operator, items, issuers, delivered };
+    for issuer in issuers.iter_mut().filter(|_| args.name.is_some()) {
+        let access = access::of_issuer(&connection, &issuer.name, &operator.namespace).await;
+        issuer.access = access.inspect_err(|why| output::warn(error::describe(why))).ok();
+    }
+    let (delivered, grants) = match args.name.is_none() && !connection.all_namespaces {
+        true => tokio::join!(
+            delivered::find(&connection, &resources),
+            grants::published(&connection, &connection.namespace)
+        ),
+        false => Default::default(),
+    };
+    let report = StatusReport { operator, items, issuers, delivered, grants };
 
     match args.output.format {
         Some(format) => format.print(&report)?,
-        None if report.all().next().is_none() && report.delivered.is_empty() => output::note(format!(
-            "No credentials in {}. To make one, see: {} create --help",
-            connection.place(),
-            invocation::program()
-        )),
+        None if report.all().next().is_none() && report.delivered.is_empty() && report.grants.is_empty() => {
+            output::note(format!(
+                "No credentials in {}. To make one, see: {} create --help",
+                connection.place(),
+                invocation::program()
+            ))
+        }
         None if args.name.is_some() => output::print(text::in_full(&report, Palette::stdout())?)?,
         None => output::print(text::overview(&report, connection.all_namespaces, Palette::stdout())?)?,
     }

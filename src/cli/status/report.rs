@@ -3,13 +3,14 @@
 use chrono::{DateTime, Utc};
 use serde::Serialize;
 
-use super::delivered::Delivered;
+use super::{access::NamespaceAccess, delivered::Delivered};
 use crate::{
     api::{
         ConditionStatus, ConditionType, Reason, human_duration,
         status::{NamespaceCounts, Problem, SourceStatus},
     },
     cli::common::{AnyResource, Liveness, Readiness, ResourceKind, overdue_by},
+    rules::grants::Entitlement,
 };
 
 #[derive(Serialize)]
@@ -20,6 +21,8 @@ pub struct StatusReport {
     pub issuers: Vec<StatusItem>,
     /// For one namespace, the Secrets that it gets from others.
     pub delivered: Vec<Delivered>,
+    /// For one namespace, what it may ask the issuers for.
+    pub grants: Vec<Entitlement>,
 }
 
 impl StatusReport {
@@ -49,6 +52,9 @@ pub struct StatusItem {
     /// For an issuer, how many resources name it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resources: Option<i64>,
+    /// For an issuer that was asked for by name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub access: Option<Vec<NamespaceAccess>>,
     /// All that is wrong, each thing once.
     pub problems: Vec<Problem>,
     /// For the text, which shows more.
@@ -75,7 +81,7 @@ impl StatusItem {
             problems: problems(resource, &readiness, now),
             ready: readiness.ready,
             reason: readiness.reason,
-
+            access: None,
             sources: status.sources.clone(),
             resources: resource.users,
             resource: resource.clone(),

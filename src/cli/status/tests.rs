@@ -19,11 +19,18 @@ fn report(conditions: &[Value], next_rotation: &str, problems: Value) -> StatusR
         "conditions": conditions,
         "problems": problems,
     });
-    let operator =
-        Liveness { state: OperatorState::Unknown, namespace: "ops".into(), last_seen: None, now: noon() };
+    let operator = Liveness {
+        state: OperatorState::Unknown,
+        namespace: "ops".into(),
+        last_seen: None,
+        secret_names: Vec::new(),
+        pod: None,
+        now: noon(),
+    };
     StatusReport {
         issuers: Vec::new(),
         delivered: Vec::new(),
+        grants: Vec::new(),
         operator,
         items: vec![StatusItem::new(&resource(status), noon())],
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use chrono::{DateTime, Utc};
 
 use super::{
+    access::NamespaceAccess,
     delivered::Delivered,
     report::{StatusItem, StatusReport},
 };
@@ -13,6 +14,7 @@ use crate::{
     cli::common::{
         AnyResource, AnySpec, FEW, Palette, ResourceKind, Style, count, first_of, output, repeats, some_of,
     },
+    rules::grants::Entitlement,
     source::{self, gitlab::describe},
     util::text::clean,
 };
@@ -47,18 +49,26 @@ pub fn overview(report: &StatusReport, all_namespaces: bool, palette: Palette) -
         let from = it.from.clone().or(Some("another namespace".to_owned()));
         vec![Some(it.secret_name.clone()), from, joined(it.registries.iter().cloned())]
     };
-    let tables: [(&[&str], Vec<_>); 3] = [
+    let grant_row = |it: &Entitlement| {
+        let [paths, scopes] = [&it.paths, &it.scopes].map(|list| joined(list.iter().cloned()));
+        vec![Some(it.issuer.clone()), paths, scopes, it.secret_name.clone()]
+    };
+    let tables: [(&[&str], Vec<_>); 4] = [
         (&header[first_column..], report.items.iter().map(row).collect()),
         (
             &["ISSUER", "STATE", "RESOURCES", "API TOKEN EXPIRES"],
             report.issuers.iter().map(issuer_row).collect(),
         ),
         (&["SECRET", "DELIVERED FROM", "REGISTRIES"], report.delivered.iter().map(delivered_row).collect()),
+        (&["ISSUER", "MAY ASK FOR", "SCOPES", "DELIVERED AS"], report.grants.iter().map(grant_row).collect()),
     ];
     let tables = tables.into_iter().filter(|(_, rows)| !rows.is_empty());
     let tables = tables.map(|(header, rows)| output::table(header, rows)).collect::<Result<Vec<_>, _>>()?;
     let problems = all_problems(report, palette) + &api_token_warnings(report.all(), palette);
-    Ok(tables.join("\n") + &problems + &summary(&report.items))
+    let rights = joined(report.operator.secret_names.iter().cloned()).map(|names| {
+        format!("\nThe operator has narrow rights. Outside its own namespace it may use only these Secrets: {names}.\n")
+    });
+    Ok(tables.join("\n") + &problems + &summary(&report.items) + &rights.unwrap_or_default())
 }
 
 /// The problems under each resource's name. Of many resources with the same reason, only the first is shown in full.
@@ -169,6 +179,15 @@ fn page(item: &StatusItem, now: DateTime<Utc>, palette: Palette) -> anyhow::Resu
     );
     if !item.sources.is_empty() {
         text += &format!("\n{}\n{}", palette.paint(Style::Strong, "Sources"), sources(item, now)?);
+    }
+    if let Some(access) = item.access.as_ref().filter(|access| !access.is_empty()) {
+        let row = |it: &NamespaceAccess| {
+            let [may_ask_for, asks_for] =
+                [&it.may_ask_for, &it.asks_for].map(|paths| joined(paths.iter().cloned()));
+            vec![Some(format!("  {}", it.namespace)), may_ask_for, asks_for]
+        };
+        let table = output::table(&["  NAMESPACE", "MAY ASK FOR", "ASKS FOR"], access.iter().map(row))?;
+        text += &format!("\n{}\n{table}", palette.paint(Style::Strong, "Access"));
     }
     if !item.problems.is_empty() {
         let problems = problems(item, &item.problems, palette);

@@ -3,13 +3,14 @@
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
 };
 
 use anyhow::Context;
 use k8s_openapi::api::{
     admissionregistration::v1::MutatingWebhookConfiguration,
     coordination::v1::Lease,
-    core::v1::{Namespace, Secret, ServiceAccount},
+    core::v1::{Secret, ServiceAccount},
 };
 use kube::ResourceExt;
 use serde_json::Value;
@@ -18,7 +19,7 @@ use crate::{
     api::{ResourceKey, SourceId, names},
     cli::common::{
         AnyResource, AnySpec, Connection, Liveness, ObjectApi, OperatorState, ResourceKind, Spinner,
-        everything, labelled, resource,
+        everything, grants, labelled, resource,
     },
     cluster::ApiError,
     registry::{RegistryKey, docker_config::RawConfig},
@@ -46,11 +47,13 @@ pub struct Inventory {
     pub copies: Vec<DeliveredCopy>,
     pub runner_secrets: Vec<RunnerSecret>,
     pub accounts: Vec<(ResourceKey, CachedAccount)>,
+    /// The ServiceAccounts that have [`names::GRANTS`].
+    pub told_of_grants: Vec<ResourceKey>,
     pub records: BTreeMap<SourceId, StateSecret>,
     /// What the operator made for itself.
     pub own: Vec<OwnObject>,
     pub operator_namespace: String,
-    namespaces: BTreeMap<String, CachedNamespace>,
+    namespaces: BTreeMap<String, Arc<CachedNamespace>>,
     reserved: ReservedNames,
     keep_secrets: bool,
 }
@@ -88,10 +91,7 @@ impl Inventory {
         let accounts = connection.all::<ServiceAccount>().list(everything()).await;
         let accounts = accounts.context("cannot list ServiceAccounts")?;
         let marked = accounts.iter().filter(|account| account.annotations().contains_key(names::ADDED));
-        let namespaces =
-            connection.all::<Namespace>().list(everything()).await.context("cannot list Namespaces")?;
-        let namespaces =
-            namespaces.iter().map(|it| (it.name_any(), CachedNamespace::new(it, &Default::default())));
+        let told = accounts.iter().filter(|account| account.annotations().contains_key(names::GRANTS));
         let issuers = resource::issuers(connection).await?;
         let issuer_specs = issuers.iter().filter_map(|issuer| match &issuer.spec {
             AnySpec::Issuer(spec) => Some(&**spec),
@@ -99,7 +99,8 @@ impl Inventory {
         });
         Ok(Self {
             resources,
-            namespaces: namespaces.collect(),
+            namespaces: grants::namespaces(connection).await.context("cannot list Namespaces")?,
+            told_of_grants: told.map(ResourceKey::of).collect(),
             reserved: ReservedNames::new(issuer_specs),
             issuers,
             runner_secrets: managed.iter().cloned().filter_map(RunnerSecret::of).collect(),
@@ -124,6 +125,7 @@ impl Inventory {
             && self.copies.is_empty()
             && self.runner_secrets.is_empty()
             && self.accounts.is_empty()
+            && self.told_of_grants.is_empty()
             && self.records.is_empty()
             && self.own.is_empty()
     }

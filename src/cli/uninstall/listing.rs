@@ -7,7 +7,7 @@ use chrono::{DateTime, Utc};
 use super::inventory::Inventory;
 use crate::{
     api::{ResourceKey, human_duration},
-    cli::common::{FEW, Remark, ResourceKind, condense, count, some_of},
+    cli::common::{FEW, Liveness, Remark, ResourceKind, condense, count, some_of},
     rotation::state::{RotationState, TokenHandle},
 };
 
@@ -26,7 +26,7 @@ impl Lines {
     }
 }
 
-pub fn describe(inventory: &Inventory, server: &str, skip_gitlab: bool, now: DateTime<Utc>) -> String {
+pub fn describe(inventory: &Inventory, server: &str, skip_gitlab: bool, operator: &Liveness) -> String {
     let providers = match skip_gitlab {
         true => "At the providers, unless a running operator removes them, it leaves:",
         false => "From the providers:",
@@ -34,7 +34,7 @@ pub fn describe(inventory: &Inventory, server: &str, skip_gitlab: bool, now: Dat
     let sections = [
         (format!("From the cluster at {server}, this removes:"), in_cluster(inventory)),
         (providers.into(), at_providers(inventory)),
-        ("It leaves:".into(), left(inventory, now)),
+        ("It leaves:".into(), left(inventory, operator.now)),
     ];
     let mut text = String::new();
     for (heading, lines) in sections.into_iter().filter(|section| !section.1.is_empty()) {
@@ -42,6 +42,14 @@ pub fn describe(inventory: &Inventory, server: &str, skip_gitlab: bool, now: Dat
     }
     if inventory.kept_copies().len() < inventory.copies.len() {
         text += "Running pods go on, but new ones will not be able to pull with those Secrets.\n";
+    }
+    let rights = operator.rights();
+    let uncovered = inventory.copies.iter().filter(|copy| !rights.covers_secret(&copy.key)).count();
+    if uncovered > 0 {
+        let secrets = count(uncovered, "Secret");
+        text += &format!(
+            "The operator's narrow rights do not cover {secrets}, so this command uses yours for those.\n"
+        );
     }
     text
 }
@@ -63,6 +71,7 @@ fn in_cluster(inventory: &Inventory) -> Vec<String> {
         account.added.iter().any(|name| !kept.contains(&ResourceKey::new(&key.namespace, name)))
     });
     lines.add("reference", " in the imagePullSecrets of ServiceAccounts", accounts.map(|(key, _)| key));
+    lines.add("annotation", " that lists a namespace's grants", &inventory.told_of_grants);
     let states = (!inventory.records.is_empty()).then(|| count(inventory.records.len(), "state Secret"));
     let own = inventory.own.iter().map(|(api, name)| format!("{} {name}", api.kind));
     let own: Vec<String> = states.into_iter().chain(own).collect();

@@ -15,6 +15,7 @@ use std::{
 };
 
 use anyhow::bail;
+use k8s_openapi::api::apps::v1::Deployment;
 
 use self::{
     inventory::Inventory,
@@ -59,17 +60,18 @@ pub struct Args {
 pub async fn run(args: Args) -> anyhow::Result<Exit> {
     let net = args.access.net()?;
     let connection = args.cluster.connect().await?;
-    let operator = find_operator(&connection, &args.operator_namespace).await?;
+    let mut operator = find_operator(&connection, &args.operator_namespace).await?;
     let id_was_given = args.cluster_id.is_some();
     let cluster_id = &cluster_id(&connection, args.cluster_id.as_deref()).await?;
     let origins = &Origins::for_clean_up(&connection, &operator.namespace, net);
-    let take_stock = async || Inventory::take(&connection, &operator, cluster_id, args.keep_secrets).await;
-    let shown = take_stock().await?;
+    let take_stock =
+        async |operator: &_| Inventory::take(&connection, operator, cluster_id, args.keep_secrets).await;
+    let shown = take_stock(&operator).await?;
     if shown.is_empty() {
         output::say(format!("There is nothing to remove in the cluster at {}.", connection.server))?;
         return say_what_stays(&connection, &operator).map(|()| Exit::Fine);
     }
-    output::say(listing::describe(&shown, &connection.server, args.skip_gitlab, operator.now))?;
+    output::say(listing::describe(&shown, &connection.server, args.skip_gitlab, &operator))?;
     if !args.skip_gitlab {
         saved_entries::warnings(origins, &shown).await.iter().for_each(output::warn);
     }
@@ -78,11 +80,14 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
         return Ok(Exit::Trouble);
     }
 
-    let mut unfinished = release::delete_resources(&connection, &shown.resources, args.keep_secrets).await?;
+    let mut unfinished = release::delete_resources(&connection, &shown, args.keep_secrets).await?;
     if operator.state == OperatorState::Running {
-        unfinished = wait_for_operator(&connection, unfinished).await?;
+        tokio::select! {
+            waited = wait_for_operator(&connection, &unfinished) => unfinished = waited?,
+            stopped = until_stopped(&connection, &args.operator_namespace) => operator = stopped,
+        }
     }
-    let mut left = take_stock().await?;
+    let mut left = take_stock(&operator).await?;
     // Some went without a finalizer. Their specs still say how to clean up after them.
     unfinished.retain(|resource| !left.has(resource));
     left.resources.extend(unfinished);
@@ -126,7 +131,11 @@ pub async fn run(args: Args) -> anyhow::Result<Exit> {
 /// Makes sure that the operator is in `namespace`. State Secrets say where API tokens are sent, so they are trusted
 /// only in a namespace that the user has named. A Lease elsewhere, which anyone might have made, stops the command.
 async fn find_operator(connection: &Connection, namespace: &str) -> anyhow::Result<Liveness> {
-    let operator = Liveness::read(connection, namespace).await?;
+    let mut operator = Liveness::read(connection, namespace).await?;
+    // Helm removes the operator's rights with its Deployment, so a pod that is stopping cannot release the Lease.
+    if operator.pod.is_some() && connection.within::<Deployment>(namespace).get("regcred").await?.is_none() {
+        operator.state = OperatorState::Down;
+    }
     let Some(all) = Liveness::search(connection).await? else {
         bail!(
             "you may not list Leases in all namespaces; uninstalling takes a cluster administrator's rights"
@@ -154,7 +163,7 @@ fn confirmed() -> anyhow::Result<bool> {
 /// Returns the resources that the operator may not have cleaned up after.
 async fn wait_for_operator(
     connection: &Connection,
-    deleted: Vec<AnyResource>,
+    deleted: &[AnyResource],
 ) -> anyhow::Result<Vec<AnyResource>> {
     // After this deadline the operator drops a finalizer with the work undone, so take over just before it.
     let patience = FINALIZER_DEADLINE.to_std()?.saturating_sub(Duration::from_secs(5));
@@ -165,13 +174,23 @@ async fn wait_for_operator(
         }
         _ => WaitStatus::Done,
     };
-    let waited = wait::poll(connection, &deleted, patience, judge).await?;
+    let waited = wait::poll(connection, deleted, patience, judge).await?;
     let unfinished = Vec::from_iter(waited.into_iter().filter_map(|(it, failure)| failure.and(Some(it))));
     if !unfinished.is_empty() {
         let seconds = started.elapsed().as_secs();
         output::note(format!("The operator has not finished after {seconds}s; taking over."));
     }
     Ok(unfinished)
+}
+
+async fn until_stopped(connection: &Connection, namespace: &str) -> Liveness {
+    loop {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        match find_operator(connection, namespace).await {
+            Ok(operator) if operator.state == OperatorState::Down => return operator,
+            _ => {}
+        }
+    }
 }
 
 fn say_what_stays(connection: &Connection, operator: &Liveness) -> anyhow::Result<()> {

@@ -11,8 +11,10 @@ use serde_json::json;
 
 use super::inventory::{DeliveredCopy, Inventory, OwnerKey};
 use crate::{
-    api::{ResourceKey, names},
-    cli::common::{AnyResource, Connection, ObjectApi, ResourceKind, Spinner, connection::CONCURRENCY},
+    api::{ResourceKey, issuer::Grant, names},
+    cli::common::{
+        AnyResource, AnySpec, Connection, ObjectApi, ResourceKind, Spinner, connection::CONCURRENCY,
+    },
     cluster::{ApiError, has_finalizer, ignore_not_found},
     rotation::state::state_names,
     rules::{
@@ -30,21 +32,32 @@ type PendingWrite<'a> = LocalBoxFuture<'a, anyhow::Result<()>>;
 /// Returns the resources as they were when they were deleted.
 pub async fn delete_resources(
     connection: &Connection,
-    resources: &[AnyResource],
+    inventory: &Inventory,
     keep_secrets: bool,
 ) -> anyhow::Result<Vec<AnyResource>> {
-    let deletions = resources.iter().map(async |resource| {
-        let mut resource = resource.clone();
-        let mut deletion = async || {
-            if keep_secrets {
-                resource = resource.merge(connection, json!({"spec": {"deletionPolicy": "Retain"}})).await?;
-            }
-            resource.api(connection).delete(resource.name(), None).await
-        };
-        ignore_not_found(deletion().await).with_context(|| format!("cannot delete {resource}"))?;
-        Ok(resource)
+    let retentions = inventory.resources.iter().map(async |resource| {
+        let retain = json!({"spec": {"deletionPolicy": "Retain"}});
+        match if keep_secrets { resource.merge(connection, retain).await } else { Ok(resource.clone()) } {
+            Err(error) if error.is_not_found() => Ok(resource.clone()),
+            patched => patched.with_context(|| format!("cannot have {resource} retain its Secrets")),
+        }
     });
-    stream::iter(deletions).buffered(CONCURRENCY).try_collect().await
+    let resources: Vec<AnyResource> = stream::iter(retentions).buffered(CONCURRENCY).try_collect().await?;
+    // An issuer would make the resources of its grants again.
+    for issuer in &inventory.issuers {
+        let AnySpec::Issuer(spec) = &issuer.spec else { continue };
+        let grants = Vec::from_iter(spec.grants.iter().map(|grant| Grant { deliver: None, ..grant.clone() }));
+        if grants != spec.grants {
+            let patched = issuer.merge(connection, json!({"spec": {"grants": grants}})).await;
+            patched.with_context(|| format!("cannot stop {issuer} from delivering"))?;
+        }
+    }
+    let deletions = resources.iter().map(async |resource| {
+        let deleted = resource.api(connection).delete(resource.name(), None).await;
+        ignore_not_found(deleted).with_context(|| format!("cannot delete {resource}"))
+    });
+    stream::iter(deletions).buffered(CONCURRENCY).try_collect::<()>().await?;
+    Ok(resources)
 }
 
 /// Releases ServiceAccounts and Secrets. References go first, so that no ServiceAccount names one that is missing.
@@ -124,7 +137,16 @@ pub async fn drop_records(
             }));
         }
     }
-    all(writes, None).await
+    let mut failures = all(writes, None).await;
+    // This comes after the issuers, since a running operator would tell the namespaces of their grants again.
+    let untell = inventory.told_of_grants.iter().filter(|_| to_retry.is_empty()).map(|key| {
+        let patch = json!({"metadata": {"annotations": {names::GRANTS: null}}});
+        update(connection.within(&key.namespace), key.clone(), move |_: ServiceAccount| {
+            Some(Release::Patch(SecretJson(patch.clone())))
+        })
+    });
+    failures.extend(all(untell.collect(), None).await);
+    failures
 }
 
 pub fn has_our_finalizer(resource: &AnyResource) -> bool {

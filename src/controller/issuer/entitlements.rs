@@ -14,10 +14,7 @@ use super::Context;
 use crate::{
     api::{ResourceKey, names, selection::Selection},
     cluster::{ApiError, LeaderClient, Queue, Raw, ignore_not_found},
-    rules::{
-        grants::{Applicant, Entitlement, Standing},
-        targeting::{NamespaceContents, Reach, Targeting},
-    },
+    rules::targeting::{NamespaceContents, Reach, Targeting},
     util::hash::digest,
 };
 
@@ -54,16 +51,8 @@ pub async fn run(context: &Arc<Context>) {
 fn annotation_due(Context { leader, caches, .. }: &Context, name: &Arc<str>) -> Option<String> {
     let account = caches.accounts.get(&ResourceKey::new(name, ACCOUNT))?;
     let namespace = caches.namespace(name).filter(|it| !it.terminating)?;
-    let mut entitlements: Vec<Entitlement> = Vec::new();
-    for (_, issuer) in caches.issuers.within("") {
-        let applicant = Applicant {
-            issuer,
-            name: name.clone(),
-            namespace: namespace.clone(),
-            standing: Standing::Tenant,
-        };
-        entitlements.extend(applicant.entitlements());
-    }
+    let issuers = caches.issuers.within("").into_iter();
+    let entitlements = Vec::from_iter(issuers.flat_map(|(_, issuer)| issuer.entitlements(name, &namespace)));
     // regcred keeps out of the namespaces and accounts that a selector does not reach.
     let everywhere = Selection { selector: Some(Default::default()), ..Selection::default() };
     let reach = Targeting::of_selection(&everywhere, &leader.cluster.namespace).reach(

@@ -109,6 +109,11 @@ fn plan(
         return Ok(existing.cloned().map(Write::Delete));
     };
     desired.metadata.namespace = Some(leader.cluster.namespace.to_string());
+    if let Some(existing) = existing {
+        // A grant has no say in these two, so people and `regcred uninstall --keep-secrets` may set them.
+        desired.spec.suspend = existing.resource.spec.suspend;
+        desired.spec.deletion_policy = existing.resource.spec.deletion_policy;
+    }
     let cached = CachedCredential::new(desired.clone(), leader.cluster.namespace.clone());
     leader.cluster.rights.check_delivery(desired.secret_name(), &cached.targeting)?;
     let Some(existing) = existing else {

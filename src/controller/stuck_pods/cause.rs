@@ -7,7 +7,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::pending::{FailedPull, PendingPod};
 use crate::{
-    api::{Reason, ResourceKey},
+    api::{ConditionType, Reason, ResourceKey},
     cluster::ServingResource,
     diagnosis::Symptom,
     registry::ImageSet,
@@ -50,7 +50,7 @@ impl PodContext {
         if !self.has_secret() && !credential.targeting.selects_account(&pod.account, account) {
             return None;
         }
-        let FailedPull { image, symptom, .. } = &pod.failures[failure];
+        let FailedPull { image, symptom, is_bare_refusal, .. } = &pod.failures[failure];
         let is_injected = webhook_in.is_some_and(|operator_namespace| {
             let images = &mut ImageSet::default();
             images.insert(image);
@@ -65,6 +65,12 @@ impl PodContext {
             self.why_it_lacks_the_secret(is_injected)
         } else if *symptom == Symptom::Anonymous {
             Reason::PullSecretMissing
+        } else if *is_bare_refusal
+            && ConditionType::Verified
+                .holds(credential.resource.status.as_ref().map_or(&[], |it| &it.conditions))
+        {
+            // The refusal has the log-in checked again, which turns `Verified` False if it is dead.
+            Reason::PullDenied
         } else {
             symptom.cause(true)
         };

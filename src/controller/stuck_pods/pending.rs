@@ -69,6 +69,8 @@ pub struct PodOwner {
 pub struct FailedPull {
     pub image: Image,
     pub symptom: Symptom,
+    /// A 401 did not come from a token service, so it does not say whether the log-in or only a right was lacking.
+    pub is_bare_refusal: bool,
     /// Greater for a failure that was first seen later.
     pub serial: u64,
 }
@@ -95,9 +97,14 @@ impl PendingPod {
             Some(match known.iter().find(|known| known.image == image) {
                 // Between two attempts, an older kubelet says only that it is backing off.
                 Some(known) if [known.symptom, Symptom::BackingOff].contains(&symptom) => {
-                    FailedPull { image, symptom: known.symptom, serial: known.serial }
+                    FailedPull { image, ..*known }
                 }
-                _ => FailedPull { image, symptom, serial },
+                _ => {
+                    let is_bare_refusal = symptom == Symptom::Refused
+                        && message.contains("manifests")
+                        && !message.contains(" token");
+                    FailedPull { image, symptom, is_bare_refusal, serial }
+                }
             })
         });
         let controller = pod.owner_references().iter().find(|owner| owner.controller == Some(true));

@@ -177,7 +177,10 @@ impl Limit {
         if announced.remaining > 0 {
             self.size = announced.observed.saturating_add(announced.remaining);
         }
-        let stated = Duration::from_secs(60) * self.size / self.per_minute;
+        // The figure for a minute is rounded up, so dividing by it would make an hour seem shorter than it is.
+        let is_hourly = self.size > self.per_minute && self.size.div_ceil(60) == self.per_minute;
+        let stated =
+            if is_hourly { LONGEST_PERIOD } else { Duration::from_secs(60) * self.size / self.per_minute };
         self.period = self.period.max(stated).max(announced.resets_in).min(LONGEST_PERIOD);
         if announced.reset > self.reset
             || (announced.reset < self.reset && self.resets_at + self.period < now)

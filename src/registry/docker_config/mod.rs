@@ -16,12 +16,8 @@ pub use self::{
     source::{StoredLogins, read},
 };
 use super::{DOCKER_HUB, DOCKER_HUB_INDEX, Login, Logins};
+use crate::net::json::is_too_complex;
 use crate::util::token::Token;
-
-/// Limits on a config's JSON. Parsed, an object takes about 700 bytes and a value up to 100, so a megabyte of tiny ones
-/// would take 80 MB.
-const MAX_OBJECTS: usize = 16_384;
-const MAX_VALUES: usize = 65_536;
 
 /// Why a Secret's data gives no log-in. No message quotes more of it than a registry's name.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -94,19 +90,4 @@ fn parse_json(text: &str) -> Result<Value, BadConfig> {
         return Err(BadConfig::TooComplex);
     }
     Ok(serde_json::from_str(text)?)
-}
-
-/// Counts brackets and commas outside strings, which needs no memory.
-fn is_too_complex(json: &str) -> bool {
-    let (mut bytes, mut in_string, mut objects, mut values) = (json.bytes(), false, 0, 0);
-    while let Some(byte) = bytes.next() {
-        match (byte, in_string) {
-            (b'"', _) => in_string = !in_string,
-            (b'\\', true) => _ = bytes.next(),
-            (b'{' | b'[', false) => objects += 1,
-            (b',', false) => values += 1,
-            _ => {}
-        }
-    }
-    objects > MAX_OBJECTS || values >= MAX_VALUES
 }

@@ -45,6 +45,14 @@ impl CachedIssuer {
         Self { resource: resource.into(), selections }
     }
 
+    /// What its grants give a tenant's namespace.
+    pub fn entitlements(self: &Arc<Self>, name: &str, namespace: &Arc<CachedNamespace>) -> Vec<Entitlement> {
+        let (issuer, namespace) = (self.clone(), namespace.clone());
+        Applicant { issuer, name: name.into(), namespace, standing: Standing::Tenant }
+            .entitlements()
+            .collect()
+    }
+
     /// Changes with its spec.
     pub fn revision(&self) -> u64 {
         digest((&self.resource.metadata.uid, self.resource.metadata.generation))
@@ -77,10 +85,16 @@ impl Standing {
 
 /// One grant, as it comes out for one namespace. The annotation [`GRANTS`](crate::api::names::GRANTS) lists these.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Entitlement {
     pub issuer: String,
+    /// The issuer's GitLab.
+    pub url: String,
     pub paths: Vec<String>,
     pub scopes: Vec<String>,
+    /// The Secret that the grant delivers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret_name: Option<String>,
 }
 
 /// The labels that a grant's variables stand for, with one namespace's values.
@@ -149,13 +163,14 @@ impl Applicant {
         digest((self.issuer.revision(), &self.namespace.labels, &self.standing))
     }
 
-    /// What the grants give the namespace.
-    pub fn entitlements(&self) -> impl Iterator<Item = Entitlement> {
+    fn entitlements(&self) -> impl Iterator<Item = Entitlement> {
         let issuer = self.issuer.resource.metadata.name.as_deref().unwrap_or_default();
         let all = self.grants().map(|grant| Entitlement {
             issuer: issuer.to_owned(),
+            url: self.issuer.resource.spec.gitlab.url.clone(),
             paths: self.paths(grant).collect(),
             scopes: grant.scopes.clone(),
+            secret_name: grant.deliver.as_ref().map(|deliver| deliver.secret_name.clone()),
         });
         all.filter(|it| !it.paths.is_empty())
     }

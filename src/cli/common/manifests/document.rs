@@ -1,29 +1,46 @@
 //! Splitting a file into its objects. Each is kept as JSON text, which takes a tenth of a tree's memory. Pure.
 
-use std::fmt;
+use std::{fmt, io};
 
-use anyhow::anyhow;
 use serde::{
     Deserialize, Deserializer,
-    de::{MapAccess, SeqAccess, Visitor},
+    de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor},
 };
-use serde_json::{Map, Value};
 use serde_saphyr::{Error, Spanned, options::DuplicateKeyPolicy};
+
+use crate::net::json::is_too_complex;
 
 /// The largest allowed input has fewer YAML nodes than this, unless aliases multiply them.
 const MOST_NODES: usize = 2_000_000;
+/// Below serde_json's limit, which each object meets when it is read back.
+const DEEPEST: usize = 120;
+/// The API server takes no larger request.
+const LARGEST_OBJECT: usize = 3 << 20;
+const TOO_LARGE: &str = "an object is larger than 3 MiB, or has over 16,384 maps and lists or 65,536 values";
+
+#[derive(Debug, thiserror::Error)]
+pub enum BadFile {
+    #[error("{TOO_LARGE}")]
+    ObjectTooLarge,
+    #[error("it is too deep or has too many values{0}")]
+    TooComplex(String),
+    #[error("it is not valid YAML or JSON{0}")]
+    Syntax(String),
+}
 
 /// The objects of one document: itself if it has a `kind`, or the items of a list.
 #[derive(Default)]
 pub struct Document(pub Vec<Box<str>>);
 
 /// Each document, with the template that Helm says it came from.
-pub fn split(text: &str) -> anyhow::Result<Vec<(Option<&str>, Document)>> {
+pub fn split(text: &str) -> Result<Vec<(Option<&str>, Document)>, BadFile> {
     // Unlike YAML, JSON may have one object after another, as jq prints them.
     let as_json =
         serde_json::Deserializer::from_str(text).into_iter().map(|it| it.map(|document| (None, document)));
-    if let Ok(documents) = as_json.collect() {
-        return Ok(documents);
+    match as_json.collect::<Result<_, serde_json::Error>>() {
+        Ok(documents) => return Ok(documents),
+        Err(error) if error.to_string().contains(TOO_LARGE) => return Err(BadFile::ObjectTooLarge),
+        Err(_) => {}
     }
     // Charts repeat labels and write file modes as 0644, and kubectl takes both.
     let options = serde_saphyr::options! {
@@ -31,14 +48,15 @@ pub fn split(text: &str) -> anyhow::Result<Vec<(Option<&str>, Document)>> {
         legacy_octal_numbers: true,
         with_snippet: false,
         alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: MOST_NODES / 10 },
-        budget: serde_saphyr::budget! { max_documents: MOST_NODES, max_nodes: MOST_NODES, max_events: 2 * MOST_NODES },
+        budget: serde_saphyr::budget! { max_depth: DEEPEST, max_documents: MOST_NODES, max_nodes: MOST_NODES, max_events: 2 * MOST_NODES },
     };
     let documents: Vec<Spanned<Document>> =
         serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
             let line = error.location().map(|at| format!(" at line {}", at.line())).unwrap_or_default();
             match is_over_limit(&error) {
-                true => anyhow!("it is too deep or has too many values{line}"),
-                false => anyhow!("it is not valid YAML or JSON{line}"),
+                true => BadFile::TooComplex(line),
+                false if error.to_string().contains(TOO_LARGE) => BadFile::ObjectTooLarge,
+                false => BadFile::Syntax(line),
             }
         })?;
     let (mut lines, mut template) = (text.lines().zip(1..).peekable(), None);
@@ -72,18 +90,31 @@ impl<'de> Visitor<'de> for Document {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        let mut fields = Map::new();
+        let (mut json, mut kind) = (ObjectText::default(), None);
         while let Some(name) = map.next_key::<String>()? {
-            match name.as_str() {
-                "items" => self = map.next_value()?,
-                _ => _ = fields.insert(name, map.next_value()?),
+            match (name.as_str(), kind.as_deref()) {
+                ("items", _) => self = map.next_value()?,
+                // A schema names no image, and some are larger than any workload.
+                ("spec", Some("CustomResourceDefinition")) => _ = map.next_value::<IgnoredAny>()?,
+                _ => {
+                    json.0.push(if json.0.is_empty() { b'{' } else { b',' });
+                    serde_json::to_writer(&mut json, &name).map_err(de::Error::custom)?;
+                    json.0.push(b':');
+                    let start = json.0.len();
+                    map.next_value_seed(&mut json)?;
+                    if name == "kind" {
+                        kind = serde_json::from_slice::<String>(&json.0[start..]).ok();
+                    }
+                }
             }
         }
-        Ok(match fields.get("kind").and_then(Value::as_str) {
-            Some(kind) if kind.ends_with("List") => self,
-            Some(_) => Self(vec![Value::Object(fields).to_string().into()]),
-            None => Self::default(),
-        })
+        let json = String::from_utf8(json.0).map_err(de::Error::custom)? + "}";
+        match kind {
+            Some(kind) if kind.ends_with("List") => Ok(self),
+            Some(_) if is_too_complex(&json) => Err(de::Error::custom(TOO_LARGE)),
+            Some(_) => Ok(Self(vec![json.into()])),
+            None => Ok(Self::default()),
+        }
     }
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
@@ -99,5 +130,30 @@ impl<'de> Visitor<'de> for Document {
 
     fn visit_unit<E>(self) -> Result<Self, E> {
         Ok(self)
+    }
+}
+
+/// The JSON of one object, to which values are copied as they are parsed.
+#[derive(Default)]
+struct ObjectText(Vec<u8>);
+
+impl<'de> DeserializeSeed<'de> for &mut ObjectText {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, value: D) -> Result<(), D::Error> {
+        serde_transcode::transcode(value, &mut serde_json::Serializer::new(self)).map_err(de::Error::custom)
+    }
+}
+
+impl io::Write for ObjectText {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > LARGEST_OBJECT {
+            return Err(io::Error::other(TOO_LARGE));
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

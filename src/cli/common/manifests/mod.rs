@@ -1,6 +1,7 @@
 //! The objects in what `-f` names. It may hold Secrets, so no error quotes a value from it.
 
 mod document;
+mod kustomize;
 mod objects;
 pub mod schema;
 
@@ -17,6 +18,7 @@ use k8s_openapi::{ByteString, api::core::v1::Secret};
 use serde::Deserialize;
 use serde_json::Value;
 
+use self::document::BadFile;
 pub use self::objects::ManifestObjects;
 use super::values;
 use crate::{
@@ -43,32 +45,67 @@ pub enum Depth {
     Subfolders,
 }
 
-/// Reads a file, stdin for `-`, or the YAML and JSON files in a folder. Each object is built only as it is taken.
-pub fn read(path: &Path, depth: Depth) -> anyhow::Result<impl ExactSizeIterator<Item = Manifest> + use<>> {
+type FileAndJson = (Arc<str>, Box<str>);
+
+/// What `-f` names.
+pub struct Manifests {
+    objects: Vec<FileAndJson>,
+    /// With [`Depth::Subfolders`], the files that something else has yet to complete, each with why.
+    pub unread: Vec<String>,
+}
+
+impl Manifests {
+    /// Each object is built only as it is taken.
+    pub fn objects(self) -> impl ExactSizeIterator<Item = Manifest> {
+        self.objects.into_iter().map(Manifest::of_json)
+    }
+}
+
+/// Reads a file, stdin for `-`, or the YAML and JSON files in a folder.
+pub fn read(path: &Path, depth: Depth) -> anyhow::Result<Manifests> {
     let cannot_use = |path: &Path| format!("cannot use {}", path.display());
-    let (mut objects, mut room) = (Vec::new(), LARGEST_INPUT);
-    let mut read_one = |file: &mut dyn Read, name: &str| {
+    let mut room = LARGEST_INPUT;
+    let mut text_of = |file: &mut dyn Read| {
         let mut bytes = Vec::new();
         file.take(room as u64 + 1).read_to_end(&mut bytes)?;
         room = room.checked_sub(bytes.len()).with_context(|| {
             format!("the input is larger than {} MiB; give a part of it at a time", LARGEST_INPUT >> 20)
         })?;
-        objects.extend(split(&bytes, name)?);
-        anyhow::Ok(())
+        decode(&bytes).context("it is not text in UTF-8 or UTF-16")
     };
     if path == Path::new("-") {
-        read_one(&mut std::io::stdin(), "stdin").context("cannot use stdin")?;
-    } else {
-        let files = if path.is_dir() { files_in(path, depth) } else { Ok(vec![path.into()]) };
-        let files = files.with_context(|| cannot_use(path))?;
-        let below = if depth == Depth::Folder { ", and folders in it are not read" } else { "" };
-        ensure!(!files.is_empty(), "{}: it has no .yaml, .yml or .json file{below}", cannot_use(path));
-        for path in &files {
-            let mut file = File::open(path).with_context(|| cannot_use(path))?;
-            read_one(&mut file, &path.display().to_string()).with_context(|| cannot_use(path))?;
+        let objects = text_of(&mut std::io::stdin()).and_then(|text| Ok(split(&text, "stdin")?));
+        return Ok(Manifests { objects: objects.context("cannot use stdin")?, unread: Vec::new() });
+    }
+    let files = if path.is_dir() { files_in(path, depth) } else { Ok(vec![path.into()]) };
+    let files = files.with_context(|| cannot_use(path))?;
+    let below = if depth == Depth::Folder { ", and folders in it are not read" } else { "" };
+    ensure!(!files.is_empty(), "{}: it has no .yaml, .yml or .json file{below}", cannot_use(path));
+    let mut texts = Vec::new();
+    for path in &files {
+        let text = File::open(path).map_err(Into::into).and_then(|mut file| text_of(&mut file));
+        texts.push((path.as_path(), text.with_context(|| cannot_use(path))?));
+    }
+
+    let is_tree = depth == Depth::Subfolders && path.is_dir();
+    let built = if is_tree { kustomize::unfinished_folders(&texts) } else { Default::default() };
+    let unread = built.iter().map(|folder| {
+        format!(
+            "The files in {0}: Kustomize completes them. Give -f the output of `kubectl kustomize {0}`.",
+            folder.display()
+        )
+    });
+    let mut manifests = Manifests { objects: Vec::new(), unread: unread.collect() };
+    for (path, text) in texts.into_iter().filter(|(path, _)| !path.ancestors().any(|it| built.contains(it))) {
+        match split(&text, &path.display().to_string()) {
+            Err(BadFile::Syntax(_)) if is_tree && text.contains("{{") => manifests.unread.push(format!(
+                "{}: it is a template. Give -f the output of `helm template`.",
+                path.display()
+            )),
+            objects => manifests.objects.extend(objects.with_context(|| cannot_use(path))?),
         }
     }
-    Ok(objects.into_iter().map(Manifest::of_json))
+    Ok(manifests)
 }
 
 fn files_in(folder: &Path, depth: Depth) -> std::io::Result<Vec<PathBuf>> {
@@ -86,11 +123,9 @@ fn files_in(folder: &Path, depth: Depth) -> std::io::Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// Each object's file, and its JSON.
-fn split(bytes: &[u8], file: &str) -> anyhow::Result<Vec<(Arc<str>, Box<str>)>> {
-    let text = decode(bytes).context("it is not text in UTF-8 or UTF-16")?;
+fn split(text: &str, file: &str) -> Result<Vec<FileAndJson>, BadFile> {
     let (mut objects, file) = (Vec::new(), Arc::<str>::from(file));
-    for (template, document) in document::split(&text)? {
+    for (template, document) in document::split(text)? {
         let file = template.map_or(file.clone(), Arc::from);
         objects.extend(document.0.into_iter().map(|json| (file.clone(), json)));
     }
@@ -99,11 +134,11 @@ fn split(bytes: &[u8], file: &str) -> anyhow::Result<Vec<(Arc<str>, Box<str>)>> 
 
 #[cfg(test)]
 pub fn parse(bytes: &[u8], file: &str) -> anyhow::Result<Vec<Manifest>> {
-    Ok(split(bytes, file)?.into_iter().map(Manifest::of_json).collect())
+    Ok(split(&decode(bytes).context("it is not text")?, file)?.into_iter().map(Manifest::of_json).collect())
 }
 
 impl Manifest {
-    fn of_json((file, json): (Arc<str>, Box<str>)) -> Self {
+    fn of_json((file, json): FileAndJson) -> Self {
         Self { file, object: serde_json::from_str(&json).unwrap_or_default() }
     }
 
@@ -162,8 +197,9 @@ mod tests {
     #[test]
     fn reads_a_folders_manifests_in_order_and_nothing_below() {
         let repository = Path::new(env!("CARGO_MANIFEST_DIR"));
-        let files =
-            Vec::from_iter(read(&repository.join("examples"), Depth::Folder).unwrap().map(|it| it.file));
+        let files = Vec::from_iter(
+            read(&repository.join("examples"), Depth::Folder).unwrap().objects().map(|it| it.file),
+        );
         assert!(files.len() > 5 && files.is_sorted());
         let error = format!("{:#}", read(&repository.join("tests"), Depth::Folder).err().unwrap());
         assert!(error.contains("tests: it has no .yaml"), "{error}");

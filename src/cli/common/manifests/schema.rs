@@ -1,7 +1,10 @@
 //! Checking a spec from a file against its CRD's fields and types. Pure.
 
+use std::collections::BTreeMap;
+
 use anyhow::{anyhow, bail, ensure};
 use kube::{CustomResourceExt, core::object::HasSpec};
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -10,8 +13,12 @@ use crate::util::text::clean;
 pub fn spec_of<K: CustomResourceExt + HasSpec<Spec: DeserializeOwned>>(
     object: &Value,
 ) -> anyhow::Result<K::Spec> {
-    let (definition, spec) = (json!(K::crd()), &object["spec"]);
-    let schema = &definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"];
+    /// By the CRD's name. Building one takes milliseconds.
+    static SCHEMAS: Mutex<BTreeMap<&str, Value>> = Mutex::new(BTreeMap::new());
+    let (mut schemas, spec) = (SCHEMAS.lock(), &object["spec"]);
+    let schema = schemas.entry(K::crd_name()).or_insert_with(|| {
+        json!(K::crd())["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"].take()
+    });
     ensure!(!spec.is_null(), "it has no spec");
     serde_json::from_value(conform(spec, schema, "spec")?)
         .map_err(|_| anyhow!("a value is out of range; `kubectl apply --dry-run=server` says which"))

@@ -139,18 +139,31 @@ pub fn apply(
                 && targeting.reach(&name, &labelled, namespace.contents_for(&delivery.key)) == Reach::Target
         };
         for delivery in deliveries.iter().filter(serves).collect::<Vec<_>>() {
+            let is_new = delivery.is_in_input && namespace.secret(delivery.secret_name()).is_none();
             let Some(unseen) = deliver(delivery, &name, namespace, input) else { continue };
             let key = &delivery.key;
             let why = format!(
                 "RegistryCredential {key} has yet to deliver its log-in. `regcred check` tries its sources."
             );
             for subject in subjects.iter_mut() {
-                if admit(delivery, subject, namespace, operator_namespace, input) {
+                let is_too_early = is_new && input.comes_before(&subject.workload, &delivery.object());
+                if is_too_early && subject.containers.iter().any(|it| delivery.covers(&it.image)) {
+                    withhold(subject, delivery.secret_name());
+                } else if admit(delivery, subject, namespace, operator_namespace, input) {
                     skip_images(subject, unseen, &why, &mut input.diagnosis.unchecked);
                 }
             }
         }
         for subject in subjects {
+            for secret in subject.pull_secrets.clone().iter().filter(|it| namespace.new_secrets.contains(*it))
+            {
+                if input.comes_before(
+                    &subject.workload,
+                    &Workload::new("Secret", &ResourceKey::new(&name, secret)),
+                ) {
+                    withhold(subject, secret);
+                }
+            }
             let is_to_come = |secret: &&String| namespace.secret(secret).is_none();
             let maker = |secret: &String| input.foreign_secrets.get(&ResourceKey::new(&name, secret));
             if let Some(kind) = subject.pull_secrets.iter().filter(is_to_come).find_map(maker) {
@@ -159,6 +172,12 @@ pub fn apply(
             }
         }
     }
+}
+
+/// Notes that the Secret is applied too late for the workload.
+fn withhold(subject: &mut Subject, secret: &str) {
+    subject.pull_secrets.retain(|name| name != secret);
+    subject.late_secrets.push(secret.to_owned());
 }
 
 /// Whether its pods will name the resource's Secret: themselves, by their ServiceAccount, or by injection.
@@ -204,6 +223,7 @@ fn admit(
             secret: secret.to_owned(),
             whole_registry: false,
             on_demand: false,
+            how_to_grant: String::new(),
             obstacle: Some(Obstacle::ComesAfterThePod(why.clone())),
         });
     }

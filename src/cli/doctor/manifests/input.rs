@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{PodTemplateSpec, ServiceAccount};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::first_pods::FirstPods;
+use super::{first_pods::FirstPods, order::Order};
 use crate::{
     api::{Reason, ResourceKey, names, runner::RunnerCredential},
     cli::{
@@ -32,14 +32,13 @@ const SECRET_MAKERS: [(&str, &str); 3] = [
     ("SealedSecret", "/spec/template/metadata/name"),
     ("VaultStaticSecret", "/spec/destination/name"),
 ];
-/// Argo CD applies a wave only when the resources of the earlier ones are Ready.
-const SYNC_WAVE: &str = "argocd.argoproj.io/sync-wave";
 
 #[derive(Default)]
 pub struct ManifestInput {
     pub subjects: Vec<Subject>,
     pub first_pods: BTreeMap<Workload, FirstPods>,
-    sync_waves: BTreeMap<Workload, i64>,
+    /// Of the objects whose order is not the default.
+    orders: BTreeMap<Workload, Order>,
     pub overlay: Overlay,
     /// regcred's resources, and what they may reference.
     pub objects: ManifestObjects,
@@ -62,8 +61,8 @@ impl ManifestInput {
             kind: clean(manifest.kind(), 63),
             name: clean(text("name").or(text("generateName")).unwrap_or_default(), 253),
         };
-        let wave = metadata["annotations"][SYNC_WAVE].as_str().and_then(|wave| wave.trim().parse().ok());
-        self.sync_waves.extend(wave.map(|wave| (object.clone(), wave)));
+        let order = Some(Order::of(&metadata["annotations"])).filter(|order| *order != Order::default());
+        self.orders.extend(order.map(|order| (object.clone(), order)));
         let file = manifest.file.clone();
         let kept = self.keep(manifest, &object, namespace).unwrap_or_else(|error| {
             let summary = format!("It is not valid: {}.", error.root_cause());
@@ -76,8 +75,16 @@ impl ManifestInput {
 
     /// Whether `object` is applied only once `other` is Ready.
     pub fn waits_for(&self, object: &Workload, other: &Workload) -> bool {
-        let wave = |object: &Workload| self.sync_waves.get(object).copied().unwrap_or(0);
-        wave(object) > wave(other)
+        self.order(object).sync_wave > self.order(other).sync_wave
+    }
+
+    /// Whether `other` is applied only once `workload` has run.
+    pub fn comes_before(&self, workload: &Workload, other: &Workload) -> bool {
+        self.order(workload) < self.order(other)
+    }
+
+    fn order(&self, object: &Workload) -> Order {
+        self.orders.get(object).copied().unwrap_or_default()
     }
 
     /// Takes in what bears on a pull. Returns whether a finding may be about this object.
@@ -86,6 +93,16 @@ impl ManifestInput {
         let group = version.rsplit_once('/').map_or("", |(group, _)| group);
         let is_built_in = !group.contains('.');
         match (group, manifest.kind()) {
+            (_, kind) if manifest.object["sops"].is_object() => {
+                if kind == "Secret" {
+                    self.foreign_secrets
+                        .insert(ResourceKey::new(&object.namespace, &object.name), "SOPS file");
+                }
+                self.diagnosis
+                    .unchecked
+                    .insert(format!("What {} holds: SOPS has encrypted it.", manifest.file));
+                return Ok(false);
+            }
             ("", "Secret") => match manifest.secret() {
                 Ok(secret) => {
                     self.overlay.secrets.insert(manifest.key(namespace)?, ObservedSecret::new(&secret, None));
@@ -105,8 +122,8 @@ impl ManifestInput {
                 self.objects.add(&manifest, namespace)?
             }
             ("regcred.dev", "RunnerCredential") => {
-                spec_of::<RunnerCredential>(&manifest.object)?;
-                self.overlay.with_runners.insert(object.namespace.clone());
+                let spec = spec_of::<RunnerCredential>(&manifest.object)?;
+                self.overlay.with_runners.insert(spec.secret_namespace.unwrap_or(object.namespace.clone()));
             }
             (_, kind) => {
                 if let Some((kind, pointer)) = SECRET_MAKERS.iter().find(|(maker, _)| *maker == kind) {
@@ -117,6 +134,13 @@ impl ManifestInput {
                 }
                 return match subject(&mut manifest, object) {
                     Ok(None) if !names_an_image(&manifest.object["spec"]) => Ok(false),
+                    Ok(Some((subject, _))) if subject.containers.is_empty() => {
+                        let why = "a patch, a trigger or a variable has yet to complete them";
+                        self.diagnosis
+                            .unchecked
+                            .insert(format!("The images of {} {}: {why}.", object.kind, object.name));
+                        Ok(false)
+                    }
                     Ok(Some((subject, first_pods))) => {
                         self.subjects.push(subject);
                         self.first_pods.extend(first_pods.map(|pods| (object.clone(), pods)));
@@ -139,7 +163,8 @@ impl ManifestInput {
 
 const WRONG_TYPE: &str = "a field has the wrong type; `kubectl apply --dry-run=server` says which";
 
-/// A workload that is suspended or scaled to zero counts too: it is being installed to run one day.
+/// A workload that is suspended or scaled to zero counts too: it is being installed to run one day. One that is yet to be
+/// completed has no containers.
 fn subject(
     manifest: &mut Manifest,
     workload: &Workload,
@@ -152,6 +177,15 @@ fn subject(
     let mut subject = Subject::of_template(workload.clone(), &template);
 
     let spec = template.spec.unwrap_or_default();
+    let has_trigger = manifest.object["metadata"]["annotations"].get("image.openshift.io/triggers").is_some()
+        || manifest.object["spec"]["triggers"]
+            .as_array()
+            .is_some_and(|all| all.iter().any(|it| it["type"] == "ImageChange"));
+    let images = spec.init_containers.iter().flatten().chain(&spec.containers).map(|it| it.image.as_deref());
+    if has_trigger || spec.containers.is_empty() || images.into_iter().any(is_placeholder) {
+        subject.containers.clear();
+        return Ok(Some((subject, None)));
+    }
     let first_pods = FirstPods::of(&manifest.object, &spec);
     let account =
         [spec.service_account_name, spec.service_account].into_iter().flatten().find(|it| !it.is_empty());
@@ -179,13 +213,25 @@ fn drop_fields(value: &mut Value, names: &[&str]) {
     }
 }
 
-/// Whether any field `image` is a string. In a schema, such as a CRD's, it is an object.
+/// Whether it has a field such as `image`, `imageName` or `baseImage` that may hold an image's name.
 fn names_an_image(value: &Value) -> bool {
+    let is_name = |field: &Value| {
+        field.is_string() || field["repository"].is_string() || field["name"].is_string() || field.is_array()
+    };
     match value {
-        Value::Object(fields) => {
-            fields.iter().any(|(name, field)| name == "image" && field.is_string() || names_an_image(field))
-        }
+        Value::Object(fields) => fields.iter().any(|(name, field)| {
+            let name = name.to_ascii_lowercase();
+            name.contains("image") && !name.contains("pull") && is_name(field) || names_an_image(field)
+        }),
         Value::Array(items) => items.iter().any(names_an_image),
         _ => false,
     }
+}
+
+/// Whether something else has yet to fill the image in: a patch's base, an OpenShift trigger, envsubst, Flux or ko. An
+/// empty one is none of these: it is what a chart renders for a missing value.
+fn is_placeholder(image: Option<&str>) -> bool {
+    image.is_none_or(|it| {
+        it.trim().is_empty() && !it.is_empty() || it.contains(['$', '{', '<']) || it.starts_with("ko://")
+    })
 }

@@ -3,6 +3,7 @@
 mod first_pods;
 mod forecast;
 mod input;
+mod order;
 mod resources;
 
 use std::{
@@ -19,6 +20,7 @@ use super::{
     commands::Shell,
     consult, gather,
     report::{DoctorReport, DoctorTotals},
+    rewrites,
 };
 use crate::{
     api::{CaBundleKind, Reason, RegistryCredential, ResourceKey},
@@ -33,40 +35,60 @@ use crate::{
         pull_secrets_of,
     },
     net::Net,
-    rules::ownership,
+    rules::{grants::CachedIssuer, ownership, rights::Rights},
     util::text::clean,
 };
 
+/// Each takes a few hundred bytes, and a finding about it a few thousand.
+const MOST_CONTAINERS: usize = 20_000;
+
 pub async fn run(args: &Args, path: &Path, net: Net) -> anyhow::Result<DoctorReport> {
     let progress = Spinner::start("Reading manifests");
-    let manifests = manifests::read(path, Depth::Subfolders)?;
+    let mut manifests = manifests::read(path, Depth::Subfolders)?;
+    let (unread, manifests) = (take(&mut manifests.unread), manifests.objects());
     let total = manifests.len();
     // A `helm template` that failed must not pass for a healthy chart.
-    ensure!(total > 0, "what -f names holds no Kubernetes object");
+    ensure!(
+        total > 0,
+        "what -f names holds no Kubernetes object that can be judged. {}",
+        unread.first().map_or("", |it| it)
+    );
     let connection = if args.offline { None } else { Some(args.scope.connect().await?) };
-    let mut operator_namespace = args.operator.namespace().to_owned();
+    let mut rights = Rights { operator_namespace: args.operator.namespace().into(), ..Rights::default() };
     if let Some(connection) = &connection {
         // Every later read may fail and be noted as a gap, so a cluster that is down must show here.
         connection.client.apiserver_version().await.map_err(ApiError::from)?;
-        operator_namespace = args.operator.liveness(connection).await?.namespace;
+        rights = args.operator.liveness(connection).await?.rights();
     }
+    let operator_namespace = rights.operator_namespace.clone();
     let namespace = connection
         .as_ref()
         .map(|it| &*it.namespace)
         .or(args.scope.one.namespace.as_deref())
         .unwrap_or("default");
-    let mut input = ManifestInput::default();
+    let (mut input, mut containers) = (ManifestInput::default(), 0);
+    input.diagnosis.unchecked.extend(unread);
     for (index, manifest) in manifests.enumerate() {
         progress.set(format!("Reading manifests (object {} of {total})", index + 1));
+        let known = input.subjects.len();
         input.add(manifest, namespace);
+        containers += input.subjects[known..].iter().map(|it| it.containers.len()).sum::<usize>();
+        ensure!(
+            containers <= MOST_CONTAINERS,
+            "the input has over {MOST_CONTAINERS} containers; give a part of it at a time"
+        );
     }
     let checked = DoctorTotals { pods: 0, workloads: input.subjects.len() };
 
     let connection = connection.ok_or_else(|| "--offline calls none".to_owned());
     let (manifests, recipients) = (take(&mut input.objects), args.recipients.clone());
     input.overlay.namespaces = manifests.namespaces.clone();
-    input.overlay.has_credentials = !manifests.resources.is_empty();
-    let origins = Origins { manifests, recipients, ..Origins::new(connection, &operator_namespace, net) };
+    let issuers =
+        manifests.issuers.iter().map(|(name, it)| (name.clone(), CachedIssuer::new(it.clone()).into()));
+    input.overlay.issuers = issuers.collect();
+    input.overlay.has_resources = !manifests.resources.is_empty() || !manifests.issuers.is_empty();
+    let origins =
+        Origins { manifests, recipients, rights, ..Origins::new(connection, &operator_namespace, net) };
     let deliveries = &deliveries(&origins, &mut input, &progress).await;
     let (mut diagnosis, mut shell) = (Diagnosis::default(), Shell::default());
     match &origins.connection {
@@ -77,6 +99,7 @@ pub async fn run(args: &Args, path: &Path, net: Net) -> anyhow::Result<DoctorRep
             input.diagnosis.unchecked.extend(gaps.into_iter().chain(missing_accounts(&facts)));
             forecast::apply(deliveries, &operator_namespace, &mut facts, &mut input);
             diagnosis = consult(&facts, &origins.net.client(None)?, &progress).await;
+            rewrites::set_aside(connection, &mut diagnosis).await;
             add_shapes(&mut input, &facts, false);
             shell = Shell::new(connection, args.ca_file.as_deref(), &diagnosis).await;
         }
@@ -204,6 +227,15 @@ fn cure_in_manifests(finding: &mut Finding, input: &ManifestInput) {
                 let file =
                     input.files.get(&Workload::new("Secret", &ResourceKey::new(&workload.namespace, secret)));
                 origins.extend(file.map(|file| format!("Secret {secret} is in {file}, so mend it there.")));
+                file.is_none()
+            }
+            CureStep::AddSource { resource, .. } => {
+                let file = input.files.get(&Workload::new("RegistryCredential", resource));
+                origins.extend(
+                    file.map(|file| {
+                        format!("RegistryCredential {resource} is in {file}, so change it there.")
+                    }),
+                );
                 file.is_none()
             }
             _ => true,

@@ -49,6 +49,11 @@ pub async fn delivery(
     let served = same_target.iter().flat_map(|it| &it.status).flat_map(|status| &status.registries);
     let served = served.filter_map(|key| RegistryKey::as_typed(key).ok()).collect();
     let credential = CachedCredential::new(resource, origins.operator_namespace.as_str().into());
+    if let Err(failure) =
+        origins.rights.check_delivery(credential.resource.secret_name(), &credential.targeting)
+    {
+        report(origins, &key, None, failure, diagnosis);
+    }
     PlannedDelivery { key, credential, logins, unseen, keeps_sources, served, is_in_input: true }
 }
 
