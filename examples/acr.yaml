@@ -1,5 +1,5 @@
 # Pulls from Azure Container Registry with no stored key: a managed identity trusts the ServiceAccount.
-# Its subject is system:serviceaccount:regcred-system:acr-puller. docs/registries.md has what to set up in Azure.
+# Its subject is system:serviceaccount:regcred-system:acr-puller. docs/reference/registries.md has what to set up in Azure.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

@@ -1,5 +1,5 @@
 # Pulls from Amazon ECR with no stored key: an IAM role trusts the ServiceAccount.
-# Its subject is system:serviceaccount:regcred-system:ecr-puller. docs/registries.md has what to set up in AWS.
+# Its subject is system:serviceaccount:regcred-system:ecr-puller. docs/reference/registries.md has what to set up in AWS.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

@@ -1,5 +1,5 @@
 # Pulls from Google Artifact Registry with no stored key: a workload identity pool trusts the ServiceAccount.
-# Its subject is system:serviceaccount:regcred-system:google-puller. docs/registries.md has what to set up in Google Cloud.
+# Its subject is system:serviceaccount:regcred-system:google-puller. docs/reference/registries.md has what to set up in Google Cloud.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

@@ -1,6 +1,6 @@
 # Pulls from JFrog Artifactory with no stored key. In JFrog, add an OpenID Connect integration for the
 # cluster's issuer, and map the subject system:serviceaccount:shop:jfrog-puller to a user who may read;
-# docs/registries.md has the steps.
+# docs/reference/registries.md has the steps.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

@@ -1,4 +1,4 @@
-# One token for every namespace, but a copy only where a pod pulls from the group. See docs/on-demand.md.
+# One token for every namespace, but a copy only where a pod pulls from the group. See docs/reference/pods.md.
 #
 # First store a GitLab token that has the api scope and the Owner role in the group:
 #   kubectl -n regcred-system create secret generic gitlab-api --from-file=token=./token.txt

@@ -1,5 +1,5 @@
 # Pulls from a Quay organization with no stored key. In Quay, add the cluster's issuer and the subject
-# system:serviceaccount:shop:quay-puller to the robot's federation; docs/registries.md has the steps.
+# system:serviceaccount:shop:quay-puller to the robot's federation; docs/reference/registries.md has the steps.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

@@ -1,4 +1,4 @@
-//! regcred keeps every pod able to pull from private registries. See `docs/architecture.md`.
+//! regcred keeps every pod able to pull from private registries. See `docs/contributing/architecture.md`.
 
 mod api;
 mod cli;

@@ -187,7 +187,7 @@ impl OwnerRef {
         let cause = if !owner.path_or_id.split('/').all(is_name) {
             "is not a path of letters, digits, '_', '-' and '.'"
         } else if kind == OwnerKind::Project && owner.id().is_none() && !owner.path_or_id.contains('/') {
-            "lacks its group"
+            "lacks its group, or is a group itself"
         } else {
             return Ok(owner);
         };

@@ -2,7 +2,7 @@
 //! provider.
 //!
 //! The caller passes in the time, asks for the [`RotationPlanner::next`] step, carries it out, and reports the
-//! [`RotationOutcome`]. Only what has been recorded is ever offered for delivery. `docs/architecture.md` has a token's
+//! [`RotationOutcome`]. Only what has been recorded is ever offered for delivery. `docs/contributing/architecture.md` has a token's
 //! state diagram. These terms recur:
 //!
 //! - To *record* is to write the [`RotationState`] to the source's state Secret.

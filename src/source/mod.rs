@@ -4,7 +4,7 @@
 //! [`Provider`] that mints tokens, and a provider whose tokens can be revoked also has a [`Revoker`].
 //!
 //! Code above this module knows only the [`SourceKind`]s. Nothing in it knows the operator, so the command line uses it
-//! too. `docs/architecture.md` says how to add a source.
+//! too. `docs/contributing/architecture.md` says how to add a source.
 
 pub mod acr;
 mod cloud;

@@ -1,4 +1,4 @@
-//! regcred seen from outside, on real parts. `docs/testing.md` says how to run and write these.
+//! regcred seen from outside, on real parts. `docs/contributing/testing.md` says how to run and write these.
 
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used, reason = "a panic fails one scenario")]
 
@@ -14,6 +14,7 @@ mod deploys;
 mod doctor;
 mod faults;
 mod install;
+mod narrow_rights;
 mod page;
 mod pods;
 mod readers;
@@ -21,6 +22,7 @@ mod registries;
 mod runner;
 mod scale;
 mod sources;
+mod tasks;
 mod tenants;
 
 fn main() -> std::process::ExitCode {
@@ -28,6 +30,8 @@ fn main() -> std::process::ExitCode {
         faults::scenarios(),
         crossings::scenarios(),
         compatibility::scenarios(),
+        tasks::scenarios(),
+        narrow_rights::scenarios(),
         api_token::scenarios(),
         install::scenarios(),
         deploys::scenarios(),

@@ -20,7 +20,13 @@ impl Page {
             std::os::unix::fs::symlink(&program, folder.join(program.file_name().context("no name")?))?;
         }
         std::os::unix::fs::symlink(testbed::regcred_binary(), folder.join("regcred"))?;
-        Ok(Self { text: text.replace("https://gitlab.com", w.gitlab().url()), steps_done: 0, folder })
+        Ok(Self { text, steps_done: 0, folder }.with("https://gitlab.com", w.gitlab().url()))
+    }
+
+    /// Puts something of the testbed's in the place of the page's example.
+    pub fn with(mut self, example: &str, local: &str) -> Self {
+        self.text = self.text.replace(example, local);
+        self
     }
 
     pub fn blocks(&self, language: &str) -> Vec<&str> {

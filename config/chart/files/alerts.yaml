@@ -12,7 +12,7 @@ groups:
         annotations:
           summary: No regcred replica leads, so no token is renewed.
           description: Pulls fail once the current tokens expire.
-          runbook: docs/monitoring.md#regcredoperatorabsent
+          runbook: docs/reference/monitoring.md#regcredoperatorabsent
 
       # A short-lived token is always near its end; it is in danger once its successor is late.
       # A resource's own series are the earliest of its sources', so each of several is judged by itself.
@@ -34,7 +34,7 @@ groups:
           description: >-
             The token of {{ with $labels.source }}source {{ . }} of {{ end }}{{ $labels.kind }} {{ $labels.resource_namespace }}/{{ $labels.resource_name }}
             {{ if gt $value 0.0 }}expires in {{ $value | humanizeDuration }}{{ else }}has expired{{ end }}.
-          runbook: docs/monitoring.md#regcredcredentialexpiring
+          runbook: docs/reference/monitoring.md#regcredcredentialexpiring
 
       - alert: RegcredRotationOverdue
         expr: |
@@ -48,7 +48,7 @@ groups:
           description: >-
             The rotation of {{ $labels.kind }} {{ $labels.resource_namespace }}/{{ $labels.resource_name }}
             is {{ $value | humanizeDuration }} late.
-          runbook: docs/monitoring.md#regcredrotationoverdue
+          runbook: docs/reference/monitoring.md#regcredrotationoverdue
 
       # A token has one warning however many resources use it, and none while it renews itself.
       - alert: RegcredApiTokenExpiring
@@ -63,7 +63,7 @@ groups:
           description: >-
             The API token in Secret {{ $labels.secret }}
             {{ if gt $value 0.0 }}expires in {{ $value | humanizeDuration }}{{ else }}has expired{{ end }}.
-          runbook: docs/monitoring.md#regcredapitokenexpiring
+          runbook: docs/reference/monitoring.md#regcredapitokenexpiring
 
       - alert: RegcredApiTokenLost
         expr: |
@@ -73,7 +73,7 @@ groups:
         annotations:
           summary: A rotated GitLab API token is not in its Secret.
           description: Secret {{ $labels.secret }} holds no API token that works ({{ $labels.reason }}).
-          runbook: docs/monitoring.md#regcredapitokenlost
+          runbook: docs/reference/monitoring.md#regcredapitokenlost
 
       - alert: RegcredSelfRotationRefused
         expr: |
@@ -84,7 +84,7 @@ groups:
         annotations:
           summary: A GitLab API token that should renew itself does not.
           description: The API token in Secret {{ $labels.secret }} is not rotated; ApiTokenFresh says why.
-          runbook: docs/monitoring.md#regcredselfrotationrefused
+          runbook: docs/reference/monitoring.md#regcredselfrotationrefused
 
       - alert: RegcredDeliveryFailing
         expr: |
@@ -99,7 +99,7 @@ groups:
           description: >-
             {{ $labels.kind }} {{ $labels.resource_namespace }}/{{ $labels.resource_name }}
             is not delivered to {{ $value }} of its namespaces.
-          runbook: docs/monitoring.md#regcreddeliveryfailing
+          runbook: docs/reference/monitoring.md#regcreddeliveryfailing
 
       - alert: RegcredInjectionMissed
         expr: max by (kind, resource_namespace, resource_name) (regcred_pods_injection_missed) > 0
@@ -111,7 +111,7 @@ groups:
           description: >-
             The webhook missed {{ $value }} of the pods that need
             {{ $labels.kind }} {{ $labels.resource_namespace }}/{{ $labels.resource_name }}.
-          runbook: docs/monitoring.md#regcredinjectionmissed
+          runbook: docs/reference/monitoring.md#regcredinjectionmissed
 
       - alert: RegcredNotReady
         expr: |
@@ -126,7 +126,7 @@ groups:
           description: >-
             {{ $labels.kind }} {{ with $labels.resource_namespace }}{{ . }}/{{ end }}{{ $labels.resource_name }}
             is not Ready; its conditions say why.
-          runbook: docs/monitoring.md#regcrednotready
+          runbook: docs/reference/monitoring.md#regcrednotready
 
       - alert: RegcredRevocationsFailing
         expr: sum by (kind) (increase(regcred_revocations_total{outcome="failure"}[15m])) > 0
@@ -136,4 +136,4 @@ groups:
         annotations:
           summary: Replaced tokens are not being deleted.
           description: GitLab refuses to delete tokens of a {{ $labels.kind }}; they work until they expire.
-          runbook: docs/monitoring.md#regcredrevocationsfailing
+          runbook: docs/reference/monitoring.md#regcredrevocationsfailing

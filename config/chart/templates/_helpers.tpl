@@ -31,7 +31,7 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 
 {{- define "regcred.image" -}}
 {{- $image := .Values.image }}
-{{- $repository := required "set image.repository to where you pushed the image; docs/install.md shows how to build it" (trim $image.repository) }}
+{{- $repository := required "set image.repository to where you pushed the image; docs/tasks/install.md shows how to build it" (trim $image.repository) }}
 {{- if regexMatch "://|@|:[^/]*$" $repository }}
 {{- fail (printf "image.repository is %q; give it without a scheme, and put a tag in image.tag and a digest in image.digest" $repository) }}
 {{- end }}

@@ -1,4 +1,4 @@
-//! The report. Its JSON is a public format, described in `docs/audit.md`. Pure.
+//! The report. Its JSON is a public format, described in `docs/reference/audit.md`. Pure.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 

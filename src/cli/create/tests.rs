@@ -206,13 +206,13 @@ fn a_second_run_corrects_what_it_mentions_and_keeps_the_rest() {
             "--issuer it --project A/b",
             "--issuer it --project A/b --to shop",
         ),
-        ("--project a --registry r.test", "--group a", "--group a --registry r.test"),
+        ("--project a/b --registry r.test", "--group a/b", "--group a/b --registry r.test"),
         (
             "--group a --dependency-proxy",
             "--group a --lifetime 1h",
             "--group a --dependency-proxy --lifetime 1h",
         ),
-        ("--runner --project a --tag x", "--runner --group a", "--runner --group a --tag x"),
+        ("--runner --project a/b --tag x", "--runner --group a", "--runner --group a --tag x"),
         (
             "--new-issuer --url a.test --to-labels team --grant a",
             "--new-issuer --url b.test --to-labels team --grant b,a --deliver pull",

@@ -25,6 +25,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::shared(a_dead_job_token_is_replaced_only_on_request),
         Scenario::shared(a_teams_own_registry_gets_it_no_grant),
         Scenario::shared(what_cannot_be_checked_is_said),
+        Scenario::own(a_public_image_needs_no_log_in_and_an_adopted_entry_is_not_deleted),
     ]
 }
 
@@ -142,7 +143,7 @@ async fn nine_namespaces_are_audited_and_keep_pulling_on_what_is_suggested(w: Wo
     let page = ending_with(1, audit(&w, "-A")).await?.stdout;
     ensure!(page.contains("ExpiryUnknown, in 6 Secrets") && page.contains("Add --gitlab"), "{page}");
 
-    let suggested = ending_with(1, audit(&w, "-A --suggest")).await?;
+    let suggested = ending_with(0, audit(&w, "-A --suggest")).await?;
     ensure!(suggested.stderr.contains("These replace 8 Secrets"), "{}", suggested.stderr);
     w.start_operator().await?;
     w.command(Program::Kubectl).args(["apply", "-f", "-"]).stdin(&suggested.stdout).run().await?;
@@ -168,7 +169,7 @@ async fn nine_namespaces_are_audited_and_keep_pulling_on_what_is_suggested(w: Wo
     let needed = items(&after["items"]).iter().filter(|item| !items(&item["workloads"]).is_empty());
     let is_sound = |item: &&Value| item["managedBy"].is_string() && items(&item["causes"]).is_empty();
     ensure!(needed.clone().count() == 10 && needed.filter(is_sound).count() == 10, "{after:#}");
-    let again = ending_with(1, audit(&w, "-A --suggest --timeout 5s")).await?;
+    let again = ending_with(0, audit(&w, "-A --suggest --timeout 5s")).await?;
     ensure!(again.stdout.is_empty(), "{}", again.stdout);
     Ok(())
 }
@@ -183,7 +184,7 @@ async fn a_dead_job_token_is_replaced_only_on_request(w: World) -> Result<()> {
     ensure!(findings(&w, &found) == ["LoginRefused: shop", "JobToken: shop"], "{found:#}");
 
     for (flags, hint) in [("", "add --include-dead"), ("--include-dead", "Add --gitlab")] {
-        let output = ending_with(1, audit(&w, &format!("-n {shop} --suggest {flags}"))).await?;
+        let output = ending_with(0, audit(&w, &format!("-n {shop} --suggest {flags}"))).await?;
         ensure!(
             output.stdout.is_empty() && output.stderr.contains(hint),
             "{}{}",
@@ -192,7 +193,7 @@ async fn a_dead_job_token_is_replaced_only_on_request(w: World) -> Result<()> {
         );
     }
     let list =
-        report(1, audit_as(&w, &app.api_token, &format!("-n {shop} --suggest --include-dead"))).await?;
+        report(0, audit_as(&w, &app.api_token, &format!("-n {shop} --suggest --include-dead"))).await?;
     let resource = items(&list["items"]).last().context("nothing is suggested")?;
     ensure!(resource["spec"]["sources"][0]["gitlab"]["project"] == app.path, "{list:#}");
     Ok(())
@@ -218,6 +219,36 @@ async fn a_teams_own_registry_gets_it_no_grant(w: World) -> Result<()> {
     ensure!(server.calls().iter().any(|path| path.contains(&vault.path)), "the image was not asked for");
     ensure!(output.stdout.is_empty(), "{}", output.stdout);
     ensure!(output.stderr.contains("GitLab does not let the log-in pull"), "{}", output.stderr);
+    Ok(())
+}
+
+async fn a_public_image_needs_no_log_in_and_an_adopted_entry_is_not_deleted(w: World) -> Result<()> {
+    let (shop, app, public) = (w.namespace("shop").await?, w.project("app"), w.project("public"));
+    w.gitlab().make_public(&public.path);
+    let token = w.gitlab().add_deploy_token(&app.path, "by hand", &["read_registry"], None);
+    w.pull_secret(&shop, SECRET, w.registry().host(), &login_of(&token)).await?;
+    let sidecar = json!({"initContainers": [{"name": "sidecar", "image": w.push_image(&public).await?}]});
+    let job = workload(&w, &shop, &w.push_image(&app).await?, merged(naming_the_secret(), sidecar)).await?;
+    let list = report(0, audit(&w, &format!("-n {shop} --suggest"))).await?.to_string();
+    ensure!(list.contains(&app.path) && !list.contains(&public.path), "{list}");
+
+    job.delete().await?;
+    w.start_operator().await?;
+    w.credential(&shop, SECRET, &app, json!({"target": {"secret": {"adopt": true}}})).await?.ready().await?;
+    let advice = report(1, audit(&w, &format!("-n {shop}"))).await?["findings"].to_string();
+    ensure!(advice.contains("adoptionPolicy: Replace") && !advice.contains("delete the Secret"), "{advice}");
+
+    // This registry lets anyone pull, whatever password they send.
+    let (open, endpoint) = (w.namespace("open").await?, Endpoint::any(&w)?);
+    let host = endpoint.host().to_owned();
+    let manifest = async || [("content-type", "application/vnd.oci.image.manifest.v1+json")];
+    let challenge = async || (StatusCode::UNAUTHORIZED, [("www-authenticate", r#"Basic realm="registry""#)]);
+    let _server =
+        endpoint.serve(Router::new().route("/v2/", axum::routing::any(challenge)).fallback(manifest))?;
+    w.pull_secret(&open, SECRET, &host, &Login::new("nobody", "long-dead")).await?;
+    workload(&w, &open, &format!("{host}/library/app:1"), naming_the_secret()).await?;
+    let found = report(1, audit(&w, &format!("-n {open}"))).await?;
+    ensure!(items(&found["findings"]).iter().all(|it| it["severity"] == "Low"), "{found:#}");
     Ok(())
 }
 

@@ -13,6 +13,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::shared(overwrites_no_secret),
         Scenario::shared(a_dry_run_and_set_token_do_the_same),
         Scenario::shared(makes_a_runner),
+        Scenario::shared(a_second_run_corrects_a_typo_or_adds_a_source),
     ]
 }
 
@@ -34,7 +35,7 @@ async fn goes_from_an_api_token_to_a_pull(w: World) -> Result<()> {
     ensure!(w.secret_value(&shop, "app-api", "token").await? == project.api_token);
     ensure!(w.gitlab().minted(&project.path).len() == 1, "the check minted a token without need");
 
-    expect(calling_gitlab(&w, &line).stdin(&from_notepad), 1, &["exists already", "set-token"]).await?;
+    expect(calling_gitlab(&w, &line).stdin(&from_notepad), 0, &["Kept", "Ready."]).await?;
     let resource = w.object("RegistryCredential", &shop, "app");
     resource.delete().await?;
     resource.gone().await?;
@@ -50,10 +51,12 @@ async fn says_what_is_lacking_and_creates_nothing(w: World) -> Result<()> {
     let expired = token(Role::Owner, "api");
     gitlab.expire_api_token(&expired);
     let good = || project.api_token.clone();
+    w.project("sub/app");
     let (deleted, no_registry) = (w.project("deleted").path, w.project("no-registry").path);
     gitlab.schedule_deletion(&deleted, true);
     gitlab.set(&no_registry, Setting::RegistryOff);
-    let cases: [(&str, String, &[&str]); 12] = [
+    let cases: [(&str, String, &[&str]); 13] = [
+        (&format!("--project {}/sub", project.group), good(), &["is a group", "--group"]),
         (&format!("--project {deleted}"), good(), &["was deleted in GitLab"]),
         (&format!("--project {no_registry}"), good(), &["is turned off"]),
         (&in_project, token(Role::Owner, "read_registry"), &["scopes are only read_registry", "with api"]),
@@ -153,4 +156,21 @@ async fn makes_a_runner(w: World) -> Result<()> {
     let token = w.secret_value(&all, "app", "runner-token").await?;
     ensure!(w.gitlab().runners("").iter().any(|runner| runner.token == token && runner.owner.is_empty()));
     Ok(())
+}
+
+async fn a_second_run_corrects_a_typo_or_adds_a_source(w: World) -> Result<()> {
+    let (shop, [app, web]) = (w.namespace("shop").await?, ["app", "web"].map(|name| w.project(name)));
+    let typo = format!("--project {}-typo --skip-check", app.path);
+    expect(create(&w, &shop, &typo).stdin(&app.api_token), 1, &["NotFound"]).await?;
+
+    // The token is stored already, so none is asked for.
+    let corrected = create(&w, &shop, &format!("--project {}", app.path));
+    expect(corrected, 0, &["Changed", "-typo from it, which did not work", "Ready."]).await?;
+    expect(create(&w, &shop, &format!("--project {}", web.path)), 0, &["Changed", "Ready."]).await?;
+    eventually("the Secret serves both", async || {
+        let logins = w.logins(&shop, "app").await?;
+        ensure!(logins.keys().eq([&app.prefix, &web.prefix]), "{logins:?}");
+        Ok(())
+    })
+    .await
 }

@@ -11,6 +11,8 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::alone(every_command_has_an_example_and_is_completed),
         Scenario::alone(works_as_a_kubectl_plugin).needs([Program::Kubectl]),
         Scenario::alone(says_why_it_cannot_reach_the_cluster),
+        Scenario::alone(an_odd_kubeconfig_connects_or_says_why_not),
+        Scenario::alone(an_error_names_the_proxy_that_was_used),
         Scenario::alone(a_closed_pipe_is_no_error),
         Scenario::alone(a_token_in_an_argument_is_refused_unseen),
     ]
@@ -82,6 +84,54 @@ async fn says_why_it_cannot_reach_the_cluster(site: Site) -> Result<()> {
     let impatient = status("rotate app --context hangs --request-timeout 200ms");
     expect(impatient, 1, &["did not answer in 200ms", "--request-timeout"]).await?;
     Ok(())
+}
+
+async fn an_odd_kubeconfig_connects_or_says_why_not(site: Site) -> Result<()> {
+    let (closed, path) = (site.free_address()?, |name: &str| site.dir().join(name).display().to_string());
+    let config = |cluster: Value, user: Value| {
+        let cluster = merged(json!({"server": format!("https://{closed}")}), cluster);
+        json!({
+            "clusters": [{"name": "a", "cluster": cluster}], "users": [{"name": "a", "user": user}],
+            "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}], "current-context": "a",
+        })
+    };
+    let status = |before: &str, config: Value| {
+        std::fs::write(path("kubeconfig"), config.to_string())?;
+        anyhow::Ok(site.regcred().arg("status").env("KUBECONFIG", format!("{before}{}", path("kubeconfig"))))
+    };
+    // A refused connection shows that the file was understood.
+    std::fs::write(path("first"), r#"current-context: """#)?;
+    for before in ["missing", "first"].map(|name| format!("{}:", path(name))) {
+        expect(status(&before, config(json!({}), json!({})))?, 2, &[&closed.to_string(), "refused"]).await?;
+    }
+    let no_scheme = config(json!({"server": format!("localhost:{}", closed.port())}), json!({}));
+    expect(status("", no_scheme)?, 2, &["does not start with https://"]).await?;
+    site.secret("a2V5LW1hdGVyaWFs");
+    let wrapped =
+        json!({"client-certificate-data": "Y2Vy\ndA==", "client-key-data": "a2V5LW1hdGVyaWFs\nIQ=="});
+    let output = expect(status("", config(json!({}), wrapped))?, 2, &["kubectl config view --raw"]).await?;
+    ensure!(!output.stderr.contains("a2V5"), "{}", output.stderr);
+
+    let proxy = tokio::net::TcpListener::from_std(site.listener()?)?;
+    let socks = config(json!({"proxy-url": format!("socks5://{}", proxy.local_addr()?)}), json!({}));
+    let greeting =
+        async { anyhow::Ok(tokio::io::AsyncReadExt::read_u8(&mut proxy.accept().await?.0).await?) };
+    tokio::select! {
+        version = greeting => ensure!(version? == 5, "that is no SOCKS5 greeting"),
+        output = status("", socks)?.output() => bail!("it never called the proxy: {}", output?.stderr),
+    }
+    Ok(())
+}
+
+async fn an_error_names_the_proxy_that_was_used(site: Site) -> Result<()> {
+    let source =
+        json!({"url": "https://gitlab.test", "project": "team/app", "apiTokenSecretRef": {"name": "api"}});
+    let resource = crate::credential::app::manifest("shop", "app", json!({"source": {"gitlab": source}}));
+    let secret = crate::credential::app::secret("shop", "api", "Opaque", &[("token", b"glpat-made-up")]);
+    let proxy = site.free_address()?.to_string();
+    let check = site.regcred().args(["check", "-f", "-"]).stdin(format!("{resource}\n{secret}\n"));
+    let check = check.env("HTTPS_PROXY", format!("http://{proxy}")).env("NO_PROXY", "*.test");
+    expect(check, 1, &[&proxy, "HTTPS_PROXY", "NO_PROXY"]).await.map(drop)
 }
 
 async fn a_closed_pipe_is_no_error(_: Site) -> Result<()> {

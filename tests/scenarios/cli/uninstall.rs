@@ -7,6 +7,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::own(cleans_up_after_a_dead_operator),
         Scenario::own(works_beside_a_running_operator),
         Scenario::own(takes_over_from_an_operator_that_has_just_died).full_only(),
+        Scenario::own(waits_for_no_pod_whose_deployment_is_gone),
         Scenario::own(sends_no_token_astray_and_spares_other_clusters),
         Scenario::own(no_command_stumbles_on_an_unreadable_time).needs([Program::Kubectl]),
     ]
@@ -272,6 +273,19 @@ async fn takes_over_from_an_operator_that_has_just_died(w: World) -> Result<()> 
     removed.is_gone_from_the_cluster(&w).await?;
     removed.is_gone_from_gitlab(&w)?;
     retained.still_works(&w).await
+}
+
+/// Helm takes the operator's rights away first, so its pod cannot release the Lease.
+async fn waits_for_no_pod_whose_deployment_is_gone(w: World) -> Result<()> {
+    let operator = w.start_operator().await?;
+    let installation = Installation::new(&w, "removed").await?;
+    operator.kill().await;
+    let held = json!({"holderIdentity": "regcred-5d4f8-x7k2p_1", "leaseDurationSeconds": 3600});
+    w.object("Lease", OPERATOR_NAMESPACE, "regcred").patch(json!({"spec": held})).await?;
+    let output = expect(calling_gitlab(&w, "uninstall --yes"), 0, &["Done."]).await?;
+    let said = output.stdout + &output.stderr;
+    ensure!(!said.contains("taking over") && !said.contains("is running"), "{said}");
+    installation.is_gone_from_gitlab(&w)
 }
 
 /// Whoever can write an object can set the times in its `managedFields`, also to one that k8s-openapi cannot parse.

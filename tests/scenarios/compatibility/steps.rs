@@ -1,4 +1,4 @@
-//! The steps in `docs/install.md`, on a cluster where the release was installed.
+//! The steps in `docs/tasks/install.md`, on a cluster where the release was installed.
 
 use testbed::prelude::*;
 
@@ -27,7 +27,7 @@ async fn the_version_is_above_the_releases(site: Site) -> Result<()> {
     ensure!(numbers(VERSION)? > numbers(released)?, "raise the version: {released} has been released");
 
     ensure!(read("CHANGELOG.md")?.contains(&format!("\n## {VERSION}\n")), "CHANGELOG.md lacks {VERSION}");
-    for page in ["README.md", "docs/install.md"] {
+    for page in ["README.md", "docs/tasks/install.md"] {
         let page_text = read(page)?;
         let tags: Vec<_> = page_text.split("$IMAGE:").skip(1).filter_map(first_word).collect();
         ensure!(!tags.is_empty() && tags.iter().all(|tag| *tag == VERSION), "{page} has the tags {tags:?}");
@@ -45,7 +45,7 @@ fn read(file: &str) -> Result<String> {
 
 /// Runs the command of the page that has these words, or its pipeline, at the root of the checkout.
 async fn follow(w: &World, program: Program, words: &str) -> Result<()> {
-    let page = read("docs/install.md")?.replace("\\\n", "");
+    let page = read("docs/tasks/install.md")?.replace("\\\n", "");
     let line = page.lines().find(|line| line.contains(words));
     let line = line.with_context(|| format!("the page has no command with {words:?}"))?;
     let mut piped = String::new();

@@ -1,4 +1,4 @@
-//! `docs/pipelines.md`, followed command for command.
+//! `docs/tasks/pipelines.md`, followed command for command.
 
 use futures::future::try_join_all;
 use testbed::gitlab::{Operation, Role};
@@ -40,7 +40,7 @@ impl Pipeline {
     async fn new(w: &World) -> Result<Self> {
         w.gitlab().project(PROJECT);
         let api_token = w.gitlab().api_token(PROJECT, Role::Maintainer, &["api"]);
-        let page = Page::open(w, "pipelines.md", &api_token, &TOOLS)?;
+        let page = Page::open(w, "tasks/pipelines.md", &api_token, &TOOLS)?;
         same(page.blocks("sh").len(), Block::DeployWithResource as usize + 1)?;
         let chart = testbed::repository().join("tests/scenarios/deploys/chart");
         Cmd::new("cp").arg("-r").arg(chart).arg(&page.folder).run().await?;
@@ -146,7 +146,7 @@ async fn kustomize_renames_every_reference(site: Site) -> Result<()> {
         };
         crds.iter().map(resource).collect()
     };
-    let page = files::read("docs/pipelines.md")?;
+    let page = files::read("docs/tasks/pipelines.md")?;
     let block = page.rsplit("```yaml\n").next().and_then(|rest| rest.split("```").next());
     let folder = site.state_dir("kustomization")?;
     std::fs::write(folder.join("kustomization.yaml"), block.context("the page has no kustomization")?)?;

@@ -4,11 +4,13 @@ mod ahead;
 pub mod clinic;
 mod command;
 mod configs;
+mod cures;
 mod manifests;
 mod mounts;
 mod operator;
 mod registries;
 mod secrets;
+mod unfinished;
 
 use testbed::prelude::*;
 
@@ -21,5 +23,12 @@ pub fn scenarios() -> Vec<Scenario> {
         configs::scenarios(),
     ];
     let on_nodes = on_nodes.into_iter().flatten().map(|it| it.with_nodes().needs([Program::Kubectl]));
-    on_nodes.chain(command::scenarios()).chain(manifests::scenarios()).chain(operator::scenarios()).collect()
+    let others = [
+        command::scenarios(),
+        cures::scenarios(),
+        manifests::scenarios(),
+        operator::scenarios(),
+        unfinished::scenarios(),
+    ];
+    on_nodes.chain(others.into_iter().flatten()).collect()
 }

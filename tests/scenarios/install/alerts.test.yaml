@@ -41,7 +41,7 @@ tests:
             exp_annotations:
               summary: No regcred replica leads, so no token is renewed.
               description: Pulls fail once the current tokens expire.
-              runbook: docs/monitoring.md#regcredoperatorabsent
+              runbook: docs/reference/monitoring.md#regcredoperatorabsent
       - {alertname: RegcredOperatorAbsent, eval_time: 6m, exp_alerts: []}
       - {alertname: RegcredOperatorAbsent, eval_time: 8m, exp_alerts: *absent}
 
@@ -59,7 +59,7 @@ tests:
             exp_annotations:
               summary: A token is about to expire and has not been renewed.
               description: The token of RegistryCredential shop/gitlab expires in 4m 0s.
-              runbook: docs/monitoring.md#regcredcredentialexpiring
+              runbook: docs/reference/monitoring.md#regcredcredentialexpiring
       - alertname: RegcredCredentialExpiring
         eval_time: 16m
         exp_alerts:
@@ -67,7 +67,7 @@ tests:
             exp_annotations:
               summary: A token is about to expire and has not been renewed.
               description: The token of RegistryCredential shop/gitlab has expired.
-              runbook: docs/monitoring.md#regcredcredentialexpiring
+              runbook: docs/reference/monitoring.md#regcredcredentialexpiring
 
   - name: a three-hour token warns first, and pages in its last hour
     interval: 1m
@@ -84,7 +84,7 @@ tests:
             exp_annotations:
               summary: A token could not be renewed.
               description: The rotation of RegistryCredential shop/gitlab is 16m 0s late.
-              runbook: docs/monitoring.md#regcredrotationoverdue
+              runbook: docs/reference/monitoring.md#regcredrotationoverdue
     promql_expr_test:
       - {expr: 'count(ALERTS{alertname="RegcredCredentialExpiring"})', eval_time: 119m, exp_samples: []}
       - {expr: 'count(ALERTS{alertname="RegcredCredentialExpiring"})', eval_time: 121m, exp_samples: [{value: 1}]}
@@ -124,7 +124,7 @@ tests:
             exp_annotations:
               summary: An API token has less than 14 days left.
               description: The API token in Secret ci/api expires in 13d 23h 59m 0s.
-              runbook: docs/monitoring.md#regcredapitokenexpiring
+              runbook: docs/reference/monitoring.md#regcredapitokenexpiring
 
   - name: an API token is not rotated, and when it is, the reply is lost
     interval: 1m
@@ -142,7 +142,7 @@ tests:
             exp_annotations:
               summary: A GitLab API token that should renew itself does not.
               description: The API token in Secret ci/api is not rotated; ApiTokenFresh says why.
-              runbook: docs/monitoring.md#regcredselfrotationrefused
+              runbook: docs/reference/monitoring.md#regcredselfrotationrefused
       - {alertname: RegcredApiTokenLost, eval_time: 11m, exp_alerts: []}
       - alertname: RegcredApiTokenLost
         eval_time: 12m
@@ -151,7 +151,7 @@ tests:
             exp_annotations:
               summary: A rotated GitLab API token is not in its Secret.
               description: Secret ci/api holds no API token that works (ApiTokenLost).
-              runbook: docs/monitoring.md#regcredapitokenlost
+              runbook: docs/reference/monitoring.md#regcredapitokenlost
 
   - name: a runner stays not Ready while the leader changes
     interval: 1m
@@ -169,7 +169,7 @@ tests:
             exp_annotations:
               summary: A resource has not been Ready for ten minutes.
               description: RunnerCredential ci/runner is not Ready; its conditions say why.
-              runbook: docs/monitoring.md#regcrednotready
+              runbook: docs/reference/monitoring.md#regcrednotready
 
   - name: namespaces and pods are left out
     interval: 1m
@@ -186,7 +186,7 @@ tests:
             exp_annotations:
               summary: Some namespaces do not hold the current credential.
               description: RegistryCredential shop/gitlab is not delivered to 2 of its namespaces.
-              runbook: docs/monitoring.md#regcreddeliveryfailing
+              runbook: docs/reference/monitoring.md#regcreddeliveryfailing
       - {alertname: RegcredInjectionMissed, eval_time: 2m, exp_alerts: []}
       - alertname: RegcredInjectionMissed
         eval_time: 3m
@@ -195,7 +195,7 @@ tests:
             exp_annotations:
               summary: Pods were created without their pull Secret and cannot start.
               description: The webhook missed 4 of the pods that need RegistryCredential shop/gitlab.
-              runbook: docs/monitoring.md#regcredinjectionmissed
+              runbook: docs/reference/monitoring.md#regcredinjectionmissed
 
   - name: a late source pages only once its own token is about to expire
     interval: 1m
@@ -221,7 +221,7 @@ tests:
             exp_annotations:
               summary: A token is about to expire and has not been renewed.
               description: The token of source late of RegistryCredential shop/gitlab expires in 59m 0s.
-              runbook: docs/monitoring.md#regcredcredentialexpiring
+              runbook: docs/reference/monitoring.md#regcredcredentialexpiring
 
   - name: an issuer stays not Ready
     interval: 1m
@@ -235,7 +235,7 @@ tests:
             exp_annotations:
               summary: A resource has not been Ready for ten minutes.
               description: RegistryIssuer company is not Ready; its conditions say why.
-              runbook: docs/monitoring.md#regcrednotready
+              runbook: docs/reference/monitoring.md#regcrednotready
 
   - name: revocations keep failing
     interval: 1m
@@ -250,4 +250,4 @@ tests:
             exp_annotations:
               summary: Replaced tokens are not being deleted.
               description: GitLab refuses to delete tokens of a RegistryCredential; they work until they expire.
-              runbook: docs/monitoring.md#regcredrevocationsfailing
+              runbook: docs/reference/monitoring.md#regcredrevocationsfailing

@@ -9,7 +9,7 @@ use testbed::prelude::*;
 use super::files;
 
 const ALERTS: &str = "config/chart/files/alerts.yaml";
-const PAGE: &str = "docs/monitoring.md";
+const PAGE: &str = "docs/reference/monitoring.md";
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

@@ -44,7 +44,7 @@ fn granted() -> Result<BTreeSet<Right>> {
 }
 
 async fn the_page_explains_each_right(_: Site) -> Result<()> {
-    let page = files::read("docs/rights.md")?;
+    let page = files::read("docs/reference/rights.md")?;
     let mut explained = BTreeSet::new();
     for row in files::table_rows(page.split("## For users").next().unwrap_or_default()) {
         for resource in row[0].split(", ") {
@@ -114,7 +114,7 @@ async fn a_role_narrows_the_right_to_one_identity(w: World) -> Result<()> {
         anyhow::Ok(resource)
     };
     let puller = refused("puller").await?;
-    let page = files::read("docs/security.md")?.replace("-n shop", &format!("-n {shop}"));
+    let page = files::read("docs/reference/rights.md")?.replace("-n shop", &format!("-n {shop}"));
     for command in page.lines().filter(|line| line.starts_with("kubectl create role")) {
         w.command(Program::Kubectl).args(command.split(' ').skip(1)).run().await?;
     }
@@ -200,7 +200,17 @@ async fn use_every_feature(w: &World, operator: &Operator) -> Result<()> {
         "apiVersion": "regcred.dev/v1", "kind": "RegistryIssuer", "metadata": {"name": "company"},
         "spec": {"gitlab": {"url": w.gitlab().url(), "apiTokenSecretRef": {"name": "gitlab-api"}}},
     });
+    let blog = w.namespace("blog").await?;
+    let grant =
+        json!({"namespaces": {"names": [blog]}, "paths": [project.path], "deliver": {"secretName": "pull"}});
+    w.apply(merged(issuer.clone(), json!({"spec": {"grants": [grant]}}))).await?;
+    eventually("the grant delivers", async || w.login(&blog, "pull").await).await?;
     w.apply(issuer).await?.ready().await?;
+    eventually("its resource is deleted", async || {
+        ensure!(w.list("RegistryCredential", OPERATOR_NAMESPACE, "").await?.is_empty());
+        Ok(())
+    })
+    .await?;
     credential.ready().await?;
     runner.ready().await?;
     ensure!(w.pull_secrets_of(&shop, "default").await? == ["gitlab"]);

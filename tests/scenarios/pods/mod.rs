@@ -4,7 +4,7 @@ mod certificate;
 mod injection;
 mod matching;
 mod on_demand;
-mod other_webhook;
+pub mod other_webhook;
 mod replacement;
 mod stories;
 pub mod support;

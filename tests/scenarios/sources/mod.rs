@@ -1,6 +1,7 @@
 //! Several sources in one Secret, and teams that serve themselves through a RegistryIssuer.
 
 mod budget;
+mod delivering_grants;
 mod grants;
 mod lost_state;
 mod merging;
@@ -14,6 +15,7 @@ pub fn scenarios() -> Vec<Scenario> {
         merging::scenarios(),
         budget::scenarios(),
         grants::scenarios(),
+        delivering_grants::scenarios(),
         withdrawal::scenarios(),
         lost_state::scenarios(),
         teams::scenarios(),

@@ -16,7 +16,7 @@ pub fn scenarios() -> Vec<Scenario> {
 }
 
 /// The kubeconfig of a member who has Kubernetes' `edit` role in that namespace, and nothing else.
-async fn member_of(w: &World, namespace: &str) -> Result<std::path::PathBuf> {
+pub(super) async fn member_of(w: &World, namespace: &str) -> Result<std::path::PathBuf> {
     let install = std::fs::read_to_string(testbed::repository().join("config/install.yaml"))?;
     let objects: Vec<Value> = serde_saphyr::from_multiple(&install)?;
     w.apply(objects.into_iter().find(|it| it["metadata"]["name"] == "regcred-edit").context("no role")?)

@@ -1,6 +1,6 @@
 //! Real parts for tests: a cluster, a registry, the operator as a process, and a stand-in for GitLab.
 //!
-//! `docs/testing.md` shows how a scenario is written.
+//! `docs/contributing/testing.md` shows how a scenario is written.
 
 mod any_object;
 pub mod build;

@@ -24,6 +24,7 @@ pub struct Launch {
     env: Vec<(String, Option<OsString>)>,
     webhook: bool,
     kubeconfig: Option<PathBuf>,
+    is_direct: bool,
     user: serde_json::Value,
     proxy: Option<Arc<ApiProxy>>,
 }
@@ -40,15 +41,20 @@ pub struct Operator {
 
 impl Launch {
     pub(crate) fn new(world: &World) -> Self {
-        let user = json!({"token": world.cluster().admin_token()});
-        let (args, env) = Default::default();
+        let (mut user, mut env) = (json!({"token": world.cluster().admin_token()}), Vec::new());
+        if let Some(rights) = world.chart_rights() {
+            user["token"] = rights.token.into();
+            let names = Some(rights.secret_names.join(",")).filter(|names| !names.is_empty());
+            env.push(("REGCRED_SECRET_NAMES".into(), names.map(OsString::from)));
+        }
         Self {
             world: world.clone(),
             binary: crate::regcred_binary(),
-            args,
+            args: Vec::new(),
             env,
             webhook: true,
             kubeconfig: None,
+            is_direct: false,
             user,
             proxy: None,
         }
@@ -85,9 +91,9 @@ impl Launch {
     }
 
     /// Talks to the API server with no proxy between.
-    pub fn direct(self) -> Self {
-        let admin = self.world.kubeconfig().to_owned();
-        self.kubeconfig(admin)
+    pub fn direct(mut self) -> Self {
+        self.is_direct = true;
+        self
     }
 
     /// Uses this kubeconfig, and so no proxy.
@@ -119,6 +125,7 @@ impl Launch {
         let world = &self.world;
         let (kubeconfig, proxy) = match self.kubeconfig {
             Some(path) => (path, None),
+            None if self.is_direct => (write_kubeconfig(world, &world.cluster().url(), self.user)?, None),
             None => {
                 let proxy = self.proxy.map_or_else(|| world.api_proxy(), Ok)?;
                 (write_kubeconfig(world, proxy.url(), self.user)?, Some(proxy))

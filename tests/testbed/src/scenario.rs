@@ -6,7 +6,7 @@ use anyhow::Result;
 use futures::future::LocalBoxFuture;
 
 use crate::programs::OLDEST_KUBERNETES;
-use crate::{Cluster, Program, Setup, Site, World};
+use crate::{ApiProxy, Cluster, Program, Setup, Site, World};
 
 type Run<T> = Arc<dyn Fn(T) -> LocalBoxFuture<'static, Result<()>> + Send + Sync>;
 
@@ -126,6 +126,39 @@ impl Scenario {
     pub fn needs(mut self, programs: impl IntoIterator<Item = Program>) -> Self {
         self.programs.extend(programs);
         self
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The same scenario in a world of its own, under the chart's rights for the Secrets that `secret_names` gives.
+    pub fn under_narrow_rights(
+        mut self,
+        secret_names: impl Fn(&World) -> Vec<String> + Send + Sync + 'static,
+    ) -> Self {
+        let (run, is_shared) = match self.body {
+            Body::Shared(run) => (run, true),
+            Body::Own(run) => (run, false),
+            Body::Alone(_) => panic!("{} has no operator", self.name),
+        };
+        self.body = Body::Own(Arc::new(move |w| {
+            let (run, names) = (run.clone(), secret_names(&w));
+            Box::pin(async move {
+                w.install_rights(&names).await?;
+                if is_shared {
+                    w.start_resident_operator().await?;
+                }
+                run(w.clone()).await?;
+                let requests =
+                    w.operators().into_iter().flat_map(|it| it.try_proxy().map(ApiProxy::requests)).flatten();
+                let refused: Vec<_> = requests.filter(|it| it.status == 403 && !it.is_write()).collect();
+                anyhow::ensure!(refused.is_empty(), "it tried to read past its rights: {refused:#?}");
+                Ok(())
+            })
+        }));
+        self.name = format!("narrow_rights::{}", self.name);
+        self.needs([Program::Helm])
     }
 
     pub(crate) fn unset_variable(&self) -> Option<&'static str> {

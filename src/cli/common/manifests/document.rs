@@ -6,7 +6,7 @@ use serde::{
     Deserialize, Deserializer,
     de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor},
 };
-use serde_saphyr::{Error, Spanned, options::DuplicateKeyPolicy};
+use serde_saphyr::{Spanned, options::DuplicateKeyPolicy};
 
 use crate::net::json::is_too_complex;
 
@@ -53,10 +53,13 @@ pub fn split(text: &str) -> Result<Vec<(Option<&str>, Document)>, BadFile> {
     let documents: Vec<Spanned<Document>> =
         serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
             let line = error.location().map(|at| format!(" at line {}", at.line())).unwrap_or_default();
-            match is_over_limit(&error) {
-                true => BadFile::TooComplex(line),
-                false if error.to_string().contains(TOO_LARGE) => BadFile::ObjectTooLarge,
-                false => BadFile::Syntax(line),
+            // Transcoding keeps only the text of an error.
+            match error.to_string() {
+                text if text.contains(TOO_LARGE) => BadFile::ObjectTooLarge,
+                text if ["budget", "limit exceeded"].iter().any(|it| text.contains(it)) => {
+                    BadFile::TooComplex(line)
+                }
+                _ => BadFile::Syntax(line),
             }
         })?;
     let (mut lines, mut template) = (text.lines().zip(1..).peekable(), None);
@@ -67,13 +70,6 @@ pub fn split(text: &str) -> Result<Vec<(Option<&str>, Document)>, BadFile> {
         (template, document.value)
     };
     Ok(documents.into_iter().map(with_template).collect())
-}
-
-fn is_over_limit(error: &Error) -> bool {
-    match error {
-        Error::AliasError { error, .. } => is_over_limit(error),
-        _ => matches!(error, Error::Budget { .. } | Error::AliasReplayLimitExceeded { .. }),
-    }
 }
 
 impl<'de> Deserialize<'de> for Document {

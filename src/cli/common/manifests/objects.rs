@@ -109,7 +109,7 @@ mod tests {
     #[test]
     fn reads_files_as_people_save_them() {
         let secret =
-            "apiVersion: v1\nkind: Secret\nmetadata: {name: a}\ndata: {x: eA==}\nstringData: {y: z}\n";
+            "apiVersion: v1\nkind: Secret\nmetadata: {name: a}\ndata: {x: eA==}\nstringData: {w: z}\n";
         let plain = format!(
             "---\n# note\n---\n{secret}---\n{RESOURCE}  source: {{secret: {{name: a}}}}\n  verify:\n"
         );
@@ -119,7 +119,7 @@ mod tests {
             let manifests = parse(&bytes).unwrap();
             assert_eq!(manifests.resources[0].0, ResourceKey::new("shop", "pull"));
             let data = manifests.data(CaBundleKind::Secret, &ResourceKey::new("shop", "a")).unwrap();
-            assert_eq!(["x", "y"].map(|key| data.get(key).unwrap()), [b"x", b"z"]);
+            assert_eq!(["x", "w"].map(|key| data.get(key).unwrap()), [b"x", b"z"]);
         }
     }
 

@@ -13,7 +13,7 @@ pub type Programs = BTreeSet<(Program, String)>;
 /// What the scenarios ask for, but for those of `--full`, which fetch their own. [`check_list`] keeps this true.
 pub fn for_scenarios(with_root: bool) -> Programs {
     let control_plane = [ApiServer, ControllerManager, Etcd, Kubectl, Registry, Busybox];
-    let tools = [Etcdctl, Helm, Lua, Prometheus, Promtool, PythonGitlab, ReleasedRegcred];
+    let tools = [Etcdctl, Helm, Jq, Lua, Prometheus, Promtool, PythonGitlab, ReleasedRegcred];
     let linters = [Actionlint, CargoDeny, Luacheck, Shellcheck];
     let for_root = [Buildah, CniBridge, Containerd, Kubelet, Runc, Scheduler];
 

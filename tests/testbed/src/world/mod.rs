@@ -2,10 +2,11 @@
 
 mod admission;
 mod fixtures;
+mod rights;
 
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 pub use admission::Refusal;
 use anyhow::{Result, ensure};
@@ -75,6 +76,9 @@ pub struct World {
 
 struct Parts {
     operators: Mutex<Vec<Operator>>,
+    /// Stands in for the shared operator, where a shared scenario has the world to itself.
+    resident: OnceLock<Operator>,
+    rights: Mutex<Option<rights::ChartRights>>,
     observer: Option<Observer>,
     webhook_service: WebhookService,
     cluster: Arc<Cluster>,
@@ -108,6 +112,8 @@ impl World {
         let (gitlab, registry) = site.start_gitlab().await?;
         let parts = Parts {
             operators: Mutex::default(),
+            resident: OnceLock::new(),
+            rights: Mutex::default(),
             observer: setup.checked.then(|| Observer::start(&cluster, gitlab.clone())),
             webhook_service: WebhookService::start(site.listener()?)?,
             cluster,
@@ -189,7 +195,10 @@ impl World {
     }
 
     pub fn shared_operator(&self) -> &Operator {
-        self.audit.shared_operator().expect("only a shared scenario has the shared operator")
+        self.audit
+            .shared_operator()
+            .or(self.parts.resident.get())
+            .expect("only a shared scenario has the shared operator")
     }
 
     /// Every operator that was started here, running or not.

@@ -8,7 +8,7 @@ use testbed::{Setup, sandbox};
 const SHOP: &str = "shop";
 const HAND_MADE: &str = "made-by-ci";
 const MANAGED: &str = "gitlab";
-const BLOG: &str = "blog";
+const BLOG: [&str; 2] = ["blog", "blog-review-1"];
 const ISSUER: &str = "company";
 
 #[derive(clap::Args)]
@@ -34,7 +34,7 @@ pub fn run(args: Args) -> Result<()> {
         demo.the_problem().await?;
         let resource = demo.the_cure().await?;
         demo.the_proof().await?;
-        demo.a_team_serves_itself().await?;
+        demo.the_whole_cluster().await?;
         demo.w.check_invariants().await?;
         if args.keep { demo.stay().await } else { demo.leave(resource).await }
     })
@@ -157,39 +157,44 @@ impl Demo {
         Ok(())
     }
 
-    async fn a_team_serves_itself(&self) -> Result<()> {
+    async fn the_whole_cluster(&self) -> Result<()> {
         let w = &self.w;
-        self.chapter("For all other teams, the platform applies one issuer.");
-        let [web, api] = ["blog/web", "blog/api"].map(|name| w.project(name));
+        self.chapter(
+            "For all other teams, the platform applies one issuer, and nobody writes anything else.",
+        );
+        let (web, vault) = (w.project("blog/web"), w.project("bank/vault"));
         w.secret_with(OPERATOR_NAMESPACE, ISSUER, json!({"token": web.api_token})).await?;
+        let grant = json!({"namespaces": {"selector": {}}, "paths": ["team/$(label:team)"], "deliver": {"secretName": MANAGED}});
         let issuer = json!({
             "apiVersion": "regcred.dev/v1", "kind": "RegistryIssuer", "metadata": {"name": ISSUER},
-            "spec": {
-                "gitlab": {"url": w.gitlab().url(), "apiTokenSecretRef": {"name": ISSUER}},
-                "grants": [{"namespaces": {"selector": {}}, "paths": ["team/$(namespace)"]}],
-            },
+            "spec": {"gitlab": {"url": w.gitlab().url(), "apiTokenSecretRef": {"name": ISSUER}}, "grants": [grant]},
         });
         self.say(serde_saphyr::to_string(&issuer)?);
-        w.apply(issuer).await?.ready().await?;
+        let issuer = w.apply(issuer).await?;
+        issuer.ready().await?;
 
-        self.chapter("A team without an API token asks for one Secret: two projects and another registry.");
-        w.apply(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": BLOG}})).await?;
-        let robot = Login::new("robot", "the-vendors-password");
-        let vendor = w.basic_registry(&robot).await?;
-        w.pull_secret(BLOG, "vendor", vendor.host(), &robot).await?;
-        let projects = format!("--project {} --project {}", web.path, api.path);
-        self.command(&format!("create all -n blog --issuer company {projects} --from-secret vendor"), 0)
-            .await?;
+        self.chapter(
+            "Two namespaces appear with the label team=blog. They pull that team's images, and no other's.",
+        );
+        let (own, foreign) = (w.push_image(&web).await?, w.push_image(&vault).await?);
+        for name in BLOG {
+            w.apply(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": {"team": "blog"}}})).await?;
+            let login = eventually("it is served", async || w.login(name, MANAGED).await).await?;
+            w.registry().pull(&own, &login).await?;
+            ensure!(w.registry().pull(&foreign, &login).await.is_err(), "{name} pulls {foreign}");
+            self.say(format!("{name}: {} pulls {}, and is refused {}", login.username, web.path, vault.path));
+        }
+        self.command("status registryissuer/company", 0).await?;
 
-        self.chapter("It asks for the shop's project too.");
-        let resource = w.object("RegistryCredential", BLOG, "all");
-        let mut sources = items(&resource.get().await?["spec"]["sources"]).to_vec();
-        sources.push(json!({"name": "shop", "gitlab": {"issuer": ISSUER, "project": self.project.path}}));
-        resource.patch(json!({"spec": {"sources": sources}})).await?;
-        resource.wait_for("Ready", "False", "NotGranted").await?;
-        self.command("status all -n blog", 1).await?;
-        resource.delete().await?;
-        resource.gone().await
+        self.chapter("The team is offboarded: its namespaces lose the label.");
+        for name in BLOG {
+            w.object("Namespace", "", name).patch(json!({"metadata": {"labels": {"team": null}}})).await?;
+        }
+        let revoked =
+            async || w.gitlab().live_tokens("team/blog").is_empty().then_some(()).context("not yet");
+        eventually("its tokens are revoked", revoked).await?;
+        self.say("its Secrets are gone, and GitLab has none of its tokens left");
+        Ok(())
     }
 
     async fn leave(&self, resource: Object) -> Result<()> {

@@ -1,4 +1,4 @@
-//! `cargo xtask bench`. `docs/performance.md` describes the method.
+//! `cargo xtask bench`. `docs/reference/performance.md` describes the method.
 
 mod commands;
 mod compare;
@@ -16,6 +16,7 @@ mod requests;
 mod resources;
 mod rig;
 mod statistics;
+mod teams;
 
 use std::cell::RefCell;
 use std::fmt::Display;
@@ -75,6 +76,8 @@ enum Part {
     Requests,
     /// Thousands of projects on one issuer
     Projects,
+    /// One issuer that delivers to 40 teams, and what narrow rights cost
+    Teams,
     /// `audit` and `doctor -f`, on 5,000 Secrets and workloads
     Commands,
 }
@@ -94,7 +97,10 @@ pub fn run(mut args: Args) -> Result<()> {
     let needs_load =
         args.parts.is_empty() || args.parts.iter().any(|it| ![Part::Hostile, Part::Commands].contains(it));
     let load_program = needs_load.then(|| build_load_program(args.debug)).transpose()?;
-    sandbox::enter(setup().programs(&[]), if args.debug { build::debug } else { build::release })?;
+    sandbox::enter(
+        setup().programs(&[Program::Helm]),
+        if args.debug { build::debug } else { build::release },
+    )?;
     let plot_file = args.plot.clone().map_or_else(default_plot_file, Ok)?;
     let bench = Bench { args, load_program, started: Instant::now(), failures: RefCell::default() };
     let results = crate::block_on(async {
@@ -175,6 +181,7 @@ impl Bench {
         results.running_pods = self.part(&[Part::RunningPods], on_demand::running_pods(self)).await;
         results.requests = self.part(&[Part::Requests], self.count_requests()).await;
         results.projects = self.part(&[Part::Projects], projects::measure(self)).await;
+        results.teams = self.part(&[Part::Teams], teams::measure(self)).await;
         results.hostile = self.part(&[Part::Hostile], hostile::measure(self)).await.unwrap_or_default();
         results.commands = self.part(&[Part::Commands], commands::measure(self)).await.unwrap_or_default();
         results

@@ -13,6 +13,7 @@ use super::projects::{Projects, SOURCES};
 use super::requests::ACCOUNTS;
 use super::resources::{Admissions, BusiestMinute, Crowd, Timeliness};
 use super::statistics::{Race, median, quantile};
+use super::teams::Teams;
 
 const HEAD: &str = "| Work | Result | Target | Verdict |\n|---|---|---|---|\n";
 
@@ -32,6 +33,7 @@ pub struct Results {
     pub running_pods: Option<RunningPods>,
     pub requests: Option<RotationCost>,
     pub projects: Option<Projects>,
+    pub teams: Option<Teams>,
     pub commands: Vec<super::commands::Run>,
     pub hostile: Vec<hostile::Row>,
     pub comparisons: Vec<Comparison>,
@@ -57,6 +59,7 @@ pub fn markdown(results: &Results, small: bool) -> String {
     results.running_pods.iter().for_each(|pods| table.running_pods(pods));
     results.requests.iter().for_each(|cost| table.requests(cost));
     results.projects.iter().for_each(|projects| table.projects(projects));
+    results.teams.iter().for_each(|teams| table.teams(teams));
     for run in &results.commands {
         let result = format!("{:.1} s, {:.0} MiB", run.seconds, run.peak_mib);
         table.row(&run.work, result, "5 s, 100 MiB", run.seconds <= 5.0 && run.peak_mib <= 100.0);
@@ -160,21 +163,43 @@ impl Table {
 
     fn arrivals(&mut self, Arrivals { namespaces, at_rest, in_rotation }: &Arrivals) {
         let during = format!("… during a rotation over {}", count(*namespaces));
-        for (work, arrivals, limit) in
-            [("A new namespace has its Secret, at rest", at_rest, 50.0), (&during, in_rotation, 250.0)]
-        {
-            let millis = |of: fn(&Arrival) -> std::time::Duration, share| {
-                quantile(arrivals.iter().map(|arrival| of(arrival).as_secs_f64() * 1e3), share)
-            };
-            let p99 = millis(|arrival| arrival.since_reply, 0.99);
-            let result = format!(
-                "p99 **{p99:.0} ms**, median {:.0} ms, of {}; p99 {:.0} ms with its own creation",
-                millis(|arrival| arrival.since_reply, 0.5),
-                arrivals.len(),
-                millis(|arrival| arrival.since_request, 0.99),
-            );
-            self.row(work, result, &format!("p99 under {limit} ms"), p99 < limit);
-        }
+        self.arrival_times("A new namespace has its Secret, at rest", at_rest, 50.0);
+        self.arrival_times(&during, in_rotation, 250.0);
+    }
+
+    fn teams(
+        &mut self,
+        Teams { teams, namespaces, mints, gitlab_calls, arrivals, peak_mib, rights }: &Teams,
+    ) {
+        let work = format!("One issuer delivers to {teams} teams in {} namespaces", count(*namespaces));
+        self.row(
+            &work,
+            format!("**{mints}** mints, {gitlab_calls} calls to GitLab's API"),
+            "1 mint for each team",
+            mints == teams,
+        );
+        self.arrival_times("… a team's new namespace has its Secret", arrivals, 100.0);
+        self.row("… peak memory", format!("**{peak_mib:.1} MiB**"), "under 48 MiB", *peak_mib < 48.0);
+        self.row(
+            "… a rotation with narrow rights, against wide ones",
+            race(rights),
+            "at most 1.05×",
+            rights.ratio() <= 1.05,
+        );
+    }
+
+    fn arrival_times(&mut self, work: &str, arrivals: &[Arrival], limit: f64) {
+        let millis = |of: fn(&Arrival) -> std::time::Duration, share| {
+            quantile(arrivals.iter().map(|arrival| of(arrival).as_secs_f64() * 1e3), share)
+        };
+        let p99 = millis(|arrival| arrival.since_reply, 0.99);
+        let result = format!(
+            "p99 **{p99:.0} ms**, median {:.0} ms, of {}; p99 {:.0} ms with its own creation",
+            millis(|arrival| arrival.since_reply, 0.5),
+            arrivals.len(),
+            millis(|arrival| arrival.since_request, 0.99),
+        );
+        self.row(work, result, &format!("p99 under {limit} ms"), p99 < limit);
     }
 
     fn webhook(&mut self, Admissions { resources, pods, mean, p99_below }: &Admissions) {
