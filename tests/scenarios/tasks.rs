@@ -15,6 +15,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::own(one_issuer_with_narrow_rights_serves_a_shared_cluster).with_nodes().needs(TOOLS),
         Scenario::own(one_project_is_served_and_a_stuck_pod_is_cured).with_nodes().needs(TOOLS),
         Scenario::own(a_leak_is_traced_and_ended).needs(TOOLS),
+        Scenario::own(a_team_asks_the_issuer_of_the_reference).needs(TOOLS),
         Scenario::alone(every_link_of_the_manual_leads_somewhere),
     ]
 }
@@ -179,6 +180,14 @@ async fn a_leak_is_traced_and_ended(w: World) -> Result<()> {
     same(w.secret_value(OPERATOR_NAMESPACE, "company-api", "token").await?, successor)?;
     ensure!(page.is_done(), "the page has more steps");
     Ok(())
+}
+
+async fn a_team_asks_the_issuer_of_the_reference(w: World) -> Result<()> {
+    let mut page =
+        Page::open(&w, "reference/registry-issuer.md", &owner_of(&w, &["teams/shop/cart"]), &TOOLS)?;
+    w.start_operator().await?;
+    w.apply_yaml("{apiVersion: v1, kind: Namespace, metadata: {name: shop}}", "").await?;
+    mentions(&page.next(&w, 0).await?, &["can pull from", "teams/shop/cart"])
 }
 
 async fn every_link_of_the_manual_leads_somewhere(_: Site) -> Result<()> {

@@ -92,7 +92,8 @@ async fn the_page_leads_from_a_personal_token_to_a_plain_copy(w: World) -> Resul
     }
     w.start_operator().await?;
 
-    let mut page = Page::open(&w, "tasks/migration.md", &member_of_both(Role::Maintainer), &[Program::Kubectl])?;
+    let mut page =
+        Page::open(&w, "tasks/migration.md", &member_of_both(Role::Maintainer), &[Program::Kubectl])?;
     let is_done = Cell::new(false);
     let resource = w.object("RegistryCredential", "shop", "gitlab");
     let old_entry =

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
-use testbed::gitlab::{Fault, Operation};
+use testbed::gitlab::{Fault, Operation, RateLimit};
 use testbed::prelude::*;
 
 use super::files;
@@ -115,6 +115,7 @@ async fn prometheus_answers_every_query(w: World) -> Result<()> {
     prometheus.finds("regcred_leader == 1").await?;
 
     let (shop, project) = (w.namespace("shop").await?, w.project("app"));
+    w.gitlab().limit_rate(&project.api_token, &[RateLimit { calls: 100_000, seconds: 3600 }]);
     let rotation = json!({"lifetime": "10m", "interval": "2s", "overlap": "1s"});
     let spec = json!({"rotation": rotation, "target": {"namespaces": {"names": [shop]}}});
     let resource = w.credential(OPERATOR_NAMESPACE, "gitlab", &project, spec).await?;

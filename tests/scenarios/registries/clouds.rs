@@ -77,7 +77,7 @@ async fn access_keys(w: &World, shop: &str, aws: &Aws) -> Result<()> {
     w.secret_with(shop, "temporary", merged(temporary.clone(), json!({"AWS_SESSION_TOKEN": null}))).await?;
     let source =
         |registry| json!({"ecr": {"registry": registry, "accessKeySecretRef": {"name": "temporary"}}});
-    let resource = credential(w, shop, "temporary", json!({"source": source(Aws::REGISTRY)})).await?;
+    let resource = credential(w, shop, "session", json!({"source": source(Aws::REGISTRY)})).await?;
     fails(&resource, "IdentityRejected", &["needs its AWS_SESSION_TOKEN"]).await?;
     w.secret_with(shop, "temporary", temporary).await?;
     works(&resource).await?;

@@ -84,7 +84,7 @@ async fn each_mistake_in_the_set_up_is_named(w: World) -> Result<()> {
     self::source(&w, &harbor, &shop, project, &parent).await?;
     works(&resource).await?;
     reports(&resource, "ApiTokenFresh", "ExpiringSoon", &["parent expires on"]).await?;
-    announces(&resource, "ExpiringSoon", &["parent expires on"]).await?;
+    announces(&resource, "Warning", &["ExpiringSoon", "parent expires on"]).await?;
     let series = [("resource_namespace", &*shop), ("reason", "ExpiringSoon")];
     same(w.shared_operator().metric("regcred_api_token_warning", &series).await?, Some(1.0))?;
     self::source(&w, &harbor, &shop, project, &harbor.robot(project, "lasting", &Harbor::PARENT)).await?;

@@ -12,11 +12,11 @@ const FOREIGN: &str = "someone-elses";
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::own(requests_grow_only_with_the_work),
-        Scenario::own(a_rotation_takes_at_most_nine_requests),
+        Scenario::own(a_rotation_takes_at_most_eight_requests),
     ]
 }
 
-async fn a_rotation_takes_at_most_nine_requests(w: World) -> Result<()> {
+async fn a_rotation_takes_at_most_eight_requests(w: World) -> Result<()> {
     let cost = RotationCost::measure(&w, &w.start_operator().await?).await?;
     ensure!(cost.registry > 0, "the registry's log shows no check");
     ensure!(cost.total() <= RotationCost::TARGET, "{cost}");

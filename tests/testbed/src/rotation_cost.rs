@@ -17,7 +17,7 @@ pub struct RotationCost {
 }
 
 impl RotationCost {
-    pub const TARGET: usize = 9;
+    pub const TARGET: usize = 8;
 
     /// Counts from one revocation to the next, as each server saw it. The operator
     /// must have a proxy, and nothing else to do.
@@ -32,7 +32,10 @@ impl RotationCost {
             let after = Totals::after_a_revocation(w, operator, &project).await?;
             let steps: Vec<usize> =
                 after.steps.iter().zip(before.steps).map(|(after, before)| after - before).collect();
-            ensure!(steps == [1; 6], "look-ups, mints, log-ins, revocations, copies and statuses: {steps:?}");
+            ensure!(
+                steps == [0, 1, 1, 1, 1, 1],
+                "look-ups, mints, log-ins, revocations, copies and statuses: {steps:?}"
+            );
             Ok(Self {
                 api_server: after.cost.api_server - before.cost.api_server,
                 gitlab: after.cost.gitlab - before.cost.gitlab,
@@ -56,7 +59,7 @@ impl fmt::Display for RotationCost {
 
 struct Totals {
     cost: RotationCost,
-    /// The requests that a rotation makes exactly once.
+    /// Look-ups, which a routine rotation needs none of, and the requests that it makes exactly once.
     steps: [usize; 6],
 }
 

@@ -25,7 +25,9 @@ impl World {
         let rendered = helm.flag("kube-version", "1.30.0").stdin(values.to_string()).run().await?;
         for object in serde_saphyr::from_multiple::<Value>(&rendered)? {
             let is_of = |word: &&str| text(&object["kind"]).contains(word);
-            if ["ServiceAccount", "Role", "Admission", "Webhook"].iter().any(is_of) {
+            // An operator outside the cluster has put its URL in the place of the chart's Service.
+            let is_new_webhook = is_of(&"Webhook") && self.chart_rights().is_none();
+            if is_new_webhook || ["ServiceAccount", "Role", "Admission"].iter().any(is_of) {
                 self.apply(object).await?;
             }
         }
