@@ -31,6 +31,8 @@ pub struct SyncResult {
 #[derive(Clone, Default)]
 pub struct SpecOutcome {
     pub targeted: bool,
+    /// The serial of the bundle that the sync worked with.
+    pub serial: Option<u64>,
     /// It has its Secret here, though perhaps with an old credential, or leaves a missing one to its maker.
     pub has_copy: bool,
     /// The names of its copies that lack the current credential, and so hold an older one.
@@ -84,7 +86,8 @@ pub fn conclude(
     now: Instant,
 ) -> SyncResult {
     let mut outcomes = plan.outcomes.clone();
-    for (outcome, (_, reach)) in outcomes.iter_mut().zip(view.specs) {
+    for (outcome, (spec, reach)) in outcomes.iter_mut().zip(view.specs) {
+        outcome.serial = spec.serial();
         outcome.targeted = *reach != Reach::Outside || outcome.is_foreign;
         if let Some(obstacle) = outcome.obstacle.take() {
             outcome.problem = Some((obstacle, Purpose::Provide));

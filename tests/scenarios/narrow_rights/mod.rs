@@ -44,14 +44,20 @@ fn more_names(scenario: &str) -> &'static [&'static str] {
         "a_retained_login_stays_until_its_source_works_again" => &["shop", "vendor"],
         "two_resources_share_an_account" => &["a-second"],
         "of_two_resources_with_one_secret_name_the_incumbent_wins" => &["zebra"],
-        "a_hand_made_copy_of_the_same_credential_is_given_back_too" => &["original"],
+        "a_hand_made_copy_of_the_same_credential_is_given_back_too" => &["original", "vendor"],
         "holds_against_a_job_that_rewrites_the_secret" => &["apply", "replace", "recreate"],
         "keeps_other_entries_and_gives_the_secret_back_byte_for_byte" => {
             &["deleted", "disowned", "deselected", "renamed", "another"]
         }
-        "some_secrets_are_never_adopted" => &["feeds", "taken", "controlled", "wrong-type", "frozen"],
+        "some_secrets_are_never_adopted" => {
+            &["feeds", "feeds-rival", "taken", "controlled", "wrong-type", "frozen"]
+        }
         "a_pruned_resource_takes_its_secrets_back" => &["own", "shared"],
-        "a_secret_is_taken_back_or_spared_where_no_new_copy_would_go" => &["aks", "plain", "ci"],
+        "a_secret_is_taken_back_or_spared_where_no_new_copy_would_go" => {
+            &["aks", "plain", "ci", "runner", "none"]
+        }
+        "a_glob_gives_a_runners_or_platforms_namespace_no_new_copy"
+        | "a_new_leader_renews_a_copy_beside_a_runner_that_missed_a_rotation" => &["runner", "none"],
         "an_issuers_or_runners_api_token_is_never_replaced" => &["runner", "runner-token"],
         _ if scenario.starts_with("faults::gitlab_outages") => &["other"],
         _ => &[],

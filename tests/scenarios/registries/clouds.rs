@@ -89,7 +89,7 @@ async fn access_keys(w: &World, shop: &str, aws: &Aws) -> Result<()> {
     let (key, role) = (aws.access_key(false), "arn:aws:iam::123456789012:role/by-key");
     w.secret_with(shop, "assuming", key.clone()).await?;
     let ecr = json!({"registry": Aws::REGISTRY, "roleArn": role, "accessKeySecretRef": {"name": "assuming"}});
-    let resource = credential(w, shop, "assuming", json!({"source": {"ecr": ecr}})).await?;
+    let resource = credential(w, shop, "assumed", json!({"source": {"ecr": ecr}})).await?;
     fails(&resource, "Forbidden", &["sts:AssumeRole on", role]).await?;
     aws.trust(role, text(&key["AWS_ACCESS_KEY_ID"]));
     works(&resource).await

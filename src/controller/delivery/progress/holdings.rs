@@ -38,6 +38,19 @@ impl StaleCopies {
         }
     }
 
+    /// The same for a bundle that has a successor already, and so says nothing of whether that has reached a target.
+    pub fn record_outdated(
+        &mut self,
+        namespace: &Arc<str>,
+        outcome: &SpecOutcome,
+        before: Option<u64>,
+        serial: u64,
+    ) {
+        let reached = self.reached;
+        self.record(namespace, outcome, before, serial);
+        self.reached = reached;
+    }
+
     /// Returns the copies that were behind there.
     pub fn forget(&mut self, namespace: &str) -> Vec<(Arc<str>, HeldContent)> {
         self.foreign.remove(namespace);

@@ -139,6 +139,17 @@ impl ResourceProgress {
         }
     }
 
+    /// Takes in a sync that began before the present round. It may have written a token that must now be spared.
+    fn record_outdated(&mut self, namespace: &Arc<str>, outcome: &SpecOutcome) {
+        let (Some(entry), Some(serial)) = (self.namespaces.get_mut(namespace), outcome.serial) else {
+            return;
+        };
+        if outcome.targeted {
+            self.holdings.record_outdated(namespace, outcome, entry.serial, serial);
+            entry.serial = outcome.has_copy.then_some(serial);
+        }
+    }
+
     fn report(&self) -> DeliveryReport {
         let mut problems: Vec<_> = self.problems.values().collect();
         problems.sort_by_key(|(_, impact)| *impact);
@@ -271,6 +282,8 @@ impl DeliveryProgress {
             if resource.round <= round {
                 resource.record(namespace, outcomes.remove(key).unwrap_or_else(absent), now);
                 self.changed.insert(key.clone());
+            } else if let Some(outcome) = outcomes.get(key) {
+                resource.record_outdated(namespace, outcome);
             }
             resource.namespaces.contains_key(namespace)
         });

@@ -101,3 +101,19 @@ fn each_copy_that_cannot_be_written_keeps_what_it_held_when_it_fell_behind() {
     assert_eq!(sync(&["old"], Some(2), 3), (vec![Delivery(2)], false));
     assert_eq!(sync(&["old", "new"], Some(3), 4), (vec![Delivery(2), Delivery(3)], false));
 }
+
+#[test]
+fn a_copy_keeps_the_token_that_an_outdated_sync_wrote() {
+    use crate::rotation::merge::HeldContent::Delivery;
+    let (mut rig, written) = (serving(true), 4711);
+    rig.sync(true, None, Instant::now());
+    let (outdated, key) = (rig.progress.round, rig.spec.key.clone());
+    rig.rotate();
+    let copy = SpecOutcome { targeted: true, has_copy: true, ..SpecOutcome::default() };
+    let wrote = SpecOutcome { serial: Some(written), ..copy.clone() };
+    let behind = SpecOutcome { behind: vec!["a".into()], pending: Some(Purpose::Refresh), ..copy };
+    for (round, outcome) in [(outdated, wrote), (rig.progress.round, behind)] {
+        rig.progress.record(&rig.shop, round, vec![(key.clone(), outcome)], false, Instant::now());
+    }
+    assert_eq!(rig.progress.resources[&key].report().holdings, [Delivery(written)]);
+}
