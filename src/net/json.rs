@@ -17,7 +17,7 @@ const MAX_ROWS: usize = 1000;
 /// Limits on JSON that is parsed into a tree. An object then takes about 700 bytes and a value up to 100, so a megabyte
 /// of tiny ones would take 80 MB.
 const MAX_OBJECTS: usize = 16_384;
-const MAX_VALUES: usize = 65_536;
+pub const MAX_VALUES: usize = 65_536;
 
 /// Why a reply is of no use. It never quotes the reply, which may hold a token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

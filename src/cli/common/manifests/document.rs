@@ -8,7 +8,7 @@ use serde::{
 };
 use serde_saphyr::{Spanned, options::DuplicateKeyPolicy};
 
-use crate::net::json::is_too_complex;
+use crate::net::json::{MAX_VALUES, is_too_complex};
 
 /// The largest allowed input has fewer YAML nodes than this, unless aliases multiply them.
 const MOST_NODES: usize = 2_000_000;
@@ -93,18 +93,18 @@ impl<'de> Visitor<'de> for Document {
                 // A schema names no image, and some are larger than any workload.
                 ("spec", Some("CustomResourceDefinition")) => _ = map.next_value::<IgnoredAny>()?,
                 _ => {
-                    json.0.push(if json.0.is_empty() { b'{' } else { b',' });
+                    json.bytes.push(if json.bytes.is_empty() { b'{' } else { b',' });
                     serde_json::to_writer(&mut json, &name).map_err(de::Error::custom)?;
-                    json.0.push(b':');
-                    let start = json.0.len();
+                    json.bytes.push(b':');
+                    let start = json.bytes.len();
                     map.next_value_seed(&mut json)?;
                     if name == "kind" {
-                        kind = serde_json::from_slice::<String>(&json.0[start..]).ok();
+                        kind = serde_json::from_slice::<String>(&json.bytes[start..]).ok();
                     }
                 }
             }
         }
-        let json = String::from_utf8(json.0).map_err(de::Error::custom)? + "}";
+        let json = String::from_utf8(json.bytes).map_err(de::Error::custom)? + "}";
         match kind {
             Some(kind) if kind.ends_with("List") => Ok(self),
             Some(_) if is_too_complex(&json) => Err(de::Error::custom(TOO_LARGE)),
@@ -131,7 +131,11 @@ impl<'de> Visitor<'de> for Document {
 
 /// The JSON of one object, to which values are copied as they are parsed.
 #[derive(Default)]
-struct ObjectText(Vec<u8>);
+struct ObjectText {
+    bytes: Vec<u8>,
+    /// Counted as they are written, so that a flood of tiny values is refused before all of it has been parsed.
+    commas: usize,
+}
 
 impl<'de> DeserializeSeed<'de> for &mut ObjectText {
     type Value = ();
@@ -143,10 +147,11 @@ impl<'de> DeserializeSeed<'de> for &mut ObjectText {
 
 impl io::Write for ObjectText {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.0.len() + bytes.len() > LARGEST_OBJECT {
+        self.commas += usize::from(bytes == b",");
+        if self.bytes.len() + bytes.len() > LARGEST_OBJECT || self.commas > MAX_VALUES {
             return Err(io::Error::other(TOO_LARGE));
         }
-        self.0.write(bytes)
+        self.bytes.write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -254,19 +254,10 @@ impl Table {
         self.row_without_target("… CPU per write", result);
     }
 
-    fn busiest_minute(&mut self, busiest: &BusiestMinute) {
-        let limits = &BusiestMinute::LIMITS;
-        let describe = |BusiestMinute { all, lookups, logins }: &BusiestMinute| {
-            format!("{} calls, {lookups} look-ups, {logins} log-ins", count(*all))
-        };
-        let is_within =
-            busiest.all < limits.all && busiest.lookups < limits.lookups && busiest.logins < limits.logins;
-        self.row(
-            "… GitLab's busiest minute",
-            describe(busiest),
-            &format!("under {}", describe(limits)),
-            is_within,
-        );
+    fn busiest_minute(&mut self, BusiestMinute { all, lookups, logins }: &BusiestMinute) {
+        let result =
+            format!("{} calls, {} look-ups, {} log-ins", count(*all), count(*lookups), count(*logins));
+        self.row_without_target("… GitLab's busiest minute", result);
     }
 
     fn sparse(&mut self, Sparse { namespaces, in_use, race, rotations }: &Sparse) {

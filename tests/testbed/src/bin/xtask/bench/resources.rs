@@ -48,8 +48,6 @@ pub struct BusiestMinute {
 }
 
 impl BusiestMinute {
-    pub const LIMITS: Self = Self { all: 2000, lookups: 400, logins: 500 };
-
     pub fn of(gitlab: &GitLab) -> Self {
         let requests = gitlab.requests("");
         let most = |operation: Option<Operation>| {

@@ -77,9 +77,9 @@ pub async fn measure(bench: &Bench) -> Result<Teams> {
             operator.stop().await?;
         }
         rig.say(format!(
-            "round {round}: narrow {:.2?} s, wide {:.2?} s",
-            rights.regcred.last(),
-            rights.bare.last()
+            "round {round}: narrow {:.2} s, wide {:.2} s",
+            rights.regcred[round - 1],
+            rights.bare[round - 1]
         ));
     }
     Ok(Teams { teams, namespaces, mints, gitlab_calls, arrivals, peak_mib, rights })
