@@ -5,7 +5,7 @@
 use std::{collections::HashSet, hash::Hash, panic::resume_unwind, pin::pin, time::Duration};
 
 use chrono::{DateTime, Utc};
-use futures::{StreamExt, channel::mpsc};
+use futures::{FutureExt, StreamExt, channel::mpsc};
 use kube::runtime::{scheduler, scheduler::ScheduleRequest};
 use tokio::{task::JoinSet, time::Instant};
 
@@ -56,8 +56,8 @@ impl<Key: Clone + Eq + Hash + Send + 'static> QueueRunner<Key> {
             tokio::select! {
                 Some(key) = async { due.as_mut().hold_unless(|key| !running.contains(key)).next().await } => {
                     running.insert(key.clone());
-                    let task = reconcile(key.clone());
-                    tasks.spawn(async move { (key, task.await) });
+                    // An async block would hold the future twice, in each of thousands of tasks.
+                    tasks.spawn(reconcile(key.clone()).map(|wait| (key, wait)));
                 }
                 Some(ended) = tasks.join_next() => {
                     // Only dropping the set cancels a task, so an error is a panic.

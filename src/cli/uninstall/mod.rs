@@ -187,7 +187,10 @@ async fn until_stopped(connection: &Connection, namespace: &str) -> Liveness {
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
         match find_operator(connection, namespace).await {
-            Ok(operator) if operator.state == OperatorState::Down => return operator,
+            Ok(operator) if operator.state == OperatorState::Down => {
+                output::note("The operator has stopped; taking over.");
+                return operator;
+            }
             _ => {}
         }
     }

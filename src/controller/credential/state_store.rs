@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures::TryFutureExt;
 use k8s_openapi::{ByteString, api::core::v1::Secret, jiff::Timestamp};
 use kube::{
     Api, ResourceExt,
@@ -235,8 +236,12 @@ impl StateStore {
         Ok(())
     }
 
-    async fn send<T>(&self, request: impl Future<Output = kube::Result<T>>) -> Result<T, ApiError> {
-        self.leader.limiters.tokens.run(&self.resource.namespace, async { Ok(request.await?) }).await
+    /// Not `async`, which would hold the request twice more while thousands of sources wait for a slot.
+    fn send<T>(
+        &self,
+        request: impl Future<Output = kube::Result<T>>,
+    ) -> impl Future<Output = Result<T, ApiError>> {
+        self.leader.limiters.tokens.run(&self.resource.namespace, request.err_into())
     }
 
     fn api(&self) -> Api<Secret> {

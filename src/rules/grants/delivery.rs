@@ -31,7 +31,8 @@ use crate::{
     util::{hash::fingerprint, text::free_label},
 };
 
-/// The resources that one issuer makes at most. So many take about 90 MiB of the operator's 128.
+/// The resources that one issuer makes at most. It is above what large clusters have, and bounds the memory that a
+/// grant with `$(namespace)` can take.
 pub const MOST_EXPANSIONS: usize = 3000;
 /// Leaves room in a DNS label for a hash.
 const LONGEST_STEM: usize = 50;

@@ -220,7 +220,7 @@ async fn manifests_are_read_offline_as_people_have_them(site: Site) -> Result<()
     for (input, complaint) in [
         (String::new(), "no Kubernetes object"),
         ("a: b\nstringData: {token: hunter2\n".to_owned(), "not valid YAML or JSON at line"),
-        (format!("a0: &a0 x\n{}", (1..40).map(doubling).collect::<String>()), "too many values"),
+        (format!("a0: &a0 x\n{}", (1..40).map(doubling).collect::<String>()), "65,536 values"),
         ("[".repeat(100_000), "cannot use stdin"),
     ] {
         let output = doctor("-").stdin(input).output().await?;

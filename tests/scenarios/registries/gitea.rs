@@ -71,8 +71,10 @@ impl Gitea {
         let generate = command(&self.w, &self.home).args(["admin", "user", "generate-access-token", "--raw"]);
         let token =
             generate.flag("username", user).flag("token-name", scope).flag("scopes", scope).run().await?;
-        self.w.secret(token.trim());
-        Ok(Login::new(user, token.trim()))
+        // Run as root, it prints a warning first.
+        let token = token.lines().last().context("Gitea printed no token")?;
+        self.w.secret(token);
+        Ok(Login::new(user, token))
     }
 }
 
