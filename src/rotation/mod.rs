@@ -2,8 +2,8 @@
 //! provider.
 //!
 //! The caller passes in the time, asks for the [`RotationPlanner::next`] step, carries it out, and reports the
-//! [`RotationOutcome`]. Only what has been recorded is ever offered for delivery. `docs/contributing/architecture.md` has a token's
-//! state diagram. These terms recur:
+//! [`RotationOutcome`]. Only what has been recorded is ever offered for delivery.
+//! `docs/contributing/architecture.md` follows one token through these steps. These terms recur:
 //!
 //! - To *record* is to write the [`RotationState`] to the source's state Secret.
 //! - The *candidate* is a new credential that waits for verification, and the *current* one is being delivered.

@@ -204,6 +204,8 @@ impl Assertion {
 
 #[cfg(test)]
 mod tests {
+    use super::*;
+
     #[test]
     fn an_issuer_inside_the_cluster_is_named_as_the_cause() {
         for (issuer, audience, cure) in [
@@ -218,8 +220,6 @@ mod tests {
             assert!(message.contains(cure), "{message}");
         }
     }
-
-    use super::*;
 
     fn allow(name: &str, annotations: &[(&str, &str)], is_operators: bool) -> Result<Account, Reason> {
         let data: Data = annotations.iter().map(|(key, value)| (*key, value.as_bytes())).collect();

@@ -7,7 +7,7 @@ use crate::{
     gitlab::BaseUrl,
     registry::{Image, split_port},
     rules::{
-        grants::{Entitlement, is_within},
+        grants::{Entitlement, is_in_gitlab_path},
         rights::Rights,
     },
 };
@@ -33,7 +33,7 @@ pub fn find<'a>(
     let fitting = Vec::from_iter(entitlements.iter().filter(is_of_registry));
     let covers = |it: &&&Entitlement| {
         it.scopes.iter().any(|scope| scope == "read_registry")
-            && it.paths.iter().any(|path| is_within(image.repository(), path))
+            && it.paths.iter().any(|path| is_in_gitlab_path(image.repository(), path))
     };
     let granted = fitting.iter().filter(covers).max_by_key(|it| it.secret_name.is_some());
     let add_to = |key: &ResourceKey, resource: &KnownResource, access| Remedy::AddSource {

@@ -6,7 +6,7 @@ use crate::{
     api::SourceSpec,
     cli::common::{AnyResource, Connection, ResourceKind, ResourceName, resource, values},
     registry::RegistryKey,
-    rules::grants::is_within,
+    rules::grants::is_in_gitlab_path,
 };
 
 #[derive(clap::Args)]
@@ -96,7 +96,12 @@ impl ChoiceArgs {
             let is_opaque =
                 paths.is_empty() && (written.contains([':', '%']) || written.parse::<u64>().is_ok());
             paths.push(written.trim_matches('/').trim_end_matches(".git").to_owned());
-            Some(is_opaque || paths.iter().any(|path| is_within(path, wanted) || is_within(wanted, path)))
+            Some(
+                is_opaque
+                    || paths
+                        .iter()
+                        .any(|path| is_in_gitlab_path(path, wanted) || is_in_gitlab_path(wanted, path)),
+            )
         };
         resource.source_specs(None).into_iter().filter(|spec| is_meant(spec) == Some(true)).collect()
     }

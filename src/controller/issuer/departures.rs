@@ -31,7 +31,7 @@ async fn request_rotation(Context { leader, caches, .. }: &Context, key: Resourc
     // The value changes once a minute, which bounds the mints that a namespace causes by leaving again and again.
     let (resource, request) = (&cached.resource, format!("namespace-left-{}", Utc::now().format("%FT%RZ")));
     let handled = resource.status.as_ref().and_then(|status| status.last_handled_rotate.as_deref());
-    // An open request may be a `revoke:`, which must not be overwritten.
+    // A rotate annotation that has not been handled yet may be somebody's `revoke:`, which overwriting would lose.
     if resource.rotate_request().is_some_and(|last| last == request || Some(last) != handled) {
         return Some(RETRY);
     }

@@ -69,7 +69,8 @@ impl PodContext {
             && ConditionType::Verified
                 .holds(credential.resource.status.as_ref().map_or(&[], |it| &it.conditions))
         {
-            // The refusal has the log-in checked again, which turns `Verified` False if it is dead.
+            // The log-in works, so it lacks access to this image. A pod's refusal makes the operator check the log-in
+            // again, so a dead one soon has `Verified` False and no longer comes here.
             Reason::PullDenied
         } else {
             symptom.cause(true)

@@ -127,14 +127,16 @@ impl Grants for Applicant {
     fn check(&self, query: &GrantQuery) -> Result<(), Failure> {
         let covers = |grant: &Grant| {
             query.scopes.iter().all(|scope| grant.scopes.contains(scope))
-                && self.paths(grant).any(|granted| query.path.is_none_or(|path| is_within(path, &granted)))
+                && self
+                    .paths(grant)
+                    .any(|granted| query.path.is_none_or(|path| is_in_gitlab_path(path, &granted)))
         };
         match &self.standing {
             Standing::Tenant if !self.grants().any(covers) => {
                 return Err(self.denial(&self.what_is_granted(query.scopes)));
             }
             Standing::Delivery(paths)
-                if query.path.is_some_and(|it| !paths.iter().any(|path| is_within(it, path))) =>
+                if query.path.is_some_and(|it| !paths.iter().any(|path| is_in_gitlab_path(it, path))) =>
             {
                 let message = "GitLab has this project or group at a path outside the grant. Move it back, or add its \
                                new path to the grant.";
@@ -208,8 +210,9 @@ impl Applicant {
     }
 }
 
-/// By whole segments, and in any case, as GitLab compares paths.
-pub fn is_within(path: &str, granted: &str) -> bool {
+/// Whether `path` is `granted` or below it: by whole segments and in any case, as GitLab compares paths. An empty
+/// `granted` covers nothing.
+pub fn is_in_gitlab_path(path: &str, granted: &str) -> bool {
     let mut segments = path.split('/');
     granted
         .split('/')
