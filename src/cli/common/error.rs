@@ -2,6 +2,8 @@
 
 use std::{error::Error, iter::successors, time::Duration};
 
+use kube::client::AuthError;
+
 use crate::cluster::ApiError;
 
 /// The error for an API server that gave no HTTP answer.
@@ -11,6 +13,11 @@ pub fn unanswered(server: &str, deadline: Duration, error: &(dyn Error + 'static
         format!(
             "the cluster at {server} did not answer in {deadline:?}; check your network or VPN, or raise \
              --request-timeout"
+        )
+    } else if matches!(error.downcast_ref(), Some(AuthError::Oidc(_))) {
+        format!(
+            "the kubeconfig's OpenID Connect token cannot be renewed: {root}; run any kubectl command, which renews \
+             it, or log in again"
         )
     } else {
         format!(

@@ -2,7 +2,10 @@
 
 use std::{io::pipe, os::unix::fs::symlink, process::Command};
 
+use axum::{Json, Router, http::HeaderMap, http::StatusCode, routing::any};
+use base64::{Engine, prelude::BASE64_STANDARD};
 use testbed::prelude::*;
+use testbed::vendors::{Endpoint, jwt};
 
 use super::expect;
 
@@ -12,6 +15,7 @@ pub fn scenarios() -> Vec<Scenario> {
         Scenario::alone(works_as_a_kubectl_plugin).needs([Program::Kubectl]),
         Scenario::alone(says_why_it_cannot_reach_the_cluster),
         Scenario::alone(an_odd_kubeconfig_connects_or_says_why_not),
+        Scenario::alone(a_due_openid_connect_token_is_renewed),
         Scenario::alone(an_error_names_the_proxy_that_was_used),
         Scenario::alone(a_closed_pipe_is_no_error),
         Scenario::alone(a_token_in_an_argument_is_refused_unseen),
@@ -86,15 +90,30 @@ async fn says_why_it_cannot_reach_the_cluster(site: Site) -> Result<()> {
     Ok(())
 }
 
+fn kubeconfig(cluster: Value, user: Value) -> Value {
+    json!({
+        "clusters": [{"name": "a", "cluster": cluster}], "users": [{"name": "a", "user": user}],
+        "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}], "current-context": "a",
+    })
+}
+
+/// A user whose client certificate says that it is of X.509 version 1, which is all that the TLS library looks at.
+fn user_of_version_1() -> Result<Value> {
+    const VERSION_3: [u8; 5] = [0xa0, 3, 2, 1, 2];
+    let made = rcgen::generate_simple_self_signed(["admin".to_owned()])?;
+    let mut der = made.cert.der().to_vec();
+    let at = der.windows(VERSION_3.len()).position(|it| it == VERSION_3).context("it has no version")?;
+    der[at + VERSION_3.len() - 1] = 0;
+    let pem =
+        format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", BASE64_STANDARD.encode(der));
+    let [certificate, key] = [pem, made.signing_key.serialize_pem()].map(|it| BASE64_STANDARD.encode(it));
+    Ok(json!({"client-certificate-data": certificate, "client-key-data": key}))
+}
+
 async fn an_odd_kubeconfig_connects_or_says_why_not(site: Site) -> Result<()> {
     let (closed, path) = (site.free_address()?, |name: &str| site.dir().join(name).display().to_string());
-    let config = |cluster: Value, user: Value| {
-        let cluster = merged(json!({"server": format!("https://{closed}")}), cluster);
-        json!({
-            "clusters": [{"name": "a", "cluster": cluster}], "users": [{"name": "a", "user": user}],
-            "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}], "current-context": "a",
-        })
-    };
+    let config =
+        |cluster, user| kubeconfig(merged(json!({"server": format!("https://{closed}")}), cluster), user);
     let status = |before: &str, config: Value| {
         std::fs::write(path("kubeconfig"), config.to_string())?;
         anyhow::Ok(site.regcred().arg("status").env("KUBECONFIG", format!("{before}{}", path("kubeconfig"))))
@@ -111,6 +130,8 @@ async fn an_odd_kubeconfig_connects_or_says_why_not(site: Site) -> Result<()> {
         json!({"client-certificate-data": "Y2Vy\ndA==", "client-key-data": "a2V5LW1hdGVyaWFs\nIQ=="});
     let output = expect(status("", config(json!({}), wrapped))?, 2, &["kubectl config view --raw"]).await?;
     ensure!(!output.stderr.contains("a2V5"), "{}", output.stderr);
+    expect(status("", config(json!({}), user_of_version_1()?))?, 2, &["version 1", "kubectl create token"])
+        .await?;
 
     let proxy = tokio::net::TcpListener::from_std(site.listener()?)?;
     let socks = config(json!({"proxy-url": format!("socks5://{}", proxy.local_addr()?)}), json!({}));
@@ -121,6 +142,40 @@ async fn an_odd_kubeconfig_connects_or_says_why_not(site: Site) -> Result<()> {
         output = status("", socks)?.output() => bail!("it never called the proxy: {}", output?.stderr),
     }
     Ok(())
+}
+
+async fn a_due_openid_connect_token_is_renewed(site: Site) -> Result<()> {
+    let [due, fresh] = [-60, 3600].map(|life| jwt(json!({"exp": chrono::Utc::now().timestamp() + life})));
+    [&due, &fresh, "the-refresh-token"].iter().for_each(|it| site.secret(it));
+    let (provider, cluster) = (Endpoint::any(&site)?, Endpoint::any(&site)?);
+    let [issuer, server] = [&provider, &cluster].map(|it| format!("https://{}", it.host()));
+
+    let (discovery, tokens) =
+        (json!({"token_endpoint": format!("{issuer}/token")}), json!({"id_token": fresh}));
+    let routes = Router::new().route("/.well-known/openid-configuration", any(Json(discovery)));
+    let provider = provider.serve(routes.route("/token", any(Json(tokens))))?;
+    // A cluster without regcred answers 404 to someone whom it knows.
+    let bearer = format!("Bearer {fresh}");
+    let _cluster = cluster.serve(Router::new().fallback(async move |headers: HeaderMap| {
+        let is_known = headers.get("authorization").is_some_and(|it| *it == bearer);
+        if is_known { StatusCode::NOT_FOUND } else { StatusCode::UNAUTHORIZED }
+    }))?;
+
+    let oidc = json!({
+        "id-token": due, "refresh-token": "the-refresh-token", "idp-issuer-url": issuer,
+        "client-id": "kubectl", "client-secret": "public",
+    });
+    let cluster = json!({"server": server, "certificate-authority": site.ca_file()});
+    let file = site.state_dir("oidc")?.join("kubeconfig");
+    std::fs::write(
+        &file,
+        kubeconfig(cluster, json!({"auth-provider": {"name": "oidc", "config": oidc}})).to_string(),
+    )?;
+    let status =
+        || site.regcred().arg("status").env("KUBECONFIG", &file).env("SSL_CERT_FILE", site.ca_file());
+    expect(status(), 2, &["regcred is not installed"]).await?;
+    provider.fail_with(Some((400, r#"{"error": "invalid_grant"}"#)));
+    expect(status(), 2, &["OpenID Connect token cannot be renewed", "400", "log in again"]).await.map(drop)
 }
 
 async fn an_error_names_the_proxy_that_was_used(site: Site) -> Result<()> {
