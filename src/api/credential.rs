@@ -17,7 +17,7 @@ use super::{
     quay::QuaySource,
     schema::{OBJECT_NAME, gitlab_com, is_default, rules, yes},
     sources::NamedSource,
-    status::CredentialStatus,
+    status::{CredentialStatus, SourceStatus},
     target::Target,
 };
 
@@ -298,6 +298,11 @@ impl RegistryCredential {
     /// The name of the pull Secret in every target namespace.
     pub fn secret_name(&self) -> &str {
         self.spec.target.secret.name.as_deref().or(self.metadata.name.as_deref()).unwrap_or_default()
+    }
+
+    /// What the status last said of that source.
+    pub fn source_status(&self, name: Option<&str>) -> SourceStatus {
+        self.status.as_ref().map(|status| status.source(name)).unwrap_or_default()
     }
 
     pub fn rotate_request(&self) -> Option<&str> {

@@ -4,7 +4,7 @@ use chrono::{DateTime, Utc};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Condition;
+use super::{Condition, ConditionType};
 
 pub const MAX_PROBLEMS: usize = 10;
 
@@ -106,6 +106,25 @@ pub struct Problem {
     pub reason: String,
     /// The cause and the cure.
     pub message: String,
+}
+
+impl CredentialStatus {
+    /// What it says of one source. `spec.source` has no name and no item in `sources`: its facts are at the top, and its
+    /// reason is that of `Issued`.
+    pub fn source(&self, name: Option<&str>) -> SourceStatus {
+        if let Some(name) = name {
+            return self.sources.iter().find(|it| it.name == name).cloned().unwrap_or_default();
+        }
+        let keys = SourceStatus { registries: self.registries.clone(), ..SourceStatus::default() };
+        // The status is still that of an earlier spec with `sources`, of which only the keys carry over.
+        if !self.sources.is_empty() {
+            return keys;
+        }
+        let issued = ConditionType::Issued.find(&self.conditions);
+        let (reason, message) = issued.map(|it| (it.reason.clone(), it.message.clone())).unwrap_or_default();
+        let Self { issued_at, expires_at, .. } = *self;
+        SourceStatus { reason, message, username: self.username.clone(), issued_at, expires_at, ..keys }
+    }
 }
 
 impl Problem {

@@ -6,12 +6,20 @@ use serde_json::{Value, json};
 
 use super::sources::free_name;
 use crate::{
-    api::{ConditionType, Reason},
+    api::Reason,
     cli::common::{AnyResource, ResourceKind, parse_reason},
 };
 
 /// The fields of an item of `spec.sources` that are not its kind of source.
 const ITEM_FIELDS: [&str; 4] = ["name", "registries", "caBundleRef", "rotation"];
+
+/// Fields that take each other's place. A corrected one must not keep the mistake beside it.
+const ALTERNATIVES: [&[&str]; 4] = [
+    &["project", "group", "instance"],
+    &["url", "issuer", "apiTokenSecretRef"],
+    &["serviceAccountName", "accessKeySecretRef", "clientSecretRef"],
+    &["gke", "workloadIdentityProvider"],
+];
 
 /// Changes `object` to hold the spec that the flags stand for. Returns the sources and paths that it has removed.
 pub fn amend(kind: ResourceKind, object: &mut DynamicObject, wanted: &Value) -> Vec<String> {
@@ -29,9 +37,12 @@ pub fn amend(kind: ResourceKind, object: &mut DynamicObject, wanted: &Value) -> 
 fn overlay(stored: &mut Value, wanted: Value) {
     match (stored, wanted) {
         (Value::Object(stored), Value::Object(wanted)) => {
+            let replaced =
+                ALTERNATIVES.iter().filter(|fields| fields.iter().any(|it| wanted.contains_key(*it)));
+            replaced.copied().flatten().for_each(|field| _ = stored.remove(*field));
             for (name, value) in wanted {
-                // The fields of these are alternatives, so a corrected one must not keep the mistake beside it.
-                let is_whole = ["namespaces", "gitlab", "caBundleRef"].contains(&&*name);
+                // The flags describe each of these completely.
+                let is_whole = ["namespaces", "caBundleRef"].contains(&&*name);
                 match stored.entry(name).or_insert(Value::Null) {
                     field if is_whole => *field = value,
                     field => overlay(field, value),
@@ -85,19 +96,10 @@ fn amend_sources(spec: &mut Value, wanted: &mut Value, stored: &AnyResource) -> 
     });
     for mut item in new {
         take(&mut item, "name");
-        let Some(known) = items.iter_mut().find(|known| identity(known) == identity(&item)) else {
-            items.push(item);
-            continue;
-        };
-        for kept in ["scopes", "dependencyProxy"] {
-            if let Some((value, gitlab)) =
-                known["gitlab"].get(kept).zip(item.get_mut("gitlab").and_then(Value::as_object_mut))
-            {
-                gitlab.entry(kept).or_insert(value.clone());
-            }
+        match items.iter_mut().find(|known| identity(known) == identity(&item)) {
+            Some(known) => overlay(known, item),
+            None => items.push(item),
         }
-        take(known, &identity(&item).0);
-        overlay(known, item);
     }
     match &mut items[..] {
         [only] if only.get("name").is_none() => {
@@ -118,18 +120,11 @@ fn amend_sources(spec: &mut Value, wanted: &mut Value, stored: &AnyResource) -> 
 
 /// Whether the source has no credential, for a reason that does not pass by itself.
 fn has_only_failed(stored: &AnyResource, name: Option<&str>) -> bool {
-    let status = &stored.status;
-    let (issued_at, reason) = match name {
-        None => (status.issued_at, ConditionType::Issued.find(&status.conditions).map(|it| &it.reason)),
-        Some(name) => {
-            let own = status.sources.iter().find(|it| it.name == name);
-            (own.and_then(|it| it.issued_at), own.map(|it| &it.reason))
-        }
-    };
+    let status = stored.status.source(name);
     let is_lasting = |reason: Reason| {
         reason.is_terminal() && reason != Reason::Suspended || reason == Reason::IssuerNotFound
     };
-    issued_at.is_none() && reason.is_some_and(|reason| is_lasting(parse_reason(reason)))
+    status.issued_at.is_none() && is_lasting(parse_reason(&status.reason))
 }
 
 /// Paths go into the grant that has the same namespaces, if there is one. None is removed but one that GitLab lacks.

@@ -26,12 +26,12 @@ pub struct CloudArgs {
     #[arg(conflicts_with_all = ["project", "group", "instance", "from_secret", "new_issuer"])]
     pub(super) service_account: Option<String>,
 
-    /// The IAM role [default: the ServiceAccount's annotation]
+    /// The IAM role to assume [default: the ServiceAccount's annotation]
     #[arg(long, value_name = "ARN", help_heading = ECR)]
     role_arn: Option<String>,
     /// Use AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY of this Secret, and no ServiceAccount
     #[arg(long, value_name = "SECRET", value_parser = object_name, help_heading = ECR)]
-    #[arg(conflicts_with_all = ["service_account", "role_arn"])]
+    #[arg(conflicts_with = "service_account")]
     access_key_from: Option<String>,
 
     /// The provider, as projects/NUMBER/locations/global/workloadIdentityPools/POOL/providers/ID

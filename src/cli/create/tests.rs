@@ -46,8 +46,8 @@ fn only_what_was_asked_for_is_written() {
 fn a_clouds_flags_become_its_source() {
     for (flags, source) in [
         (
-            "--ecr r --access-key-from s",
-            json!({"ecr": {"registry": "r", "accessKeySecretRef": {"name": "s"}}}),
+            "--ecr r --access-key-from s --role-arn a",
+            json!({"ecr": {"registry": "r", "accessKeySecretRef": {"name": "s"}, "roleArn": "a"}}),
         ),
         (
             "--google r --service-account a --workload-identity-provider p --impersonate e",
@@ -212,6 +212,18 @@ fn a_second_run_corrects_what_it_mentions_and_keeps_the_rest() {
             "--group a --lifetime 1h",
             "--group a --dependency-proxy --lifetime 1h",
         ),
+        ("--project a/b --url a.test", "--issuer it --project a/b", "--issuer it --project a/b"),
+        ("--issuer it --project a/b", "--project a/b", "--project a/b"),
+        (
+            "--ecr r --service-account a --role-arn x",
+            "--ecr r --access-key-from s",
+            "--ecr r --access-key-from s --role-arn x",
+        ),
+        (
+            "--google r --service-account a --gke p/l/c --impersonate e",
+            "--google r --service-account b --workload-identity-provider p",
+            "--google r --service-account b --workload-identity-provider p --impersonate e",
+        ),
         ("--runner --project a/b --tag x", "--runner --group a", "--runner --group a --tag x"),
         (
             "--new-issuer --url a.test --to-labels team --grant a",
@@ -220,5 +232,22 @@ fn a_second_run_corrects_what_it_mentions_and_keeps_the_rest() {
         ),
     ] {
         assert_eq!(rerun(first, json!({}), second), (spec(meant).unwrap(), Vec::new()), "{second}");
+    }
+}
+
+#[test]
+fn a_second_run_keeps_the_fields_that_have_no_flag() {
+    for (flags, kind, field, value) in [
+        ("--jfrog j.test --provider-name p --service-account a", "jfrog", "projectKey", json!("shop")),
+        ("--from-secret hub=docker.io", "secret", "passwordKey", json!("token")),
+        ("--project a/b", "gitlab", "scopes", json!(["read_repository"])),
+    ] {
+        let first = Flags::parse_from(["create", "app"].into_iter().chain(flags.split(' ')));
+        let NewResource { kind: resource_kind, mut resource, .. } =
+            NewResource::new(&first.spec, None, None).unwrap();
+        resource.data["spec"]["source"][kind][field] = value;
+        let edited = resource.data["spec"].clone();
+        amend(resource_kind, &mut resource, &spec(flags).unwrap());
+        assert_eq!(resource.data["spec"], edited);
     }
 }

@@ -2,7 +2,6 @@
 
 use chrono::{SecondsFormat, SubsecRound};
 
-use super::prior_status::former_status;
 use crate::{
     api::{
         ConditionType, Failure, Reason, RegistryCredential, ResourceKey, TokenHealth, status::SourceStatus,
@@ -191,7 +190,7 @@ impl SourceOverview {
             .or_else(|| self.omission())
             .unwrap_or_else(|| Failure::new(Reason::Succeeded, "It has a credential."));
         // The webhook goes by these, and new pods should name the Secret even between two tokens.
-        let former = former_status(resource, self.name.as_deref());
+        let former = resource.source_status(self.name.as_deref());
         let registries = if self.snapshot.is_withdrawn { &[] } else { &*former.registries };
         let lost = self.snapshot.is_lost.then_some(&former);
         SourceStatus {

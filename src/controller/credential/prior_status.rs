@@ -2,43 +2,18 @@
 
 use super::request;
 use crate::{
-    api::{
-        ConditionStatus, ConditionType, Reason, RegistryCredential,
-        status::{Problem, SourceStatus},
-    },
+    api::{ConditionStatus, ConditionType, Reason, RegistryCredential, status::Problem},
     registry::RegistryKey,
     rotation::{PriorStatus, state::RotationState},
 };
 
-/// What status last said of the source. `spec.source` has its facts at the top.
-pub fn former_status(resource: &RegistryCredential, name: Option<&str>) -> SourceStatus {
-    let Some(status) = &resource.status else { return SourceStatus::default() };
-    match name {
-        Some(name) => status.sources.iter().find(|it| it.name == name).cloned().unwrap_or_default(),
-        None if !status.sources.is_empty() => {
-            SourceStatus { registries: status.registries.clone(), ..SourceStatus::default() }
-        }
-        None => SourceStatus {
-            registries: status.registries.clone(),
-            username: status.username.clone(),
-            issued_at: status.issued_at,
-            expires_at: status.expires_at,
-            ..SourceStatus::default()
-        },
-    }
-}
-
 /// The keys under which the copies last had the source's log-ins.
 pub fn former_keys(resource: &RegistryCredential, name: Option<&str>) -> Vec<RegistryKey> {
-    former_status(resource, name)
-        .registries
-        .iter()
-        .filter_map(|key| RegistryKey::as_typed(key).ok())
-        .collect()
+    resource.source_status(name).registries.iter().filter_map(|key| RegistryKey::as_typed(key).ok()).collect()
 }
 
 pub fn prior_status(resource: &RegistryCredential, name: Option<&str>, state: &RotationState) -> PriorStatus {
-    let former = former_status(resource, name);
+    let former = resource.source_status(name);
     let conditions = resource.status.as_ref().map_or(&[][..], |status| &status.conditions);
     let hold = ConditionType::Issued.find(conditions);
     let hold = hold.filter(|issued| issued.status == ConditionStatus::False && state.candidate.is_some());

@@ -2,7 +2,6 @@
 
 use super::{
     overview::{Overview, SourceOverview},
-    prior_status::former_status,
     request,
 };
 use crate::{
@@ -31,7 +30,7 @@ pub fn revoked(
     for SourceOverview { name, snapshot, .. } in overview.sources.iter().filter(|it| is_asked(it)) {
         let present = snapshot.current.as_ref().and_then(|current| current.username.clone());
         // Status knows it if the state was lost, or another leader took the request in.
-        let last = snapshot.revoked_username.clone().or(former_status(resource, name.as_deref()).username);
+        let last = snapshot.revoked_username.clone().or(resource.source_status(name.as_deref()).username);
         gone.extend(last.filter(|last| Some(last) != present.as_ref()));
         new.extend(present);
     }

@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use super::{
     Context,
     overview::{Overview, SourceOverview},
-    prior_status::{former_keys, former_status},
+    prior_status::former_keys,
     publisher::Publisher,
     reconcile::StatusMemory,
     request,
@@ -173,7 +173,7 @@ impl SourceSet {
                 continue;
             }
             // A source gets its first token only once the finalizer is there to see that token revoked.
-            let was_served = former_status(&cached.resource, name.as_deref()).issued_at.is_some();
+            let was_served = cached.resource.source_status(name.as_deref()).issued_at.is_some();
             if !was_served && (is_ending || !has_finalizer(&*cached.resource)) {
                 continue;
             }

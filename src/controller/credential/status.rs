@@ -263,7 +263,7 @@ impl StatusInputs<'_> {
             .cloned()
             .map(Problem::from)
             .collect();
-        // DeliveryReport takes these as proof that a copy is genuine, so none goes before every namespace has had its turn.
+        // Delivery takes these as proof that a copy is genuine, so none goes before every namespace has had its turn.
         let before = self.resource.status.as_ref().map_or(&[][..], |status| &status.warnings);
         let drops_proof = before.iter().any(|it| it.is_about_protection() && !warnings.contains(it));
         if drops_proof && !self.delivery.is_some_and(|it| it.complete) { before.to_vec() } else { warnings }

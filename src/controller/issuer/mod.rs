@@ -121,13 +121,11 @@ fn error_policy(_: Arc<RegistryIssuer>, error: &ReconcileError, _: Arc<Context>)
 /// When the first of a resource's tokens from the issuer expires. The outer `None` is for a resource that does
 /// not name the issuer.
 fn first_expiry(resource: &RegistryCredential, issuer: &str) -> Option<Option<DateTime<Utc>>> {
-    let expiry = |name: Option<&str>| {
-        let status = resource.status.as_ref()?;
-        name.map_or(status.expires_at, |name| status.sources.iter().find(|it| it.name == name)?.expires_at)
-    };
     let sources =
         resource.spec.sources().filter(|it| source::of(it).and_then(|it| it.issuer()) == Some(issuer));
-    sources.map(|source| expiry(source.name)).reduce(|one, other| one.into_iter().chain(other).min())
+    sources
+        .map(|source| resource.source_status(source.name).expires_at)
+        .reduce(|one, other| one.into_iter().chain(other).min())
 }
 
 /// `delivery` has the problems of its grants, if any of them delivers.

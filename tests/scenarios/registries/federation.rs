@@ -83,5 +83,7 @@ async fn set_up_jfrog(w: &World, shop: &str, jfrog: &JFrog) -> Result<()> {
     fails(&resource, "IdentityRejected", &["set projectKey"]).await?;
     resource.patch(json!({"spec": {"source": {"jfrog": {"projectKey": "shop"}}}})).await?;
     works(&resource).await?;
+    create(w, shop, "jfrog", [&jfrog.url(), "--provider-name", "k8s"]).await?;
+    same(&resource.get().await?["spec"]["source"]["jfrog"]["projectKey"], &json!("shop"))?;
     same(w.login(shop, "jfrog").await?.username, "puller")
 }
