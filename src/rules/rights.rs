@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::targeting::Targeting;
 use crate::api::{Failure, Reason, ResourceKey};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Rights {
     pub operator_namespace: Arc<str>,
     /// From `--secret-names`. With any, the rights are *narrow*: outside the operator's namespace they cover Secrets
@@ -16,6 +16,10 @@ pub struct Rights {
 const OR_USE_AN_ISSUER: &str = "Use a RegistryIssuer, or move the resource to the operator's namespace";
 
 impl Rights {
+    pub fn wide(operator_namespace: &str) -> Self {
+        Self { operator_namespace: operator_namespace.into(), secret_names: Vec::new() }
+    }
+
     /// Whether the operator's rights in that namespace are narrow.
     pub fn are_narrow_in(&self, namespace: &str) -> bool {
         !self.secret_names.is_empty() && namespace != &*self.operator_namespace

@@ -36,10 +36,11 @@ pub struct CheckSubject {
 
 impl SubjectArgs {
     pub async fn subjects(&self, origins: &Origins) -> anyhow::Result<Vec<CheckSubject>> {
-        let Origins { manifests, connection, operator_namespace, .. } = origins;
+        let Origins { manifests, connection, rights, .. } = origins;
         let cluster = || connection.as_ref().map_err(|why| anyhow::anyhow!("{why}"));
         let of_resource = |(key, spec)| CheckSubject { kind: ResourceKind::RegistryCredential, key, spec };
-        let of_issuer = |issuer: &_, project| CheckSubject::of_issuer(issuer, project, operator_namespace);
+        let of_issuer =
+            |issuer: &_, project| CheckSubject::of_issuer(issuer, project, &rights.operator_namespace);
         let subjects = match (&self.name, &self.project) {
             (Some(name), None) => vec![of_resource(named_resource(cluster()?, name).await?)],
             (Some(name), Some(project)) => vec![of_issuer(&named_issuer(cluster()?, name).await?, project)?],

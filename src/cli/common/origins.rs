@@ -40,10 +40,9 @@ pub struct Origins {
     pub manifests: ManifestObjects,
     /// The cluster, or why there is none.
     pub connection: Result<Connection, String>,
-    pub operator_namespace: String,
     pub net: Net,
     pub recipients: Recipients,
-    /// The operator's, where a command asks what it would be able to read. By default they cover everything.
+    /// The operator's. They are taken to be wide, unless a command asks what the operator would be able to read.
     pub rights: Rights,
     /// A clean-up goes on without a CA bundle that has been deleted: `--ca-file` may stand in for it.
     pub ignores_missing_bundles: bool,
@@ -60,17 +59,8 @@ pub struct Opening {
 impl Origins {
     /// With no manifests yet.
     pub fn new(connection: Result<Connection, String>, operator_namespace: &str, net: Net) -> Self {
-        let (manifests, recipients, rights) = Default::default();
-        let operator_namespace = operator_namespace.to_owned();
-        Self {
-            manifests,
-            connection,
-            operator_namespace,
-            net,
-            recipients,
-            rights,
-            ignores_missing_bundles: false,
-        }
+        let ((manifests, recipients), rights) = (Default::default(), Rights::wide(operator_namespace));
+        Self { manifests, connection, net, recipients, rights, ignores_missing_bundles: false }
     }
 
     pub fn for_clean_up(connection: &Connection, operator_namespace: &str, net: Net) -> Self {
@@ -215,8 +205,8 @@ impl Inputs for CommandInputs<'_> {
     }
 
     async fn issuer(&mut self, name: &str) -> Result<Issuer, Failure> {
-        let (Origins { manifests, connection, operator_namespace, .. }, home) =
-            (self.origins, self.namespace);
+        let Origins { manifests, connection, rights, .. } = self.origins;
+        let (home, operator_namespace) = (self.namespace, &*rights.operator_namespace);
         let title = format!("RegistryIssuer {}", self.key("RegistryIssuer", name)?.name);
         let issuer = match manifests.issuers.get(name) {
             Some(issuer) => {

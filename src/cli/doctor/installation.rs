@@ -26,19 +26,20 @@ pub struct Installation {
     resources: BTreeMap<ResourceKey, KnownResource>,
     /// False only if the operator's webhook is known not to be registered, or not to answer.
     webhook: bool,
-    pub rights: Rights,
+    rights: Rights,
     down: Option<Obstacle>,
 }
 
 impl Installation {
     /// Without `operator`, it is taken to run in its usual namespace.
     pub fn new(resources: Vec<RegistryCredential>, webhook: bool, operator: Option<&Liveness>) -> Self {
-        let operator_namespace = operator.map_or(names::DEFAULT_NAMESPACE, |it| &it.namespace).to_owned();
+        let rights = operator.map_or_else(|| Rights::wide(names::DEFAULT_NAMESPACE), Liveness::rights);
+        let operator_namespace = &rights.operator_namespace;
         let resources = resources
             .into_iter()
             .filter(|it| it.metadata.deletion_timestamp.is_none() && it.spec.target.secret.is_for_pods());
         let resources: BTreeMap<_, _> =
-            resources.map(|it| (ResourceKey::of(&it), KnownResource::new(it, &operator_namespace))).collect();
+            resources.map(|it| (ResourceKey::of(&it), KnownResource::new(it, operator_namespace))).collect();
         let evidence = operator.and_then(|operator| match (operator.state, operator.last_seen) {
             (OperatorState::Running, _) => None,
             (OperatorState::Down, Some(seen)) => Some(format!("It last renewed its Lease {} ago.", human_duration(operator.now - seen))),
@@ -47,9 +48,7 @@ impl Installation {
                 .map(|(key, _)| format!("The next token of RegistryCredential {key} is overdue, and its status does not say why.")),
         });
         let down = evidence
-            .map(|evidence| Obstacle::OperatorDown { namespace: operator_namespace.clone(), evidence });
-        let secret_names = operator.map(|it| it.secret_names.clone()).unwrap_or_default();
-        let rights = Rights { operator_namespace: operator_namespace.into(), secret_names };
+            .map(|evidence| Obstacle::OperatorDown { namespace: operator_namespace.to_string(), evidence });
         Self { resources, webhook: webhook && down.is_none(), rights, down }
     }
 

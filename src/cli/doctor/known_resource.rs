@@ -2,18 +2,17 @@
 
 use chrono::{DateTime, Utc};
 
+use super::prefix::ImagePrefix;
 use crate::{
-    api::{ConditionStatus, ConditionType, Reason, RegistryCredential, SourceSpec, credential::Source},
+    api::{ConditionType, Reason, RegistryCredential, SourceSpec, credential::Source},
     cli::common::{overdue_by, parse_reason},
     diagnosis::{GitLabAccess, Obstacle},
-    gitlab::Destination,
     registry::{Image, RegistryKey},
     rules::{
         credential::CachedCredential,
         objects::CachedNamespace,
         targeting::{NamespaceContents, Reach},
     },
-    util::text::is_within,
 };
 
 pub struct KnownResource {
@@ -25,9 +24,8 @@ pub struct KnownResource {
 
 pub struct KnownSource {
     name: Option<String>,
-    keys: Vec<RegistryKey>,
-    /// Its path in GitLab. Until it has had a token, only this tells which images it is for.
-    path: Option<String>,
+    /// Empty if neither its status nor its spec says which images it is for.
+    prefixes: Vec<ImagePrefix>,
     pub how_to_grant: String,
     /// For a GitLab source.
     access: Option<GitLabAccess>,
@@ -51,7 +49,7 @@ impl KnownResource {
 
     /// A source whose spec and status do not say which images it is for.
     pub fn unread_source(&self) -> Option<&KnownSource> {
-        self.sources.iter().find(|source| source.keys.is_empty() && source.path.is_none())
+        self.sources.iter().find(|source| source.prefixes.is_empty())
     }
 
     /// What its sources of that registry, or of that issuer, call GitLab's API with.
@@ -59,7 +57,9 @@ impl KnownResource {
         self.sources.iter().find_map(|source| {
             let access = source.access.as_ref()?;
             let is_of_issuer = matches!(access, GitLabAccess::Issuer(name) if Some(&**name) == issuer);
-            (is_of_issuer || source.keys.iter().any(|key| key.host() == image.host())).then_some(access)
+            let is_of_host =
+                |it: &ImagePrefix| matches!(it, ImagePrefix::Key(key) if key.host() == image.host());
+            (is_of_issuer || source.prefixes.iter().any(is_of_host)).then_some(access)
         })
     }
 
@@ -89,17 +89,20 @@ impl KnownResource {
     pub fn failure(&self, source: &KnownSource, namespace: &str) -> Option<(Reason, String)> {
         let resource = &self.credential.resource;
         let status = resource.status.as_ref()?;
-        let own = status.sources.iter().find(|it| Some(&it.name) == source.name.as_ref());
-        let own = own.map(|it| (&it.reason, format!("Source {}: {}", it.name, it.message)));
-        let issued = ConditionType::Issued.find(&status.conditions);
-        let issued = issued.filter(|issued| source.name.is_none() && issued.status == ConditionStatus::False);
+        let own = status.source(source.name.as_deref());
+        let opening = source.name.as_ref().map(|name| format!("Source {name}: ")).unwrap_or_default();
+        let own = (!own.reason.is_empty()).then(|| (&own.reason, opening + &own.message));
         let copy = format!("Secret {namespace}/{}", resource.secret_name());
         let of_copy =
             status.problems.iter().filter(|it| it.object == copy).map(|it| (&it.reason, it.message.clone()));
-        let all = own.or(issued.map(|it| (&it.reason, it.message.clone()))).into_iter().chain(of_copy);
-        all.map(|(reason, message)| (parse_reason(reason), message)).find(|(reason, _)| {
-            !matches!(reason, Reason::Succeeded | Reason::Progressing | Reason::Shadowed | Reason::Suspended)
-        })
+        own.into_iter().chain(of_copy).map(|(reason, message)| (parse_reason(reason), message)).find(
+            |(reason, _)| {
+                !matches!(
+                    reason,
+                    Reason::Succeeded | Reason::Progressing | Reason::Shadowed | Reason::Suspended
+                )
+            },
+        )
     }
 
     /// Whether its status shows that the operator is dead, for a caller who may not read the Lease.
@@ -114,28 +117,16 @@ impl KnownResource {
 
 impl KnownSource {
     fn new(spec: &SourceSpec, resource: &RegistryCredential) -> Self {
-        let delivered = resource.status.iter().flat_map(|status| match spec.name {
-            None => &status.registries[..],
-            Some(name) => {
-                status.sources.iter().find(|it| it.name == name).map_or(&[][..], |it| &it.registries)
-            }
+        let (source, delivered) = (spec.source, resource.source_status(spec.name).registries);
+        let delivered = Vec::from_iter(delivered.iter().flat_map(|key| RegistryKey::as_typed(key)));
+        let mut prefixes = ImagePrefix::of(spec);
+        // Once a source has delivered, its keys tell more exactly than its path or its service's address.
+        prefixes.retain(|it| match it {
+            ImagePrefix::Key(_) => delivered.is_empty() || !spec.registries.is_empty(),
+            ImagePrefix::Path(_) => delivered.is_empty(),
+            ImagePrefix::Any => false,
         });
-        let source = spec.source;
-        let clouds = (source.ecr.iter().map(|it| &it.registry))
-            .chain(source.google.iter().map(|it| &it.registry))
-            .chain(source.acr.iter().map(|it| &it.registry))
-            .filter(|_| spec.registries.is_empty());
-        let keys: Vec<RegistryKey> = delivered
-            .chain(spec.registries)
-            .chain(clouds)
-            .filter_map(|key| RegistryKey::as_typed(key).ok())
-            .collect();
-        let path = source.gitlab.as_ref().filter(|_| keys.is_empty()).and_then(|gitlab| {
-            let place =
-                Destination::parse(&gitlab.url, gitlab.project.as_ref(), gitlab.group.as_ref()).ok()?;
-            let owner = place.owner()?;
-            owner.id().is_none().then(|| owner.to_string().to_ascii_lowercase())
-        });
+        prefixes.extend(delivered.into_iter().map(ImagePrefix::Key));
         let access =
             source.gitlab.as_ref().and_then(|gitlab| match (&gitlab.issuer, &gitlab.api_token_secret_ref) {
                 (Some(issuer), _) => Some(GitLabAccess::Issuer(issuer.clone())),
@@ -145,13 +136,12 @@ impl KnownSource {
                     Some(GitLabAccess::ApiToken { url: gitlab.url.clone(), secret: token.name.clone() })
                 }
             });
-        Self { name: spec.name.map(str::to_owned), keys, path, how_to_grant: how_to_grant(source), access }
+        Self { name: spec.name.map(str::to_owned), prefixes, how_to_grant: how_to_grant(source), access }
     }
 
     /// `None` if it is not for the image, else whether it is for the whole registry.
     fn width(&self, image: &Image) -> Option<bool> {
-        let by_path = self.path.as_ref().filter(|path| is_within(image.repository(), path)).map(|_| false);
-        self.keys.iter().filter(|key| key.matches(image)).map(|key| key.path().is_empty()).min().or(by_path)
+        self.prefixes.iter().filter(|it| it.covers(image)).map(ImagePrefix::is_whole_registry).min()
     }
 }
 

@@ -6,6 +6,7 @@ mod installation;
 mod known_resource;
 mod manifests;
 mod owners;
+mod prefix;
 mod remedy;
 mod report;
 mod rewrites;

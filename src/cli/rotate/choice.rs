@@ -7,6 +7,7 @@ use crate::{
     cli::common::{AnyResource, Connection, ResourceKind, ResourceName, resource, values},
     registry::RegistryKey,
     rules::grants::is_in_gitlab_path,
+    source::gitlab,
 };
 
 #[derive(clap::Args)]
@@ -83,25 +84,18 @@ impl ChoiceArgs {
             let Some(wanted) = self.path.as_ref().map(|path| path.trim().trim_matches('/')) else {
                 return Some(true);
             };
-            let written = gitlab.project.as_ref().or(gitlab.group.as_ref())?.to_string();
             // The keys have the present path of a project that was renamed, or that the spec names by its id or URL.
-            let own = resource.status.sources.iter().find(|it| Some(&*it.name) == spec.name);
-            let keys = own
-                .map_or(&resource.status.registries, |own| &own.registries)
-                .iter()
-                .flat_map(|key| RegistryKey::parse(key));
-            let mut paths =
-                Vec::from_iter(keys.map(|key| key.path().to_owned()).filter(|path| !path.is_empty()));
-            // After a leak, a token too many costs nothing, and one too few costs the images.
-            let is_opaque =
-                paths.is_empty() && (written.contains([':', '%']) || written.parse::<u64>().is_ok());
-            paths.push(written.trim_matches('/').trim_end_matches(".git").to_owned());
-            Some(
-                is_opaque
-                    || paths
-                        .iter()
-                        .any(|path| is_in_gitlab_path(path, wanted) || is_in_gitlab_path(wanted, path)),
-            )
+            let keys = resource
+                .status
+                .source(spec.name)
+                .registries
+                .into_iter()
+                .flat_map(|it| RegistryKey::parse(&it));
+            let paths = keys.map(|key| key.path().to_owned()).filter(|path| !path.is_empty());
+            let paths = Vec::from_iter(paths.chain(gitlab::path(gitlab)));
+            let overlaps = |path: &String| is_in_gitlab_path(path, wanted) || is_in_gitlab_path(wanted, path);
+            // A source whose path is unknown is included: after a leak, a token too many costs nothing.
+            Some(paths.is_empty() || paths.iter().any(overlaps))
         };
         resource.source_specs(None).into_iter().filter(|spec| is_meant(spec) == Some(true)).collect()
     }

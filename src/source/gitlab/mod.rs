@@ -112,6 +112,12 @@ impl CredentialSource for GitLabSource {
     }
 }
 
+/// The path of the source's project or group. Only GitLab knows it for an id, or for a URL of an issuer's GitLab.
+pub fn path(source: &GitLabSource) -> Option<String> {
+    let (_, owner) = base_and_owner(source, &source.url).ok()?;
+    owner.id().is_none().then(|| owner.to_string())
+}
+
 /// `url` is the source's own, or its issuer's.
 fn destination(source: &GitLabSource, url: &str) -> Result<Destination, Failure> {
     Destination::parse(url, source.project.as_ref(), source.group.as_ref())

@@ -11,6 +11,7 @@ use serde_json::json;
 use super::input::ManifestInput;
 use crate::{
     api::{Reason, RegistryCredential, ResourceKey, names, target::AdoptionPolicy},
+    cli::doctor::prefix::ImagePrefix,
     diagnosis::{
         Coverage, ObservedCluster, ObservedNamespace, ObservedSecret, Obstacle, SecretOwner, Subject,
         Workload,
@@ -21,7 +22,6 @@ use crate::{
         objects::CachedNamespace, targeting::Reach,
     },
     source,
-    util::text::is_within,
 };
 
 /// What a resource will put in its Secret.
@@ -36,13 +36,6 @@ pub struct PlannedDelivery {
     /// The registries that it serves already, with the same target.
     pub served: Vec<RegistryKey>,
     pub is_in_input: bool,
-}
-
-pub enum ImagePrefix {
-    Key(RegistryKey),
-    /// A GitLab project or group, whose registry's host only GitLab knows.
-    Path(String),
-    Any,
 }
 
 impl PlannedDelivery {
@@ -105,16 +98,6 @@ impl PlannedDelivery {
         let secret = Secret { data, type_: Some(names::PULL_SECRET_TYPE.into()), ..Secret::default() };
         let rotates = source::mints(&self.credential.resource.spec);
         ObservedSecret::new(&secret, Some(SecretOwner { resource: self.key.clone(), rotates }))
-    }
-}
-
-impl ImagePrefix {
-    fn covers(&self, image: &Image) -> bool {
-        match self {
-            Self::Key(key) => key.matches(image),
-            Self::Path(path) => is_within(image.repository(), path),
-            Self::Any => true,
-        }
     }
 }
 

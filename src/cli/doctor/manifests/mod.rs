@@ -54,7 +54,7 @@ pub async fn run(args: &Args, path: &Path, net: Net) -> anyhow::Result<DoctorRep
         unread.first().map_or("", |it| it)
     );
     let connection = if args.offline { None } else { Some(args.scope.connect().await?) };
-    let mut rights = Rights { operator_namespace: args.operator.namespace().into(), ..Rights::default() };
+    let mut rights = Rights::wide(args.operator.namespace());
     if let Some(connection) = &connection {
         // Every later read may fail and be noted as a gap, so a cluster that is down must show here.
         connection.client.apiserver_version().await.map_err(ApiError::from)?;
@@ -126,7 +126,8 @@ async fn deliveries(
 ) -> Vec<PlannedDelivery> {
     let mut present = BTreeMap::new();
     if let Ok(connection) = &origins.connection {
-        let (resources, _) = resource::visible_credentials(connection, &origins.operator_namespace).await;
+        let (resources, _) =
+            resource::visible_credentials(connection, &origins.rights.operator_namespace).await;
         let resources = resources.into_iter().filter(|it| it.metadata.deletion_timestamp.is_none());
         present.extend(resources.map(|resource| (ResourceKey::of(&resource), resource)));
     }
@@ -149,8 +150,9 @@ async fn deliveries(
             resources::delivery(origins, resource, present.remove(&key).as_ref(), &mut input.diagnosis).await,
         );
     }
-    deliveries
-        .extend(present.into_values().map(|it| PlannedDelivery::unchanged(it, &origins.operator_namespace)));
+    deliveries.extend(
+        present.into_values().map(|it| PlannedDelivery::unchanged(it, &origins.rights.operator_namespace)),
+    );
     deliveries
 }
 

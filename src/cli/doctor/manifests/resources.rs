@@ -1,13 +1,12 @@
 //! What each RegistryCredential would deliver. References are read, and nothing is minted.
 
-use serde_json::json;
-
-use super::forecast::{ImagePrefix, PlannedDelivery};
+use super::forecast::PlannedDelivery;
 use crate::{
-    api::{
-        Failure, PathOrId, Reason, RegistryCredential, ResourceKey, SourceId, SourceSpec, credential::Verify,
+    api::{Failure, Reason, RegistryCredential, ResourceKey, SourceId, SourceSpec, credential::Verify},
+    cli::{
+        common::{Opening, Origins},
+        doctor::prefix::ImagePrefix,
     },
-    cli::common::{Opening, Origins},
     diagnosis::{Diagnosis, Workload},
     registry::{Logins, RegistryKey},
     rules::{credential::CachedCredential, settings::Settings, template::Template},
@@ -41,14 +40,14 @@ pub async fn delivery(
             Err(failure) => report(origins, &key, spec.name, failure, diagnosis),
         }
         // Its images are not tried. After a failure, findings about them would only repeat it.
-        unseen.extend(prefixes(&spec));
+        unseen.extend(ImagePrefix::of(&spec));
     }
     let sources = |it: &RegistryCredential| Vec::from_iter(it.spec.sources().map(|spec| source::key(&spec)));
     let keeps_sources = present.is_some_and(|present| sources(present) == sources(&resource));
     let same_target = present.filter(|present| present.spec.target == resource.spec.target);
     let served = same_target.iter().flat_map(|it| &it.status).flat_map(|status| &status.registries);
     let served = served.filter_map(|key| RegistryKey::as_typed(key).ok()).collect();
-    let credential = CachedCredential::new(resource, origins.operator_namespace.as_str().into());
+    let credential = CachedCredential::new(resource, origins.rights.operator_namespace.clone());
     if let Err(failure) =
         origins.rights.check_delivery(credential.resource.secret_name(), &credential.targeting)
     {
@@ -63,12 +62,13 @@ async fn open(
     spec: &SourceSpec<'_>,
     verify: &Verify,
 ) -> Result<Opening, Failure> {
-    let is_tenant = *key.namespace != origins.operator_namespace;
+    let is_tenant = *key.namespace != *origins.rights.operator_namespace;
     let Settings { source, registries, .. } = Settings::new(spec, verify, is_tenant)?;
     if let Some((issuer, gitlab)) = source.issuer().zip(spec.source.gitlab.as_ref()) {
         let grants = origins.inputs(&key.namespace).issuer(issuer).await?.grants;
         let lifetime = Some(Settings::schedule(spec, is_tenant, Some(grants.longest_lifetime()))?.lifetime);
-        grants.check(&GrantQuery { path: gitlab_path(spec), scopes: &gitlab.scopes, lifetime })?;
+        let path = source::gitlab::path(gitlab);
+        grants.check(&GrantQuery { path: path.as_deref(), scopes: &gitlab.scopes, lifetime })?;
     }
     origins.open(spec, OpenRequest::new("", &SourceId::new(key, spec.name), spec, &registries)).await
 }
@@ -93,38 +93,4 @@ fn report(origins: &Origins, key: &ResourceKey, source: Option<&str>, failure: F
             );
         }
     }
-}
-
-/// The source's project or group, if it is a plain path. Only GitLab can say which path an id or a URL stands for.
-fn gitlab_path<'a>(spec: &SourceSpec<'a>) -> Option<&'a str> {
-    let gitlab = spec.source.gitlab.as_ref()?;
-    let PathOrId::Path(path) = gitlab.project.as_ref().or(gitlab.group.as_ref())? else { return None };
-    let is_plain = path.chars().all(|c| c.is_ascii_alphanumeric() || "/_-.".contains(c));
-    (is_plain && path.parse::<u64>().is_err()).then(|| path.trim_matches('/').trim_end_matches(".git"))
-}
-
-/// The images that a source is for, as far as its spec tells.
-fn prefixes(spec: &SourceSpec) -> Vec<ImagePrefix> {
-    let keys = |texts: &[&str]| {
-        let keys = texts.iter().filter_map(|text| RegistryKey::spellings(text).ok()).flatten();
-        keys.map(ImagePrefix::Key).collect::<Vec<_>>()
-    };
-    let mut prefixes = keys(&Vec::from_iter(spec.registries.iter().map(String::as_str)));
-    match &spec.source.gitlab {
-        Some(gitlab) if prefixes.is_empty() || gitlab.dependency_proxy => {
-            prefixes.push(
-                gitlab_path(spec).map_or(ImagePrefix::Any, |path| ImagePrefix::Path(path.to_lowercase())),
-            );
-        }
-        None if prefixes.is_empty() => {
-            // Every other source that names its registry does so in one of these fields.
-            let source = json!(spec.source);
-            let fields = source.as_object().into_iter().flat_map(|kinds| kinds.values());
-            prefixes =
-                keys(&Vec::from_iter(fields.filter_map(|it| it["registry"].as_str().or(it["url"].as_str()))));
-            prefixes.extend(prefixes.is_empty().then_some(ImagePrefix::Any));
-        }
-        _ => {}
-    }
-    prefixes
 }
