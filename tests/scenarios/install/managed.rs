@@ -2,7 +2,7 @@
 
 use testbed::{pod_spec, prelude::*};
 
-use super::{files, helm, post};
+use super::{files, helm};
 
 pub fn scenarios() -> Vec<Scenario> {
     let programs = [Program::Helm, Program::Kubectl];
@@ -150,7 +150,7 @@ async fn protected_namespaces_are_left_alone(w: &World, unprotecting: Operator) 
     let spec = merged(pod_spec(&image), naming("own"));
     let pod = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "probe"}, "spec": spec});
     for (namespace, is_served) in [(&shop, true), (&named, true), (&locked, false), (&open, false)] {
-        let admitted = post(w, &format!("/api/v1/namespaces/{namespace}/pods?dryRun=All"), &pod).await?;
+        let admitted = w.post(&format!("/api/v1/namespaces/{namespace}/pods?dryRun=All"), &pod).await?;
         let is_injected = items(&admitted["spec"]["imagePullSecrets"]).contains(&json!({"name": "pull"}));
         let has_copy = w.object("Secret", namespace, "pull").exists().await?;
         ensure!([is_injected, has_copy] == [is_served; 2], "{namespace}: {is_injected} {has_copy}");

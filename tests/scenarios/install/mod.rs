@@ -33,9 +33,3 @@ pub fn scenarios() -> Vec<Scenario> {
     ];
     parts.into_iter().flatten().collect()
 }
-
-/// For requests whose answer is not stored: dry runs and reviews.
-async fn post(w: &World, path: &str, body: &Value) -> Result<Value> {
-    let request = http::Request::post(path).header("content-type", "application/json");
-    Ok(w.client().request(request.body(body.to_string().into_bytes())?).await?)
-}

@@ -171,8 +171,7 @@ fn pod_with_its_own_secret(namespace: &str, project: &Project) -> Value {
 
 async fn injects(w: &World, shop: &str, project: &Project) -> Result<()> {
     let path = format!("/api/v1/namespaces/{shop}/pods?dryRun=All");
-    let secrets =
-        &super::post(w, &path, &pod_with_its_own_secret(shop, project)).await?["spec"]["imagePullSecrets"];
+    let secrets = &w.post(&path, &pod_with_its_own_secret(shop, project)).await?["spec"]["imagePullSecrets"];
     ensure!(
         items(secrets).iter().any(|secret| secret["name"] == SECRET),
         "a pod was admitted with only {secrets}"

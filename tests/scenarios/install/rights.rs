@@ -162,8 +162,7 @@ async fn users_have_their_roles(w: &World) -> Result<()> {
                     "subresource": subresource, "verb": verb,
                 });
                 let review = json!({"spec": {"user": role, "resourceAttributes": attributes}});
-                let answer =
-                    super::post(w, "/apis/authorization.k8s.io/v1/subjectaccessreviews", &review).await?;
+                let answer = w.post("/apis/authorization.k8s.io/v1/subjectaccessreviews", &review).await?;
                 anyhow::Ok(answer["status"]["allowed"] == true)
             };
             eventually(&format!("{role} has its rights on {resource}"), async || {

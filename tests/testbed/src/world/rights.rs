@@ -55,10 +55,14 @@ impl World {
         let attributes = json!({"namespace": namespace, "group": group, "resource": resource, "name": name, "verb": "get"});
         let user = format!("system:serviceaccount:{OPERATOR_NAMESPACE}:regcred");
         let review = json!({"spec": {"user": user, "resourceAttributes": attributes}});
-        let request = http::Request::post("/apis/authorization.k8s.io/v1/subjectaccessreviews");
-        let request =
-            request.header("content-type", "application/json").body(review.to_string().into_bytes())?;
-        Ok(self.client().request::<Value>(request).await?["status"]["allowed"] == true)
+        let answer = self.post("/apis/authorization.k8s.io/v1/subjectaccessreviews", &review).await?;
+        Ok(answer["status"]["allowed"] == true)
+    }
+
+    /// For requests whose answer is not stored: dry runs and reviews.
+    pub async fn post(&self, path: &str, body: &Value) -> Result<Value> {
+        let request = http::Request::post(path).header("content-type", "application/json");
+        Ok(self.client().request(request.body(body.to_string().into_bytes())?).await?)
     }
 
     /// Starts the operator that a shared scenario counts on, in a world of the scenario's own.
