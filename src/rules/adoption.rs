@@ -141,6 +141,15 @@ fn without_ours(data: &Data, current: Option<&BTreeMap<String, Value>>) -> Optio
     if entries(&config) == entries(&before) { original } else { Some(config.to_bytes()) }
 }
 
+/// The fingerprint of each entry that regcred set, by its key, if the Secret has an adoption record.
+pub fn recorded_entries(data: &Data) -> Option<BTreeMap<String, String>> {
+    #[derive(Deserialize)]
+    struct Entries {
+        ours: BTreeMap<String, String>,
+    }
+    serde_json::from_slice(data.get(names::ADOPTION_KEY)?).ok().map(|Entries { ours }| ours)
+}
+
 fn record_in(data: &Data) -> AdoptionRecord {
     data.get(names::ADOPTION_KEY).and_then(|bytes| serde_json::from_slice(bytes).ok()).unwrap_or_default()
 }

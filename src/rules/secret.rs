@@ -1,13 +1,11 @@
 //! What is kept of a Secret. Anyone can put regcred's marks on one, so the size of this never depends on
 //! what the Secret holds.
 
-use std::collections::BTreeMap;
-
 use k8s_openapi::{api::core::v1::Secret, jiff::Timestamp};
 use kube::ResourceExt;
-use serde::Deserialize;
 
 use super::{
+    adoption::recorded_entries,
     applied::{AppliedKeys, DataDigest},
     managed_fields::{DATA, blocks_applies, other_manager},
     marks::Replica,
@@ -124,7 +122,7 @@ impl CachedSecret {
             config,
             data: templated,
             credential: match type_ {
-                Some(SecretType::DockerConfig) => record.and_then(recorded_entries).unwrap_or(config),
+                Some(SecretType::DockerConfig) => recorded_entries(&data).map_or(config, digest),
                 _ => digest(templated),
             },
             applied: applied.digest(labels, annotations),
@@ -137,14 +135,6 @@ impl CachedSecret {
 
 pub fn has_managed_label(secret: &Secret) -> bool {
     secret.labels().get(names::MANAGED).is_some_and(|value| value == "true")
-}
-
-fn recorded_entries(record: &[u8]) -> Option<u64> {
-    #[derive(Deserialize)]
-    struct Entries {
-        ours: BTreeMap<String, String>,
-    }
-    serde_json::from_slice(record).ok().map(|Entries { ours }| digest(ours))
 }
 
 #[cfg(test)]

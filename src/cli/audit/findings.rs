@@ -10,8 +10,7 @@ use super::{
 use crate::{api::human_duration, cli::common::count};
 
 const EXPIRY_NOTICE: TimeDelta = TimeDelta::days(14);
-/// The detail of an unused entry in a Secret that regcred keeps.
-pub const LEFT_FROM_ADOPTION: &str = "left from before regcred adopted the Secret";
+/// The cure of an unused entry in a Secret that regcred keeps.
 pub const FINISH_ADOPTION: &str = "In an adopted Secret, remove the old entries with adoptionPolicy: Replace in its \
                                    RegistryCredential, and then revoke the password unless it is used elsewhere.";
 
@@ -128,7 +127,7 @@ impl EntryContext<'_> {
         };
         if is_unused {
             let detail = match (&self.secret.owner, self.facts.and_then(|facts| facts.works.as_ref())) {
-                (Some(_), _) => LEFT_FROM_ADOPTION,
+                (Some(_), _) => "left from before regcred adopted the Secret",
                 (None, _) if is_needless => "it is dead, and its images are public",
                 (None, Some(Ok(()))) => "it still works",
                 (None, Some(Err(_))) => "it is dead",

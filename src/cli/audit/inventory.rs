@@ -8,11 +8,11 @@ use kube::ResourceExt;
 
 use super::kind::{self, LoginKind};
 use crate::{
-    api::{RegistryCredential, ResourceKey, names},
+    api::{RegistryCredential, ResourceKey},
     diagnosis::{ObservedSecret, Subject, Workload, pull_secrets_of},
     gitlab::BaseUrl,
     registry::{Image, Login, RegistryKey, keyring},
-    rules::secret::CachedSecret,
+    rules::{adoption::recorded_entries, secret::CachedSecret},
     source,
     util::{hash::digest, text::is_within},
 };
@@ -117,9 +117,8 @@ impl AuditInventory {
         let (key, observed) = (ResourceKey::of(&secret), ObservedSecret::new(&secret, None));
         let is_openshifts = OPENSHIFT_MARKS.iter().any(|mark| secret.annotations().contains_key(*mark));
         let (marks, content) = CachedSecret::with_content(secret);
-        let record = content.data.get(names::ADOPTION_KEY);
-        let record = record.and_then(|record| serde_json::from_slice::<serde_json::Value>(record).ok());
-        let is_ours = |key: &str| record.as_ref().is_none_or(|record| record["ours"].get(key).is_some());
+        let recorded = recorded_entries(&content.data);
+        let is_ours = |key: &str| recorded.as_ref().is_none_or(|ours| ours.contains_key(key));
         let entries = observed.usable_entries().iter().map(|entry| {
             let managed = marks.owner.is_some() && is_ours(&entry.key);
             AuditedEntry {

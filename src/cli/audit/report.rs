@@ -6,7 +6,7 @@ use chrono::{DateTime, Utc};
 use serde::Serialize;
 
 use super::{
-    findings::{Cause, EntryContext, FINISH_ADOPTION, LEFT_FROM_ADOPTION, Risk},
+    findings::{Cause, EntryContext, FINISH_ADOPTION, Risk},
     inventory::{AuditInventory, AuditedLogin, LoginExpiry},
     kind::LoginKind,
 };
@@ -49,6 +49,8 @@ pub struct Occurrence {
     pub name: String,
     pub registry: Option<String>,
     pub detail: String,
+    #[serde(skip)]
+    is_left_from_adoption: bool,
 }
 
 /// One entry of a Secret, or a Secret without any.
@@ -116,6 +118,7 @@ impl AuditReport {
                         name: item.name.clone(),
                         registry: item.registry.clone(),
                         detail: clean(&detail, MAX_TEXT),
+                        is_left_from_adoption: cause == Cause::Unused && secret.owner.is_some(),
                     });
                 }
                 items.push(item);
@@ -124,7 +127,7 @@ impl AuditReport {
         items.sort_by_key(|item| (item.causes.is_empty(), item.causes.first().copied()));
         let findings = occurrences.into_iter().map(|(cause, secrets)| {
             let (summary, usual) = cause.explain();
-            let has = |adopted| secrets.iter().any(|it| (it.detail == LEFT_FROM_ADOPTION) == adopted);
+            let has = |adopted| secrets.iter().any(|it| it.is_left_from_adoption == adopted);
             let advice = Vec::from_iter(
                 has(false).then_some(usual).into_iter().chain(has(true).then_some(FINISH_ADOPTION)),
             )

@@ -49,7 +49,7 @@ impl Context {
             _ => "NotSelected",
         };
         record("withdrawn", reason);
-        if reason == "NotSelected" && had_token(released) {
+        if !spec.is_release() && reach != Some(Reach::Target) && had_token(released) {
             self.channels.departures.send(&spec.key);
         }
     }

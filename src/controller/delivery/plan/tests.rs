@@ -1,4 +1,4 @@
-mod limits;
+mod limit_tests;
 
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};

@@ -19,9 +19,23 @@ pub struct StaleCopies {
 }
 
 impl StaleCopies {
-    /// Takes in a sync with the bundle `serial`. `before` is that of the namespace's previous sync, if it had a
+    /// Takes in a sync with the latest bundle, `serial`. `before` is that of the namespace's previous sync, if it had a
     /// copy then.
     pub fn record(&mut self, namespace: &Arc<str>, outcome: &SpecOutcome, before: Option<u64>, serial: u64) {
+        self.record_copies(namespace, outcome, before, serial);
+        if outcome.has_copy && outcome.behind.is_empty() {
+            self.reached = Some(serial);
+        }
+    }
+
+    /// The same for a bundle that may have a successor, and so says nothing of whether that has reached a target.
+    pub fn record_copies(
+        &mut self,
+        namespace: &Arc<str>,
+        outcome: &SpecOutcome,
+        before: Option<u64>,
+        serial: u64,
+    ) {
         let known = self.forget(namespace);
         if outcome.is_foreign {
             self.foreign.insert(namespace.clone());
@@ -33,22 +47,7 @@ impl StaleCopies {
         let behind: Vec<_> = outcome.behind.iter().map(|name| (name.clone(), holding(name))).collect();
         if !behind.is_empty() {
             self.behind.insert(namespace.clone(), behind);
-        } else if outcome.has_copy {
-            self.reached = Some(serial);
         }
-    }
-
-    /// The same for a bundle that has a successor already, and so says nothing of whether that has reached a target.
-    pub fn record_outdated(
-        &mut self,
-        namespace: &Arc<str>,
-        outcome: &SpecOutcome,
-        before: Option<u64>,
-        serial: u64,
-    ) {
-        let reached = self.reached;
-        self.record(namespace, outcome, before, serial);
-        self.reached = reached;
     }
 
     /// Returns the copies that were behind there.

@@ -145,7 +145,7 @@ impl ResourceProgress {
             return;
         };
         if outcome.targeted {
-            self.holdings.record_outdated(namespace, outcome, entry.serial, serial);
+            self.holdings.record_copies(namespace, outcome, entry.serial, serial);
             entry.serial = outcome.has_copy.then_some(serial);
         }
     }
