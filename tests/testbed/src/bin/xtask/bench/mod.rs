@@ -141,7 +141,7 @@ fn build_load_program(debug: bool) -> Result<PathBuf> {
 
 impl Bench {
     /// What is timed runs alone. What is judged by CPU time, memory or counts runs beside the tenants,
-    /// who spend minutes waiting for GitLab's rate limits.
+    /// who spend minutes waiting for their first rotation.
     async fn measure(&self) -> Results {
         let delivery = self.part(&[Part::Delivery], delivery::measure(self)).await;
         let mut results = Results { delivery, ..Results::default() };

@@ -124,7 +124,7 @@ impl<'a> Tenants<'a> {
     /// Runs until each has rotated once, on its own schedule, but for two intervals at most.
     pub async fn run(bench: &'a Bench) -> Result<Self> {
         let (rig, count) = (Rig::start(bench, "tenants").await?, bench.scaled(1_000));
-        // 250 rotations a minute, which is within the pace for GitLab.
+        // The interval gives 250 rotations a minute at any size, but a tenant may go no lower than a minute.
         let interval = (count * 60 / 250).max(60);
         let (operator, _) = rig.start_operator().await?;
         rig.add_namespaces(0..count, 1).await?;
