@@ -76,6 +76,11 @@ pub(super) fn asks_to_revoke(resource: &Value, source: Option<&str>) -> bool {
 }
 
 fn matches_glob(glob: &[u8], name: &[u8]) -> bool {
+    // A hostile tenant lists thousands of near misses, which would take minutes below. Their ends tell them apart.
+    let ending = glob.rsplit(|symbol| matches!(symbol, b'*' | b'?')).next().unwrap_or_default();
+    if !name.ends_with(ending) {
+        return false;
+    }
     // For each length, whether the glob so far matches that much of the name.
     let mut matched: Vec<bool> = (0..=name.len()).map(|length| length == 0).collect();
     for symbol in glob {
