@@ -12,7 +12,10 @@ const TOOLS: [Program; 3] = [Program::Helm, Program::Jq, Program::Kubectl];
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
-        Scenario::own(one_issuer_with_narrow_rights_serves_a_shared_cluster).with_nodes().needs(TOOLS),
+        Scenario::own(one_issuer_with_narrow_rights_serves_a_shared_cluster)
+            .on_newest_kubernetes()
+            .with_nodes()
+            .needs(TOOLS),
         Scenario::own(one_project_is_served_and_a_stuck_pod_is_cured).with_nodes().needs(TOOLS),
         Scenario::own(a_leak_is_traced_and_ended).needs(TOOLS),
         Scenario::own(a_team_asks_the_issuer_of_the_reference).needs(TOOLS),

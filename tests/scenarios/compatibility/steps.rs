@@ -45,7 +45,11 @@ fn read(file: &str) -> Result<String> {
 
 /// Runs the command of the page that has these words, or its pipeline, at the root of the checkout.
 async fn follow(w: &World, program: Program, words: &str) -> Result<()> {
-    let page = read("docs/tasks/install.md")?.replace("\\\n", "");
+    let mut page = read("docs/tasks/install.md")?.replace("\\\n", "");
+    if !w.has_admission_policies() {
+        // The page says to leave this file out on Kubernetes 1.29.
+        page = page.replace("-f config/admission-policies.yaml", "");
+    }
     let line = page.lines().find(|line| line.contains(words));
     let line = line.with_context(|| format!("the page has no command with {words:?}"))?;
     let mut piped = String::new();
@@ -75,7 +79,10 @@ async fn is_upgraded(w: &World) -> Result<()> {
     for crd in w.list("CustomResourceDefinition", "", "").await? {
         same(text(&crd["metadata"]["labels"]["app.kubernetes.io/version"]), VERSION)?;
     }
-    w.object("ValidatingAdmissionPolicyBinding", "", "regcred-token-audiences").get().await.map(drop)
+    if w.has_admission_policies() {
+        w.object("ValidatingAdmissionPolicyBinding", "", "regcred-token-audiences").get().await?;
+    }
+    Ok(())
 }
 
 async fn helm_brings_the_new_image(w: World) -> Result<()> {

@@ -9,6 +9,7 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         Scenario::alone(are_rendered_where_the_cluster_has_them).needs([Program::Helm]),
         Scenario::own(refuse_only_what_the_operator_never_needs)
+            .on_newest_kubernetes()
             .without_crds()
             .needs([Program::Helm, Program::Kubectl]),
     ]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use futures::future::LocalBoxFuture;
 
-use crate::programs::OLDEST_KUBERNETES;
+use crate::programs::{NEWEST_KUBERNETES, OLDEST_KUBERNETES};
 use crate::{ApiProxy, Cluster, Program, Setup, Site, World};
 
 type Run<T> = Arc<dyn Fn(T) -> LocalBoxFuture<'static, Result<()>> + Send + Sync>;
@@ -93,9 +93,18 @@ impl Scenario {
         self
     }
 
-    pub fn on_oldest_kubernetes(mut self) -> Self {
+    pub fn on_oldest_kubernetes(self) -> Self {
+        self.on_kubernetes(OLDEST_KUBERNETES)
+    }
+
+    /// For what the manual says needs a later Kubernetes than the oldest, such as admission policies.
+    pub fn on_newest_kubernetes(self) -> Self {
+        self.on_kubernetes(NEWEST_KUBERNETES)
+    }
+
+    fn on_kubernetes(mut self, version: &str) -> Self {
         assert!(!matches!(self.body, Body::Shared(_)), "{} needs a world of its own", self.name);
-        self.setup.kubernetes = OLDEST_KUBERNETES.into();
+        self.setup.kubernetes = version.into();
         self
     }
 

@@ -88,6 +88,11 @@ impl Site {
         &self.place.kubernetes
     }
 
+    /// They came with Kubernetes 1.30.
+    pub fn has_admission_policies(&self) -> bool {
+        !self.kubernetes_version().starts_with("1.29.")
+    }
+
     pub fn listener(&self) -> Result<TcpListener> {
         // Below the ephemeral range, so that no outgoing connection takes a port that a program is to bind.
         static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(..12_000).into());

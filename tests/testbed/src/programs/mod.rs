@@ -19,7 +19,7 @@ use crate::Cmd;
 pub const NEWEST_KUBERNETES: &str = "1.34.3";
 pub const OLDEST_KUBERNETES: &str = "1.29.4";
 
-/// The version that scenarios get unless they ask for the oldest.
+/// The version that scenarios get unless they ask for the oldest or the newest.
 pub fn default_kubernetes() -> String {
     match std::env::var("REGCRED_KUBERNETES").as_deref() {
         Err(_) | Ok("" | "1.34") => NEWEST_KUBERNETES.into(),

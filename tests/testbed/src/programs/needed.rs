@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, ensure};
 
 use super::Program::{self, *};
-use super::{OLDEST_KUBERNETES, default_kubernetes};
+use super::{NEWEST_KUBERNETES, OLDEST_KUBERNETES, default_kubernetes};
 
 /// Programs, each with the version of Kubernetes that it must suit.
 pub type Programs = BTreeSet<(Program, String)>;
@@ -15,12 +15,14 @@ pub fn for_scenarios(with_root: bool) -> Programs {
     let control_plane = [ApiServer, ControllerManager, Etcd, Kubectl, Registry, Busybox];
     let tools = [Etcdctl, Helm, Jq, Lua, Prometheus, Promtool, PythonGitlab, ReleasedRegcred];
     let linters = [Actionlint, CargoDeny, Luacheck, Shellcheck];
-    let for_root = [Buildah, CniBridge, Containerd, Kubelet, Runc, Scheduler];
+    let for_nodes = [CniBridge, Containerd, Kubelet, Runc, Scheduler];
+    let for_root = |tool| for_nodes.into_iter().chain([tool]).filter(move |_| with_root);
 
-    let programs = control_plane.into_iter().chain(tools).chain(linters);
-    let programs = programs.chain(for_root.into_iter().filter(|_| with_root));
+    let programs = control_plane.into_iter().chain(tools).chain(linters).chain(for_root(Buildah));
     let oldest = control_plane.map(|program| (program, OLDEST_KUBERNETES.into()));
-    programs.map(|program| (program, default_kubernetes())).chain(oldest).collect()
+    let newest = control_plane.into_iter().chain([Helm]).chain(for_root(Jq));
+    let newest = newest.map(|program| (program, NEWEST_KUBERNETES.into()));
+    programs.map(|program| (program, default_kubernetes())).chain(oldest).chain(newest).collect()
 }
 
 /// Fails unless [`for_scenarios`] is exactly what is `asked` for, and can be had with those rights.

@@ -4,7 +4,6 @@ use anyhow::{Result, ensure};
 use kube::api::{Patch, PatchParams};
 use serde_json::json;
 
-use crate::programs::OLDEST_KUBERNETES;
 use crate::{OPERATOR_NAMESPACE, Object, World, eventually, merged, object};
 
 /// Refuses every update of a Secret in some namespaces, until it is lifted. Creations and deletions pass.
@@ -25,8 +24,8 @@ impl World {
         let by_name = json!({"key": "kubernetes.io/metadata.name", "operator": "In", "values": namespaces});
         let selector = if namespaces.is_empty() { json!({}) } else { json!({"matchExpressions": [by_name]}) };
         let rules = json!([{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["secrets"]}]);
-        let manifests = if self.kubernetes_version().starts_with(OLDEST_KUBERNETES) {
-            // It has no admission policies. A webhook that is down refuses as well.
+        let manifests = if !self.has_admission_policies() {
+            // A webhook that is down refuses as well.
             let webhook = json!({
                 "name": name, "namespaceSelector": selector, "rules": rules,
                 "clientConfig": {"url": format!("https://{}", self.free_address()?)},

@@ -18,9 +18,7 @@ impl World {
         let secret_names: Vec<String> = secret_names.iter().map(|name| name.as_ref().to_owned()).collect();
         let values = json!({"image": {"repository": "regcred"}, "rights": {"secretNames": secret_names}});
         let helm = self.command(Program::Helm).args(["template", "regcred", "--values=-"]);
-        // Kubernetes 1.29 has no admission policies.
-        let has_policies = !self.kubernetes_version().starts_with(crate::programs::OLDEST_KUBERNETES);
-        let helm = helm.flag("set", format!("admissionPolicies.enabled={has_policies}"));
+        let helm = helm.flag("set", format!("admissionPolicies.enabled={}", self.has_admission_policies()));
         let helm = helm.arg(repository().join("config/chart")).flag("namespace", OPERATOR_NAMESPACE);
         let rendered = helm.flag("kube-version", "1.30.0").stdin(values.to_string()).run().await?;
         for object in serde_saphyr::from_multiple::<Value>(&rendered)? {
